@@ -1,0 +1,1 @@
+"""From encoded samples to batches: codecs, crops and collation."""

@@ -1,0 +1,76 @@
+"""Stack rows into a batch, and take one apart again."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+Allocate = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
+
+
+class UnequalShapes(ValueError):
+    def __init__(self, row: int, first: tuple[int, ...], other: tuple[int, ...]) -> None:
+        super().__init__(f"sample {row} of a batch has shape {other}, but sample 0 has {first}")
+        self.row, self.first, self.other = row, first, other
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def stack(values: Sequence[Any], allocate: Allocate = np.empty, *, planar: bool = False) -> Any:
+    """Arrays, tensors and numbers become one array or tensor, and anything else a list.
+
+    `planar` lays images out channels first in memory, which makes moving the axis free later.
+    """
+    kinds = set(map(type, values))
+    if all(issubclass(kind, np.ndarray) for kind in kinds):
+        return _stack_arrays(values, allocate, planar)
+    if all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
+        try:
+            return np.array(values, np.int64 if kinds == {int} else None)
+        except OverflowError:
+            return list(values)
+    if all(map(is_tensor, values)):
+        _check_shapes(values)
+        return sys.modules["torch"].stack(list(values))
+    return as_list(values)
+
+
+def as_list(values: Sequence[Any]) -> list[Any]:
+    return [writable(value) for value in values]
+
+
+def writable(value: Any) -> Any:
+    """Decoders return read-only views to save a copy. Users must never meet one."""
+    return value.copy() if type(value) is np.ndarray and not value.flags.writeable else value
+
+
+def _check_shapes(values: Sequence[Any]) -> None:
+    shapes = [value.shape for value in values]
+    if shapes.count(shapes[0]) < len(shapes):
+        row = next(row for row, shape in enumerate(shapes) if shape != shapes[0])
+        raise UnequalShapes(row, tuple(shapes[0]), tuple(shapes[row]))
+
+
+def _stack_arrays(values: Sequence[np.ndarray], allocate: Allocate, planar: bool) -> np.ndarray:
+    _check_shapes(values)
+    shape, dtype = values[0].shape, np.result_type(*{value.dtype for value in values})
+    if planar and len(shape) == 3 and shape[2] in (3, 4):
+        batch = allocate((len(values), shape[2], *shape[:2]), dtype).transpose(0, 2, 3, 1)
+    else:
+        batch = allocate((len(values), *shape), dtype)
+    for row, value in enumerate(values):
+        batch[row] = value if shape else value[()]
+    return batch
+
+
+def unstack(batch: tuple[Any, ...] | dict[str, Any]) -> list[Any]:
+    if isinstance(batch, dict):
+        return [dict(zip(batch, row, strict=True)) for row in unstack(tuple(batch.values()))]
+    return list(zip(*batch, strict=True))

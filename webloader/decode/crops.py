@@ -1,0 +1,110 @@
+"""Crops with torchvision's geometry, which a decoder can plan from an image's header alone."""
+
+from __future__ import annotations
+
+import math
+import random
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from .. import checks
+from .resize import INTERPOLATIONS, Box, mirror, resize
+
+Size = int | tuple[int, int]
+
+# The decoder's own reduction is a cruder filter than ours, so leave ours at least this factor to do.
+_REDUCING_GAP = 2
+
+
+class Crop:
+    def __init__(self, size: Size, interpolation: str) -> None:
+        sides = checks.as_list(size)
+        if len(sides) not in (1, 2):
+            raise ValueError(f"size={size!r} must be a number or (height, width).")
+        self._height, self._width = checks.whole("size", sides[0]), checks.whole("size", sides[-1])
+        self._interpolation: str = checks.one_of("interpolation", interpolation, INTERPOLATIONS)
+
+    def _plan(self, height: int, width: int) -> Box:
+        raise NotImplementedError
+
+    def __call__(self, image: Any) -> Any:
+        """Crop a PIL image, or an H×W or H×W×C array of any depth."""
+        if isinstance(image, Image.Image):
+            if image.mode not in ("L", "RGB", "RGBA", "F"):
+                image = image.convert("RGB")
+            return Image.fromarray(self(np.asarray(image)))
+        if not isinstance(image, np.ndarray) or image.ndim not in (2, 3):
+            raise TypeError(f"{type(self).__name__} needs a decoded image, not {type(image).__name__}.")
+        return np.array(cut(self, image, self._plan(*image.shape[:2])))
+
+
+def plan(crop: Crop, height: int, width: int) -> Box:
+    return crop._plan(height, width)
+
+
+def reduction(box: Box) -> int:
+    """The factor by which a JPEG may be shrunk while it is decoded."""
+    room = min(box.width / box.to_width, box.height / box.to_height) / _REDUCING_GAP
+    return 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
+
+
+def cut(crop: Crop, pixels: np.ndarray, box: Box) -> np.ndarray:
+    pixels = resize(pixels, box, crop._interpolation)
+    rows, columns = crop._height - box.to_height, crop._width - box.to_width
+    if rows or columns:
+        margins = [(rows // 2, (rows + 1) // 2), (columns // 2, (columns + 1) // 2), (0, 0)]
+        pixels = np.pad(pixels, margins[: pixels.ndim])
+    return mirror(pixels) if box.flip else pixels
+
+
+class RandomResizedCrop(Crop):
+    """A part of random area and shape, resized to `size` and mirrored with probability `flip`."""
+
+    def __init__(
+        self,
+        size: Size,
+        scale: tuple[float, float] = (0.08, 1),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        flip: float = 0,
+        *,
+        interpolation: str = "bilinear",
+    ) -> None:
+        super().__init__(size, interpolation)
+        for name, bounds in ("scale", scale), ("ratio", ratio):
+            if len(checks.as_list(bounds)) != 2 or not 0 < bounds[0] <= bounds[1]:
+                raise ValueError(f"{name}={bounds!r} must be (low, high), both above zero.")
+        if not 0 <= flip <= 1:
+            raise ValueError(f"flip={flip!r} must be a probability.")
+        self._scale, self._ratio, self._flip = scale, ratio, flip
+
+    def _plan(self, height: int, width: int) -> Box:
+        low, high = self._ratio
+        for _ in range(10):
+            area = height * width * random.uniform(*self._scale)
+            ratio = low * (high / low) ** random.random()
+            h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < h <= height and 0 < w <= width:
+                top, left = random.randint(0, height - h), random.randint(0, width - w)
+                break
+        else:
+            h, w = min(height, max(round(width / low), 1)), min(width, max(round(height * high), 1))
+            top, left = (height - h) // 2, (width - w) // 2
+        return Box(top, left, h, w, self._height, self._width, True, random.random() < self._flip)
+
+
+class CenterCrop(Crop):
+    """The middle `size` pixels, after the shorter side is brought to `resize`. Small images get black margins."""
+
+    def __init__(self, size: Size, resize: int | None = None, *, interpolation: str = "bilinear") -> None:
+        super().__init__(size, interpolation)
+        self._resize = checks.whole_or_none("resize", resize)
+
+    def _plan(self, height: int, width: int) -> Box:
+        shorter = min(height, width)
+        new_height, new_width = (side * (self._resize or shorter) // shorter for side in (height, width))
+        h, w = min(self._height, new_height), min(self._width, new_width)
+        top, left = round((new_height - h) / 2), round((new_width - w) / 2)
+        down, across = height / new_height, width / new_width
+        return Box(top * down, left * across, h * down, w * across, h, w, False, False)

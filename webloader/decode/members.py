@@ -1,0 +1,156 @@
+"""Choose the decoder for a member by its extension."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import pickle
+import zipfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import msgpack
+import numpy as np
+from numpy.lib import format as npy_format
+
+from ..shards.compression import inflate
+from ..shards.fields import extension, is_image, member_type
+from . import images
+from .collate import writable
+from .crops import Crop
+
+Decoder = Callable[[bytes], Any]
+
+DECODER_NAMES = (*images.MODES, "raw", "bytes")
+
+_INFLATED_UNCHECKED = 1 << 26
+_NEEDS_PICKLE = "loading it would unpickle, which can run code. Pass allow_pickle=True if you trust the shards"
+
+
+@dataclass(frozen=True)
+class Codecs:
+    mode: str | None  # for images; None leaves every member as bytes
+    overrides: Mapping[str, str | Decoder]
+    allow_pickle: bool
+    max_member_size: int
+    max_pixels: int
+
+    def decoder(self, field: str, transform: Callable[[Any], Any] | None = None) -> Decoder:
+        """The function from a member's bytes to its value, with `transform` applied."""
+        choice = self.overrides.get(field) or self.overrides.get(extension(field))
+        if choice is None and is_image(field):
+            choice = self.mode
+        decode: Decoder
+        if callable(choice):
+            decode = choice
+        elif choice in (None, "bytes"):
+            decode = self._by_type(field) if choice is None and self.mode else bytes
+        else:
+            assert choice is not None
+            # A subclass may have changed what calling it does.
+            fused = choice in images.ARRAY_MODES and type(transform).__call__ is Crop.__call__
+            crop = transform if fused and isinstance(transform, Crop) else None
+            decode = partial(images.decode_image, choice, self.max_pixels, crop)
+            transform = None if crop else transform
+        if field.endswith(".gz") and (self.mode or choice):
+            decode = _chain(partial(_gunzip, self.max_member_size), decode)
+        return _chain(_chain(decode, writable), transform) if transform else decode
+
+    def _by_type(self, field: str) -> Decoder:
+        decoders: dict[str | None, Decoder] = {
+            "integer": _integer,
+            "text": _text,
+            "json": json.loads,
+            "msgpack": partial(msgpack.unpackb, strict_map_key=False),
+            "npy": partial(_npy, self.allow_pickle),
+            "npz": partial(_npz, self.allow_pickle, self.max_member_size),
+            "torch": partial(_tensors, self.max_member_size),
+            "pickle": pickle.loads if self.allow_pickle else _refuse_pickle,
+            None: bytes,
+        }
+        return decoders[member_type(field)]
+
+
+def _chain(first: Decoder, second: Callable[[Any], Any]) -> Decoder:
+    return lambda data: second(first(data))
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8-sig")
+
+
+def _integer(data: bytes) -> int:
+    try:
+        return int(data.removeprefix(b"\xef\xbb\xbf"))
+    except ValueError:
+        raise ValueError(f"{data[:40]!r} is not a whole number. For other labels, set decoders") from None
+
+
+def _refuse_pickle(data: bytes) -> None:
+    raise ValueError(_NEEDS_PICKLE)
+
+
+def _too_large(limit: int) -> ValueError:
+    return ValueError(f"it inflates to more than max_member_size={limit:,} bytes. Raise that")
+
+
+def _gunzip(limit: int, data: bytes) -> bytes:
+    # A large member is measured before any of it is kept, so a bomb costs no memory.
+    kept, size = [], 0
+    for chunk in inflate([data], "gzip"):
+        size += len(chunk)
+        if size > limit:
+            raise _too_large(limit)
+        if size <= _INFLATED_UNCHECKED:
+            kept.append(chunk)
+    return b"".join(kept if size <= _INFLATED_UNCHECKED else inflate([data], "gzip"))
+
+
+def _npy(allow_pickle: bool, data: bytes) -> np.ndarray:
+    """A read-only view of `data` where that is possible: stacking will copy it anyway."""
+    layout = _npy_layout(data[: 10 + int.from_bytes(data[8:10], "little")]) if data[6:7] == b"\1" else None
+    if layout is not None:
+        shape, dtype, start, end = layout
+        if len(data) < end:
+            raise ValueError(f"the array is cut short: {len(data)} of {end} bytes")
+        return np.ndarray(shape, dtype, data, start)
+    try:
+        array: np.ndarray = npy_format.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
+    except ValueError as error:
+        raise ValueError(_NEEDS_PICKLE if "allow_pickle=False" in str(error) else error) from None
+    return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
+
+
+@lru_cache(1024)
+def _npy_layout(header: bytes) -> tuple[tuple[int, ...], np.dtype, int, int] | None:
+    """Parsing a header takes far longer than reading a small array, and most headers repeat."""
+    file = io.BytesIO(header)
+    npy_format.read_magic(file)
+    shape, fortran_order, dtype = npy_format.read_array_header_1_0(file)
+    if fortran_order or dtype.hasobject or not dtype.isnative:
+        return None
+    return shape, dtype, len(header), len(header) + math.prod(shape) * dtype.itemsize
+
+
+def _open_zip(limit: int, data: bytes) -> zipfile.ZipFile:
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    if sum(entry.file_size for entry in archive.infolist()) > limit:
+        raise _too_large(limit)
+    return archive
+
+
+def _npz(allow_pickle: bool, limit: int, data: bytes) -> dict[str, np.ndarray]:
+    with _open_zip(limit, data) as archive:
+        arrays = {name: _npy(allow_pickle, archive.read(name)) for name in archive.namelist()}
+    return {name.removesuffix(".npy"): array.copy() for name, array in arrays.items()}
+
+
+def _tensors(limit: int, data: bytes) -> Any:
+    import torch
+
+    if data[:2] == b"PK":
+        _open_zip(limit, data).close()
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)

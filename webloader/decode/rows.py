@@ -1,0 +1,170 @@
+"""Turn the samples of one task into rows: tuples of the selected fields, or dicts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+from ..errors import LoaderError, MissingField, SampleError, ShardError
+from ..shards.fields import KEY, URL
+from ..shards.grouping import text
+from ..shards.reader import Sample
+from ..shards.tasks import Files
+from .collate import writable
+from .members import Decoder
+from .recipe import Function, Name, Recipe, blame
+
+Numbered = list[tuple[int, Sample]]
+
+
+class Rows:
+    """The rows of one task, with their names and the errors met. Without `skip`, the first error ends it."""
+
+    def __init__(self, recipe: Recipe, samples: Numbered, progress: Callable[[int], None]) -> None:
+        self._recipe, self._progress, self._files = recipe, progress, Files()
+        self._decoders: dict[str, Decoder] = {}
+        self.rows: list[Any] = []
+        self.names: list[Name] = []
+        self.errors: list[LoaderError] = []
+        with closing(self._files):
+            if recipe.pipeline and samples:
+                self._through_pipeline(samples)
+            elif recipe.sees_everything:
+                for name, decoded in self._decoded(samples):
+                    self._add(name, decoded)
+            else:
+                self._selected(samples)
+
+    @property
+    def _halted(self) -> bool:
+        return bool(self.errors) and not self._recipe.skip
+
+    def _transform(self, field: int | str) -> Function | None:
+        transforms = self._recipe.transforms
+        if isinstance(transforms, tuple):
+            return transforms[int(field)]
+        return None if field in (KEY, URL) else transforms
+
+    def _selected(self, samples: Numbered) -> None:
+        """The fast path: decode the selected members only, each fused with its transform."""
+        codecs, read, progress = self._recipe.codecs, self._files.read, self._progress
+        columns = [
+            ([(name, codecs.decoder(name, self._transform(n))) for name in field.names], n, field)
+            for n, field in enumerate(self._recipe.fields or ())
+        ]
+        for number, (origin, key, members) in samples:
+            progress(number)
+            row = []
+            try:
+                for choices, n, field in columns:
+                    for name, decode in choices:
+                        member = members.get(name)
+                        if member is not None:
+                            row.append(decode(member if isinstance(member, bytes) else read(origin, member)))
+                            break
+                    else:
+                        value = text(key) if KEY in field.names else origin.url if URL in field.names else None
+                        transform = self._transform(n)
+                        row.append(transform(value) if transform and value is not None else value)
+            except Exception as error:
+                self._fail((origin.url, key), name, error)
+                if self._halted:
+                    return
+            else:
+                self.rows.append(tuple(row))
+                self.names.append((origin.url, key))
+
+    def _decoded(self, samples: Numbered) -> Iterator[tuple[Name, Any]]:
+        for number, (origin, key, members) in samples:
+            if self._halted:
+                return
+            self._progress(number)
+            decoded: dict[str, Any] = {KEY: text(key), URL: origin.url}
+            field = None
+            try:
+                for field, member in members.items():
+                    if field not in self._decoders:
+                        self._decoders[field] = self._recipe.codecs.decoder(field)
+                    data = member if isinstance(member, bytes) else self._files.read(origin, member)
+                    decoded[field] = writable(self._decoders[field](data))
+                field = None
+                result = self._recipe.decode(decoded) if self._recipe.decode else decoded
+            except Exception as error:
+                self._fail((origin.url, key), field, error)
+            else:
+                yield (origin.url, key), result
+
+    def _through_pipeline(self, samples: Numbered) -> None:
+        failure = self._piped(samples)
+        if failure is None:
+            return
+        # A stage may read ahead, so the sample that it took last need not be the culprit.
+        # Giving it one sample at a time settles that, and loses none that it was holding.
+        self.rows, self.names, self.errors = [], [], []
+        for sample in samples:
+            if not self._halted and (error := self._piped([sample])):
+                self.errors.append(error)
+        if not self.errors:
+            raise failure
+
+    def _piped(self, samples: Numbered) -> SampleError | None:
+        """Run the pipeline once. Return the error if a stage raises."""
+        origin, key, _ = samples[0][1]
+        latest = origin.url, key
+
+        def inputs() -> Iterator[Any]:
+            nonlocal latest
+            for name, decoded in self._decoded(samples):
+                latest = name
+                yield decoded
+
+        try:
+            stream: Iterable[Any] = inputs()
+            for stage in self._recipe.pipeline:
+                stream = stage(iter(stream))
+            for output in stream:
+                self._add(_name_of(output, latest), output)
+        except Exception as error:
+            return blame(latest, None, error)
+        return None
+
+    def _add(self, name: Name, sample: Any) -> None:
+        if self._halted:
+            return
+        url, key = name[0], text(name[1])
+        if not isinstance(sample, dict):
+            problem = f"decode and pipeline must give dicts, not {type(sample).__name__}."
+            self.errors.append(SampleError(url, key, None, problem))
+            return
+        values: dict[Any, Any] = dict(sample)
+        if self._recipe.fields is not None:
+            present, values = {str(field).lower(): value for field, value in sample.items()}, {}
+            for n, field in enumerate(self._recipe.fields):
+                found = next((choice for choice in field.names if choice in present), None)
+                if found is None and not field.optional:
+                    self.errors.append(MissingField(url, key, str(field), field.absent_from(present, key)))
+                    return
+                values[n] = present[found] if found else None
+        for place, value in values.items():
+            if value is not None and (transform := self._transform(place)):
+                try:
+                    values[place] = transform(value)
+                except Exception as error:
+                    self._fail(name, self._recipe.field_name(place), error)
+                    return
+        self.rows.append(values if self._recipe.fields is None else tuple(values.values()))
+        self.names.append(name)
+
+    def _fail(self, name: Name, field: str | None, error: Exception) -> None:
+        # A skipped sample is listed under its key, even when the disk is to blame.
+        if isinstance(error, ShardError) and not self._recipe.skip:
+            self.errors.append(error)
+        else:
+            self.errors.append(blame(name, field, error))
+
+
+def _name_of(output: Any, latest: Name) -> Name:
+    if isinstance(output, dict) and isinstance(output.get(KEY), str):
+        return str(output.get(URL, latest[0])), output[KEY].encode("utf-8", "surrogateescape")
+    return latest

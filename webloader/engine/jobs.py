@@ -1,0 +1,121 @@
+"""The two jobs that the loader gives its processes. Each result depends on the request alone."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+
+from ..decode.collate import Allocate
+from ..decode.recipe import Name, Recipe, owned
+from ..decode.rows import Numbered, Rows
+from ..errors import LoaderError, SampleError
+from ..order.seeds import Identity, seeded
+from ..order.stream import Plan, Position, Stream
+from ..shards.tasks import pack_samples, unpack_samples
+
+
+class Cut(NamedTuple):
+    """A task as the parent sees it: it passes the samples on unopened."""
+
+    samples: np.ndarray
+    errors: list[LoaderError]
+    before: bytes
+    after: bytes
+    seconds: float
+
+
+class Chunk(NamedTuple):
+    """A task's rows: as `batch` if they fill one, and otherwise in `rows`."""
+
+    size: int
+    batch: Any
+    rows: list[Any] | None
+    names: bytes
+    errors: list[LoaderError]
+    weight: int  # about how many bytes
+    seconds: float
+
+
+def pack(value: Any) -> bytes:
+    packed: bytes = msgpack.packb(value, unicode_errors="surrogatepass")
+    return packed
+
+
+def unpack(packed: bytes) -> Any:
+    return msgpack.unpackb(packed, use_list=False, unicode_errors="surrogatepass")
+
+
+class ReadJob:
+    """Cuts the task with a given number. The position that comes with it matters only to a new reader."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._stream: Stream | None = None
+
+    def __call__(self, request: list[Any], allocate: Allocate, progress: Callable[[int], None]) -> Any:
+        started = time.perf_counter()
+        number, position = request
+        if self._stream is None:
+            self._stream = Stream(self._plan, Position(*unpack(position)), progress)
+        while (task := self._stream.cut()) is not None:
+            if task.before.task == number:
+                samples = np.frombuffer(pack_samples(task.samples), np.uint8)
+                return [
+                    samples,
+                    task.errors,
+                    pack(task.before),
+                    pack(task.after),
+                    time.perf_counter() - started,
+                ]
+        return None
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+
+
+class DecodeJob:
+    def __init__(self, recipe: Recipe, identity: Identity) -> None:
+        self.recipe, self._identity = recipe, identity
+        self._random = any(recipe.functions())
+
+    def __call__(self, task: list[Any], allocate: Allocate, progress: Callable[[int], None]) -> Any:
+        started = time.perf_counter()
+        number, packed, excluded = task
+        samples = list(enumerate(unpack_samples(packed)))
+        if excluded:
+            samples = [sample for sample in samples if sample[0] not in excluded]
+        work = partial(self._decode, samples, allocate, progress)
+        return [
+            *(seeded((*self._identity, number), work) if self._random else work()),
+            time.perf_counter() - started,
+        ]
+
+    def _decode(self, samples: Numbered, allocate: Allocate, progress: Callable[[int], None]) -> list[Any]:
+        made = Rows(self.recipe, samples, progress)
+        progress(-1)
+        rows, names = made.rows, made.names
+        weight = len(rows) * _weight(rows[0]) if rows else 0
+        if len(rows) == self.recipe.batch_size:
+            if self.recipe.exact:
+                return [len(rows), self.recipe.finish(rows, names, allocate), None, b"", made.errors, weight]
+            if (batch := self._stacked(rows, names, allocate)) is not None:
+                return [len(rows), batch, None, pack(names), made.errors, weight]
+        return [len(rows), None, list(map(owned, rows)), pack(names), made.errors, weight]
+
+    def _stacked(self, rows: list[Any], names: list[Name], allocate: Allocate) -> Any:
+        """These rows are a final batch only if no earlier task was short, which just the parent knows."""
+        try:
+            return None if self.recipe.collate else self.recipe.stacked(rows, names, allocate)
+        except SampleError:
+            return None
+
+
+def _weight(row: Any) -> int:
+    values = row.values() if isinstance(row, dict) else row
+    return sum(len(value) if isinstance(value, bytes) else getattr(value, "nbytes", 0) for value in values)

@@ -1,0 +1,49 @@
+"""The error policy: raise, or skip and list."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from ..errors import LoaderError, MissingField, restated
+from ..order.stream import IDLE_PASSES, Plan
+from .flow import Result
+
+log = logging.getLogger("webloader")
+
+
+def police(
+    results: Iterable[Result], plan: Plan, max_errors: int | None, skipped: deque[LoaderError], *, fresh: bool
+) -> Iterator[Result]:
+    """Pass results on, and raise where going on would hide a fault. `fresh` is true at an epoch's start."""
+    lap = fruitful_lap = None
+    count, barren = 0, fresh
+    for result in results:
+        if result.errors and not plan.skip:
+            yield result  # the rows before the error
+            raise result.errors[0]
+        if lap != result.before.lap:
+            lap, count = result.before.lap, 0
+        for error in result.errors:
+            count += 1
+            if max_errors is not None and count > max_errors:
+                raise restated(error, f"more than max_errors={max_errors} errors in one pass. The last:")
+            log.warning("skipped %s", error)
+            skipped.append(error)
+        if result.chunk.size:
+            fruitful_lap, barren = result.after.lap, False
+        elif fruitful_lap is None:
+            fruitful_lap = result.before.lap
+        patience = 0 if barren and skipped and plan.world_size == 1 else IDLE_PASSES
+        if plan.passes is None and result.after.lap - fruitful_lap > patience:
+            raise _nothing_to_give(skipped)
+        yield result
+    if barren and skipped and all(isinstance(error, MissingField) for error in skipped):
+        raise _nothing_to_give(skipped)
+
+
+def _nothing_to_give(skipped: deque[LoaderError]) -> LoaderError:
+    if skipped:
+        return restated(skipped[-1], "no sample at all can be delivered. The last:")
+    return LoaderError("Pass after pass gave no sample, so epochs=None would spin. Check the shards and pipeline.")

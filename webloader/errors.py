@@ -1,0 +1,57 @@
+"""Everything that goes wrong while loading is a `LoaderError`."""
+
+from __future__ import annotations
+
+
+class LoaderError(Exception):
+    """The root of webloader's errors."""
+
+
+class ShardError(LoaderError):
+    """A shard cannot be read. `offset` counts bytes of the uncompressed archive, where it is known."""
+
+    def __init__(self, url: str, problem: str, offset: int | None = None) -> None:
+        super().__init__(url, problem, offset)
+        self.url, self.offset = url, offset
+
+    def __str__(self) -> str:
+        where = "" if self.offset is None else f", byte {self.offset}"
+        return f"{self.url}{where}: {self.args[1]}"
+
+
+class SampleError(LoaderError):
+    """A sample cannot be delivered. `traceback` is the text of the exception behind it, if any."""
+
+    def __init__(self, url: str, key: str, field: str | None, problem: str, traceback: str | None = None) -> None:
+        super().__init__(url, key, field, problem, traceback)
+        self.url, self.key, self.field, self.traceback = url, key, field, traceback
+        if traceback:
+            self.add_note(traceback)
+
+    def __str__(self) -> str:
+        field = "" if self.field is None else f", field {self.field!r}"
+        return f"{self.url}, key {self.key!r}{field}: {self.args[3]}"
+
+
+class MissingField(SampleError):
+    """A sample lacks a required field."""
+
+
+class WorkerError(LoaderError):
+    """Work cannot be sent to a worker process, or keeps killing it."""
+
+
+class StateError(LoaderError):
+    """A saved state is damaged, or belongs to another loader."""
+
+
+def missing_extra(purpose: str, extra: str) -> LoaderError:
+    return LoaderError(f"{purpose} needs the {extra!r} extra. In webloader's folder, run: pip install '.[{extra}]'")
+
+
+def restated(error: LoaderError, preface: str) -> LoaderError:
+    """The same error, of the same class, with a sentence before its problem."""
+    arguments = list(error.args)
+    problem = 3 if isinstance(error, SampleError) else 1 if isinstance(error, ShardError) else 0
+    arguments[problem] = f"{preface} {arguments[problem]}"
+    return type(error)(*arguments)

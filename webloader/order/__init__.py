@@ -1,0 +1,1 @@
+"""What comes when: dealing, shuffling, positions and agreement between ranks."""

@@ -1,0 +1,46 @@
+"""Randomness as a pure function of the seed and a place in the stream."""
+
+from __future__ import annotations
+
+import hashlib
+import random
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+Identity = tuple[int | str, ...]
+
+
+def _words(identity: Identity) -> list[int]:
+    digest = hashlib.sha256(repr(identity).encode()).digest()
+    words: list[int] = np.frombuffer(digest, "<u4", 4).tolist()
+    return words
+
+
+def permutation(count: int, identity: Identity) -> list[int]:
+    # Saved positions depend on this, and RandomState is the generator that NumPy promises never to change.
+    order: list[int] = np.random.RandomState(_words(identity)).permutation(count).tolist()
+    return order
+
+
+def seeded(identity: Identity, work: Callable[[], T]) -> T:
+    """Run `work` with the global generators of `random`, NumPy and torch seeded, and restore them."""
+    torch = sys.modules.get("torch")
+    saved = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state() if torch else None
+    first, second, third, fourth = _words(identity)
+    random.seed(first << 32 | second)
+    np.random.seed([second, third, fourth])
+    if torch:
+        torch.default_generator.manual_seed(third << 32 | fourth)
+    try:
+        result = work()
+    finally:
+        random.setstate(saved[0])
+        np.random.set_state(saved[1])
+        if torch:
+            torch.set_rng_state(saved[2])
+    # If the work itself imported torch, it drew from a generator that nobody had seeded.
+    return seeded(identity, work) if not torch and "torch" in sys.modules else result

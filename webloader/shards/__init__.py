@@ -1,0 +1,1 @@
+"""From names of shards to samples that are still encoded, and back."""

@@ -1,0 +1,157 @@
+"""A bounded local copy of remote shards, which ranks and jobs may share.
+
+Format 1: `<cache_dir>/v1/<sha256 of URL and options>.shard` holds the stored bytes, and its
+modification time is its last use. A download grows in a `.part` file whose writer holds a lock on
+it, so one that is not locked was left by a killed process.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from io import FileIO
+from pathlib import Path
+
+from .access import Access, Transfer
+from .fetch import Chunks, fetch, read_file
+from .urls import label
+
+log = logging.getLogger("webloader")
+
+_UNKNOWN_SIZE_STEP = 1 << 20  # the least room reserved at a time for a download of unknown size
+
+
+class CacheEntry:
+    """One shard's place in the cache. A failure here costs the copy, never the data."""
+
+    def __init__(self, url: str, access: Access) -> None:
+        assert access.cache_dir is not None
+        self._url, self._access = url, access
+        self._folder = Path(access.folder, access.cache_dir, "v1")
+        source = json.dumps([url, access.storage_options], sort_keys=True, default=lambda _: None)
+        self._path = self._folder / f"{hashlib.sha256(source.encode()).hexdigest()}.shard"
+        self._part: FileIO | None = None
+        self._part_name = ""
+        self._reserved = 0
+        self._given_up = False
+        self._lock = threading.RLock()  # the fetching thread writes, and the reader decides the end
+
+    def read(self, start: int, transfer: Transfer) -> Chunks:
+        """Yield the shard from the cache, or else from its source, keeping a copy."""
+        if self._path.exists():
+            try:
+                with FileIO(self._path) as file:
+                    with suppress(OSError):  # a read-only cache still serves
+                        os.utime(self._path)
+                    for chunk in read_file(file, start, transfer):
+                        start += len(chunk)
+                        yield chunk
+                return
+            except OSError as error:
+                self._warn(error)
+        with closing(fetch(self._url, start, self._access, transfer)) as chunks:
+            for chunk in chunks:
+                if start == 0:
+                    self._keep(chunk, transfer.size)
+                yield chunk
+
+    def publish(self) -> None:
+        """Called once the shard has been read to its end and found sound."""
+        with self._lock:
+            if self._part is not None:
+                try:
+                    self._part.truncate()
+                    os.fsync(self._part.fileno())
+                    with self._folder_lock():
+                        os.replace(self._part_name, self._path)
+                except OSError as error:
+                    self._warn(error)
+            self.abandon()
+
+    def abandon(self) -> None:
+        with self._lock:
+            self._given_up = True
+            if self._part is not None:
+                with suppress(OSError), self._part:
+                    os.unlink(self._part_name)
+                self._part = None
+
+    def evict(self) -> None:
+        """Called when the shard turned out damaged: the copy may be to blame."""
+        with suppress(OSError):
+            self._path.unlink()
+
+    def _keep(self, chunk: bytes, size: int | None) -> None:
+        with self._lock:
+            if self._given_up:
+                return
+            try:
+                needed = len(chunk) + (self._part.tell() if self._part else 0)
+                if needed > self._reserved:
+                    generous = min(needed + max(needed // 4, _UNKNOWN_SIZE_STEP), self._access.cache_size)
+                    self._reserve(max(size or generous, needed))
+                while self._part is not None and chunk:
+                    chunk = chunk[self._part.write(chunk) :]
+            except OSError as error:
+                self._warn(error)
+                self.abandon()
+
+    def _reserve(self, size: int) -> None:
+        """Claim room by growing the file, so that every user of the folder counts it."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with self._folder_lock():
+            if not self._make_room(size - self._reserved):
+                log.info("%s does not fit in cache_size, and is streamed", label(self._url))
+                self.abandon()
+                return
+            if self._part is None:
+                descriptor, self._part_name = tempfile.mkstemp(".part", dir=self._folder)
+                self._part = FileIO(descriptor, "w")
+                fcntl.flock(self._part, fcntl.LOCK_EX)
+            self._part.truncate(size)
+            self._reserved = size
+
+    def _make_room(self, extra: int) -> bool:
+        free = self._access.cache_size - extra - sum(map(_live_size, self._folder.glob("*.part")))
+        if free < 0:
+            return False
+        entries = []
+        for path in self._folder.glob("*.shard"):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                entries.append((status.st_mtime_ns, status.st_size, path))
+        for _, size, path in sorted(entries, reverse=True):
+            free -= size
+            if free < 0:
+                path.unlink(missing_ok=True)
+        return True
+
+    @contextmanager
+    def _folder_lock(self) -> Iterator[None]:
+        with open(self._folder / "lock", "a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if the process has forked
+
+    def _warn(self, error: OSError) -> None:
+        log.warning("%s is streamed without the cache: %s", label(self._url), error)
+
+
+def _live_size(part: Path) -> int:
+    """The room that a download in progress has claimed. An orphan is removed."""
+    with suppress(FileNotFoundError), open(part, "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return os.fstat(file.fileno()).st_size
+        part.unlink()
+    return 0

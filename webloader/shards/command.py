@@ -1,0 +1,68 @@
+"""Read a shard from the output of a `pipe:` command."""
+
+from __future__ import annotations
+
+import os
+import selectors
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
+
+from .access import CHUNK, Access, Transfer, Unreadable
+from .urls import scrub
+
+_TICK = 0.1  # how soon a silent command is ended once its output is no longer wanted
+_STDERR_KEPT = 2000
+# Leads the command's process group, and ends it when our end of its input closes, even after `kill -9`.
+_GUARD = "read _; kill -9 0"
+
+
+def run_command(command: str, access: Access, transfer: Transfer) -> Iterator[bytes]:
+    with ExitStack() as stack:
+        guard = stack.enter_context(Popen(_GUARD, shell=True, stdin=PIPE, process_group=0))
+        process = stack.enter_context(
+            Popen(
+                command,
+                shell=True,
+                stdin=DEVNULL,
+                stdout=PIPE,
+                stderr=PIPE,
+                cwd=access.folder,
+                process_group=guard.pid,
+            )
+        )
+        stack.callback(_end_group, guard.pid)
+        stderr = bytearray()
+        yield from _output(process, stderr, transfer)
+        while process.returncode is None and not transfer.stop.is_set():
+            with suppress(TimeoutExpired):
+                process.wait(_TICK)
+        if process.returncode:
+            said = scrub(stderr.decode(errors="replace").strip()) or "nothing"
+            raise Unreadable(f"the command ended with exit status {process.returncode}, and said: {said}")
+
+
+def _output(process: Popen[bytes], stderr: bytearray, transfer: Transfer) -> Iterator[bytes]:
+    assert process.stdout and process.stderr
+    with selectors.DefaultSelector() as selector:
+        selector.register(process.stdout, selectors.EVENT_READ)
+        selector.register(process.stderr, selectors.EVENT_READ)
+        while selector.get_map() and not transfer.stop.is_set():
+            for ready, _ in selector.select(_TICK):
+                chunk = os.read(ready.fd, CHUNK)
+                if not chunk:
+                    selector.unregister(ready.fileobj)
+                elif ready.fileobj is process.stdout:
+                    transfer.alive()
+                    yield chunk
+                else:
+                    stderr += chunk
+                    if len(stderr) > _STDERR_KEPT:
+                        # Half a URL would escape `scrub`, so the cut falls between words.
+                        stderr[:] = b" ".join(stderr[-_STDERR_KEPT:].split(None, 1)[1:])
+
+
+def _end_group(leader: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)

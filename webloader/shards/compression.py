@@ -1,0 +1,62 @@
+"""Recognise compressed data by its first bytes and inflate it in bounded steps."""
+
+from __future__ import annotations
+
+import bz2
+import lzma
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from .access import CHUNK, Unreadable
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+__all__ = ["MAGIC_SIZE", "detect", "inflate", "zstd"]
+
+MAGIC_SIZE = 10
+
+_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
+    rb"|(?P<xz>\xfd7zXZ\0)|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))"
+)
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "gzip": lambda: zlib_ng.decompressobj(31),
+    "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),
+    "xz": lzma.LZMADecompressor,
+    "bzip2": bz2.BZ2Decompressor,
+}
+
+
+def detect(head: bytes) -> str | None:
+    match = _MAGIC.match(head)
+    return match.lastgroup if match else None
+
+
+def inflate(chunks: Iterable[bytes], kind: str) -> Iterator[bytes]:
+    """Inflate any number of joined streams. Unlike the libraries' file classes, refuse trailing junk."""
+    stream = None
+    for data in chunks:
+        while True:
+            if stream is None:
+                if not (data := data.lstrip(b"\0")):  # padding between streams is allowed
+                    break
+                stream = _DECOMPRESSORS[kind]()
+            try:
+                output = stream.decompress(data, CHUNK)
+            except Exception as error:  # each library has a class of its own
+                raise Unreadable(f"its {kind} data is damaged ({error}). Copy or write it again.") from None
+            if output:
+                yield output
+            if stream.eof:
+                data, stream = stream.unused_data, None
+            elif not (data := getattr(stream, "unconsumed_tail", b"")) and not output:
+                break
+    if stream is not None:
+        raise Unreadable(f"its {kind} data is cut short. Copy or write it again.")

@@ -1,0 +1,120 @@
+"""Turn the `urls` argument into a list of shards."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from urllib.parse import unquote, urlsplit
+
+from ..errors import ShardError
+from .access import Access
+from .manifest import read_manifest
+from .stores import list_store
+from .urls import is_archive, is_web, label, scheme
+
+Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+MAX_SHARDS = 10_000_000
+
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_AT_COUNT = re.compile(r"@(\d+)(?=(?:\.[A-Za-z]\w*)+(?:$|[?\s'\"]))")
+_WILDCARD = re.compile(r"[*?[]")
+_SPECIAL = re.compile(r"[*?[{@]|^~|^file:")
+
+
+@dataclass(frozen=True)
+class Shards:
+    urls: list[str]
+    counts: list[int] | None  # known only when every shard came from a manifest
+
+
+def find_shards(urls: Urls, access: Access) -> Shards:
+    specs = list(urls) if isinstance(urls, Iterable) and not isinstance(urls, str) else [urls]
+    if not specs:
+        raise ValueError("urls is empty. Pass a path, URL, glob, directory or manifest.")
+    found: list[str] = []
+    counts: list[int] = []
+    for spec in specs:
+        if not isinstance(spec, str | os.PathLike):
+            raise TypeError(f"urls must be paths or URLs, not {type(spec).__name__}.")
+        for url in _resolve(os.fspath(spec) if isinstance(spec, str) else _as_path(os.fspath(spec))):
+            if _is_manifest(url):
+                listed = read_manifest(url, access)
+                found += [shard for shard, _ in listed]
+                counts += [count for _, count in listed]
+            else:
+                found += _matches(url, access)
+    return Shards(found, counts if len(counts) == len(found) else None)
+
+
+def _resolve(spec: str) -> list[str]:
+    if not _SPECIAL.search(spec) or os.path.lexists(spec):
+        return [spec]
+    if scheme(spec) == "file":
+        spec = unquote(re.sub(r"^file://(localhost(?=/))?", "", spec))
+    spec = os.path.expanduser(spec)
+    if os.path.lexists(spec):
+        return [spec]
+    ranged = _AT_COUNT.sub(lambda at: f"{{{'0' * len(at[1])}..{int(at[1]) - 1:0{len(at[1])}}}}", spec)
+    return _expand_braces(ranged, MAX_SHARDS)
+
+
+def _expand_braces(text: str, limit: int) -> list[str]:
+    match = _BRACES.search(text)
+    if not match:
+        return [text]
+    first, last, listed = match.groups()
+    count = listed.count(",") + 1 if listed else abs(int(last) - int(first)) + 1
+    if count > limit:
+        raise ValueError(f"urls={label(text)!r} expands to more than {MAX_SHARDS:,} shards.")
+    choices = listed.split(",") if listed else _numbers(first, last)
+    before, after = text[: match.start()], text[match.end() :]
+    return [url for choice in choices for url in _expand_braces(before + choice + after, limit // count)]
+
+
+def _numbers(first: str, last: str) -> list[str]:
+    padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
+    width = max(len(first), len(last)) if padded else 0
+    step = 1 if int(first) <= int(last) else -1
+    return [str(number).zfill(width) for number in range(int(first), int(last) + step, step)]
+
+
+def _is_manifest(url: str) -> bool:
+    if ".json" not in url or scheme(url) == "pipe":
+        return False
+    return (urlsplit(url).path if is_web(url) else url).endswith(".json")
+
+
+def _matches(url: str, access: Access) -> list[str]:
+    """The shards behind one name. A plain shard name costs no look-up: there may be a million."""
+    wild = _WILDCARD.search(url) is not None
+    if (not wild and is_archive(url)) or is_web(url) or scheme(url) == "pipe":
+        return [url]
+    if scheme(url):
+        matches = list_store(url, access, wild=wild)
+    elif os.path.isdir(url):
+        names = [name for name in os.listdir(url) if is_archive(name) and not name.startswith(".")]
+        matches = [_as_path(os.path.join(url, name)) for name in names]
+    elif wild and not os.path.lexists(url):
+        matches = [_as_path(path) for path in _glob(url) if not os.path.isdir(path)]
+    else:
+        return [url]
+    if not matches:
+        raise ShardError(label(url), "no shard matches. Check the pattern, or the folder's .tar files.")
+    return sorted(matches)
+
+
+def _glob(pattern: str) -> list[str]:
+    # A folder that exists is taken literally, even with a bracket in its name.
+    folder = os.path.dirname(pattern)
+    while folder and not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    return glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
+
+
+def _as_path(path: str) -> str:
+    """Keep a file named 'pipe:…' from being taken for a command."""
+    return os.path.join(".", path) if scheme(path) else path

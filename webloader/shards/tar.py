@@ -1,0 +1,192 @@
+"""Walk the headers of a tar archive.
+
+`tarfile` is thirty times slower, and takes a damaged header or a missing end for the archive's end.
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from zlib_ng.zlib_ng import adler32
+
+from .access import Unreadable
+from .sources import Source
+
+BLOCK = 512
+MAX_NAME = 4096
+MAX_EXTENSIONS = 1 << 20  # bytes of PAX and GNU headers before one member
+MAX_OFFSET = 1 << 60
+
+_FIELDS = struct.Struct("100s24x12s12x8sB188xB166x")  # name, size, checksum, type, the prefix's first byte
+_ZEROS = bytes(BLOCK)
+_ADLER_BASE = 65521
+_EXTENSIONS = frozenset(b"xXgLK")
+_REGULAR = frozenset(b"0\x007")
+_WITHOUT_DATA = frozenset(b"123456")
+_HARD_LINK, _SYMBOLIC_LINK, _LONG_NAME, _LONG_LINK, _GLOBAL = b"12LKg"
+_UNSUPPORTED = frozenset(b"SM")
+_USEFUL_RECORD = re.compile(rb"path=|size=|sparse").search
+_OCTAL = re.compile(rb" *([0-7]*) *(?:\0|$)").match
+_AGAIN = "Copy or write the shard again."
+_SPARSE = "it holds a sparse or multi-volume member. Pack it again without --sparse or --multi-volume."
+
+
+class Link(NamedTuple):
+    target: bytes
+    symbolic: bool
+
+
+# Where its headers start, its name, where its data starts, the data's size, and the link that it is.
+# The end of an archive, which another may follow, has no name.
+Member = tuple[int, bytes | None, int, int, Link | None]
+
+
+class Damaged(Unreadable):
+    def __init__(self, offset: int, problem: str) -> None:
+        super().__init__(problem)
+        self.offset = offset
+
+
+def walk(source: Source, offset: int = 0) -> Iterator[Member]:
+    """Yield the files and links from `offset` on. The caller may read a member before taking the next."""
+    start = offset
+    buffer, base = b"", offset
+    extended: dict[bytes, bytes] = {}
+    unpack = _FIELDS.unpack
+    while True:
+        header = buffer[offset - base : offset - base + BLOCK]
+        if len(header) < BLOCK:
+            buffer, base = source.window(offset, BLOCK)
+            header = buffer[offset - base : offset - base + BLOCK]
+            if len(header) < BLOCK:
+                raise _cut_short(offset, header)
+        name, size_field, checksum, kind, has_prefix = unpack(header)
+        # The low half of Adler-32 is the sum of the bytes, computed far faster than sum() can.
+        if adler32(header) & 0xFFFF != _expected_adler(checksum) and not _has_signed_checksum(header):
+            if header != _ZEROS or offset != start:
+                raise _bad_header(offset, header)
+            following = _next_archive(source, offset)
+            yield offset, None, offset, 0, None
+            if following is None:
+                return
+            start = offset = following
+            continue
+        size = _number(size_field)
+        if size < 0:
+            raise Damaged(offset, f"a header's size is not a usable number. {_AGAIN}")
+        offset += BLOCK
+        if kind in _EXTENSIONS:
+            if offset + size - start > MAX_EXTENSIONS:
+                problem = f"over {MAX_EXTENSIONS:,} bytes of extended headers, which is a fixed limit."
+                raise Damaged(start, f"{problem} Pack it again without --xattrs.")
+            data = source.read(offset, size)
+            if len(data) == size and (kind in (_LONG_NAME, _LONG_LINK) or _USEFUL_RECORD(data)):
+                extended.update(_extension(kind, data, start))
+            offset += (size + 511) & -BLOCK
+            if kind == _GLOBAL and not extended:
+                start = offset
+            continue
+        name = name.partition(b"\0")[0]
+        if has_prefix and header[257:263] == b"ustar\0":
+            name = header[345:500].partition(b"\0")[0] + b"/" + name
+        if extended:
+            name, size = _apply(extended, name, size, start)
+        if kind in _REGULAR:
+            yield start, name, offset, size, None
+        elif kind in _WITHOUT_DATA:
+            size = 0
+            if kind in (_HARD_LINK, _SYMBOLIC_LINK):
+                target = extended.get(b"linkpath") or header[157:257].partition(b"\0")[0]
+                yield start, name, offset, 0, Link(target, kind == _SYMBOLIC_LINK)
+        elif kind in _UNSUPPORTED:
+            raise Damaged(start, _SPARSE)
+        elif kind not in b"DVN":  # GNU's own bookkeeping aside, POSIX takes an unknown type for a file
+            yield start, name, offset, size, None
+        if extended:
+            extended = {}
+        start = offset = offset + ((size + 511) & -BLOCK)
+
+
+@lru_cache(4096)
+def _number(field: bytes) -> int:
+    """An octal or base-256 field, or -1."""
+    if field[0] == 0x80:
+        value = int.from_bytes(field[1:])
+        return value if value < MAX_OFFSET else -1
+    match = _OCTAL(field)
+    return int(match[1] or b"0", 8) if match else -1
+
+
+@lru_cache(4096)
+def _expected_adler(checksum: bytes) -> int:
+    stored = _number(checksum)
+    # The stored sum counts its own field as eight spaces, and Adler-32 starts from one.
+    return (stored - 8 * 32 + sum(checksum) + 1) % _ADLER_BASE if stored > 0 else -1
+
+
+def _has_signed_checksum(header: bytes) -> bool:
+    """Some old programs summed signed bytes, which differs for names that are not ASCII."""
+    return 0 < _number(header[148:156]) == 8 * 32 + sum(struct.unpack("148b8x356b", header))
+
+
+def _extension(kind: int, data: bytes, start: int) -> dict[bytes, bytes]:
+    if kind in (_LONG_NAME, _LONG_LINK):
+        return {b"path" if kind == _LONG_NAME else b"linkpath": data.partition(b"\0")[0]}
+    records, at = {}, 0
+    while at < len(data) and data[at]:
+        digits, space, _ = data[at : at + 12].partition(b" ")
+        end = at + int(digits) if space and digits.isdigit() else at
+        key, equals, value = data[at + len(digits) + 1 : end].partition(b"=")
+        if not equals or end > len(data) or not value.endswith(b"\n"):
+            raise Damaged(start, f"a PAX header is malformed. {_AGAIN}")
+        records[key], at = value[:-1], end
+    return {} if kind == _GLOBAL else records
+
+
+def _apply(extended: dict[bytes, bytes], name: bytes, size: int, start: int) -> tuple[bytes, int]:
+    if any(key.startswith(b"GNU.sparse.") for key in extended):
+        raise Damaged(start, _SPARSE)
+    name = extended.get(b"path") or name
+    if max(len(name), len(extended.get(b"linkpath", b""))) > MAX_NAME:
+        raise Damaged(start, f"a name is longer than {MAX_NAME} bytes, which is a fixed limit. Shorten it.")
+    if declared := extended.get(b"size"):
+        if not declared.isdigit() or len(declared) > 20 or int(declared) >= MAX_OFFSET:
+            raise Damaged(start, f"a PAX header's size is not a usable number. {_AGAIN}")
+        size = int(declared)
+    return name, size
+
+
+def _next_archive(source: Source, end: int) -> int | None:
+    """Pass the zeros that end an archive. Return where the next starts, if tars were joined."""
+    offset = end + BLOCK
+    while (block := source.read(offset, BLOCK)) == _ZEROS:
+        offset += BLOCK
+    if not block.strip(b"\0"):
+        return None
+    if offset == end + BLOCK:
+        raise Damaged(end, f"a header has been overwritten with zeros. {_AGAIN}")
+    return offset
+
+
+def _cut_short(offset: int, rest: bytes) -> Damaged:
+    if offset == 0 and not rest:
+        return Damaged(0, f"the file is empty. {_AGAIN}")
+    if offset == 0 and b"\0" not in rest[:100]:
+        return _bad_header(0, rest)
+    return Damaged(offset, f"the shard is cut short: a header or the end mark should be here. {_AGAIN}")
+
+
+def _bad_header(offset: int, header: bytes) -> Damaged:
+    if offset or header[257:262] == b"ustar":
+        return Damaged(offset, f"a header's checksum is wrong. {_AGAIN}")
+    if header.startswith(b"PK"):
+        remedy = "It is a zip: unzip it and run `webloader pack`."
+    elif header.startswith(b"version https://git-lfs"):
+        remedy = "It is a Git LFS pointer: run `git lfs pull`."
+    else:
+        remedy = "Check what was downloaded or named."
+    return Damaged(0, f"not a tar archive: it starts with {header[:48]!r}. {remedy}")

@@ -1,0 +1,158 @@
+"""Write samples as ordinary tar archives: the same bytes for the same samples."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import io
+import lzma
+import os
+import tarfile
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import IO, Any, Self
+
+from .. import checks
+from .compression import zstd
+from .encoders import encode
+from .fields import KEY, URL
+from .tar import BLOCK
+from .urls import label, scheme
+
+Members = list[tuple[str, bytes]]
+
+_COMPRESSORS: dict[tuple[str, ...], Callable[[IO[bytes]], Any]] = {
+    (".gz", ".tgz"): lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),
+    (".zst", ".zstd", ".tzst"): partial(zstd.ZstdFile, mode="w", options={zstd.CompressionParameter.checksum_flag: 1}),
+    (".xz", ".txz"): partial(lzma.LZMAFile, mode="w"),
+    (".bz2", ".tbz", ".tbz2"): partial(bz2.BZ2File, mode="w"),
+}
+
+
+class _Writer:
+    """As a context manager, closes on success and leaves no partial shard on an exception."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _discard(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._discard()
+
+
+class TarWriter(_Writer):
+    """One shard, compressed as its suffix says. It appears under its name when it is closed."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = os.fspath(path)
+        if scheme(self._path):
+            raise ValueError(f"path={label(self._path)!r} must be local. Write the shard, then upload it.")
+        folder = os.path.dirname(os.path.abspath(self._path))
+        os.makedirs(folder, exist_ok=True)
+        self._partial = os.path.join(folder, f".{uuid.uuid4().hex}.part")
+        self._files = ExitStack()
+        file: Any = self._files.enter_context(open(self._partial, "xb"))  # noqa: SIM115
+        self._files.callback(_flush_to_disk, file)
+        for suffixes, compressor in _COMPRESSORS.items():
+            if self._path.lower().endswith(suffixes):
+                file = self._files.enter_context(compressor(file))
+        self._tar = self._files.enter_context(tarfile.TarFile(fileobj=file, mode="w", encoding="utf-8"))
+        self._keys: set[str] = set()
+        self._closed = False
+
+    def write(self, sample: Mapping[str, Any]) -> None:
+        """`sample` has a `__key__`, and values that are bytes or fit their field's extension."""
+        self._add(*_encoded(sample))
+
+    def _add(self, key: str, members: Members) -> None:
+        if self._closed:
+            raise ValueError(f"{self._path} is closed.")
+        if key in self._keys:
+            raise ValueError(f"__key__={key!r} is in {self._path} already. Keys must differ within a shard.")
+        self._keys.add(key)
+        for field, data in members:
+            header = tarfile.TarInfo(f"{key}.{field}")
+            header.size = len(data)
+            self._tar.addfile(header, io.BytesIO(data))
+
+    def close(self) -> None:
+        if not self._closed:
+            try:
+                self._files.close()
+                os.replace(self._partial, self._path)
+            finally:
+                self._discard()
+
+    def _discard(self) -> None:
+        self._closed = True
+        with suppress(OSError):
+            self._files.close()
+        with suppress(FileNotFoundError):
+            os.unlink(self._partial)
+
+
+class ShardWriter(_Writer):
+    """Numbered shards, as in "train-%06d.tar", of at most `maxcount` samples and about `maxsize` bytes."""
+
+    def __init__(self, pattern: str | os.PathLike[str], maxcount: int = 100_000, maxsize: int = 10**9) -> None:
+        self._pattern = os.fspath(pattern)
+        try:
+            numbered = self._pattern % 0 != self._pattern % 1
+        except (TypeError, ValueError):
+            numbered = False
+        if not numbered:
+            raise ValueError(f"pattern={self._pattern!r} needs one number in it, as in 'train-%06d.tar'.")
+        self._maxcount, self._maxsize = checks.whole("maxcount", maxcount), checks.whole("maxsize", maxsize)
+        self._shard: TarWriter | None = None
+        self._number = self._count = self._size = 0
+
+    def write(self, sample: Mapping[str, Any]) -> None:
+        key, members = _encoded(sample)
+        size = sum(BLOCK + len(data) + -len(data) % BLOCK for _, data in members)
+        if self._shard is None or self._count == self._maxcount or self._size + size > self._maxsize:
+            self.close()
+            self._shard = TarWriter(self._pattern % self._number)
+            self._number, self._count, self._size = self._number + 1, 0, 0
+        self._shard._add(key, members)
+        self._count, self._size = self._count + 1, self._size + size
+
+    def close(self) -> None:
+        if self._shard is not None:
+            self._shard.close()
+
+    def _discard(self) -> None:
+        if self._shard is not None:
+            self._shard._discard()
+
+
+def _flush_to_disk(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _encoded(sample: Mapping[str, Any]) -> tuple[str, Members]:
+    """Encode everything first, so that a refused sample leaves nothing of itself behind."""
+    if KEY not in sample:
+        raise ValueError(f"A sample needs a '{KEY}'; this one has {list(sample)}.")
+    key = str(sample[KEY])
+    *folders, base = key.split("/")
+    if not base or "." in base or "\0" in key or {"", ".", "..", "__MACOSX"} & set(folders):
+        raise ValueError(f"__key__={key!r} must be a relative path with no dot in its last part.")
+    fields = [field for field, value in sample.items() if field not in (KEY, URL) and value is not None]
+    names = {field.lower() for field in fields if field and "/" not in field and "\0" not in field}
+    if not fields or len(names) < len(fields):
+        raise ValueError(f"Sample {key!r} needs fields that differ, whatever their case, and hold no slash.")
+    try:
+        return key, [(field, encode(field.lower(), sample[field])) for field in sorted(fields)]
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Sample {key!r} cannot be written: {error}") from error

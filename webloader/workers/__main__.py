@@ -1,0 +1,138 @@
+"""A worker process: run the parent's job on its tasks until the parent ends it, or ends."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from typing import Any
+
+import zmq
+
+from . import protocol
+from .arena import Arena
+from .pickling import dumps
+from .wire import Packer, unpack
+
+_PARENT_POLL = 0.25
+_PR_SET_PDEATHSIG = 1
+_SWITCH_INTERVAL = 0.0005  # fetching threads need the interpreter briefly and often
+
+
+class Worker(logging.Handler):
+    """Also a log handler, so that the parent's logging settings apply to what happens here."""
+
+    def __init__(self, address: str, pulse: protocol.Pulse, arena: Arena | None) -> None:
+        super().__init__()
+        self._pulse, self._arena = pulse, arena
+        self._socket = protocol.pair(zmq.Context())
+        self._socket.connect(address)
+        self._socket_lock = threading.Lock()
+        self._records: deque[list[Any]] = deque(maxlen=1000)
+        self._tasks: deque[tuple[int, int, list[Any]]] = deque()
+        self._job: Any = None
+
+    def serve(self) -> None:
+        self._send(protocol.HELLO, 0, [b""])
+        while True:
+            # Reading everything first lets a new job cancel the old one's tasks.
+            while not self._tasks or self._has_mail():
+                with self._socket_lock:
+                    kind, number, slot, frames = protocol.receive(self._socket)
+                if kind == protocol.JOB:
+                    self._load(number, frames)
+                else:
+                    self._tasks.append((number, slot, frames))
+            self._run(*self._tasks.popleft())
+
+    def _has_mail(self) -> bool:
+        with self._socket_lock:
+            return bool(self._socket.poll(0))
+
+    def _load(self, number: int, frames: list[Any]) -> None:
+        self._pulse.enter(protocol.LOADING)
+        self._tasks.clear()
+        if hasattr(self._job, "close"):
+            self._job.close()
+        try:
+            blob, sys.path[:], folder = unpack(frames)
+            os.chdir(folder)
+            self._job = pickle.loads(blob)
+        except Exception as error:
+            error.add_note("This happened as a worker loaded its functions. Check that it can import them.")
+            self._job = error
+        self._send(protocol.READY, number, [b""])
+
+    def _run(self, number: int, slot: int, frames: list[Any]) -> None:
+        self._pulse.enter(number)
+        packer = Packer(self._arena, slot) if slot >= 0 else Packer()
+        try:
+            if isinstance(self._job, Exception):
+                raise self._job
+            result = self._job(unpack(frames, self._arena), packer.allocate, self._pulse.mark)
+            self._pulse.mark(protocol.NOWHERE)
+            self._send(protocol.DONE, number, packer.pack(result))
+        except Exception as error:
+            self._send(protocol.FAILED, number, Packer().pack([_portable(error), traceback.format_exc()]))
+
+    def _send(self, kind: int, number: int, frames: list[Any]) -> None:
+        with self._socket_lock:
+            self._send_records()
+            protocol.send(self._socket, kind, number, frames)
+        self._pulse.enter(protocol.IDLE)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._records.append([record.levelno, record.getMessage()])
+        if self._socket_lock.acquire(blocking=False):  # otherwise it goes with the next message
+            try:
+                self._send_records()
+            finally:
+                self._socket_lock.release()
+
+    def _send_records(self) -> None:
+        while self._records:
+            protocol.send(self._socket, protocol.LOG, 0, Packer().pack(self._records.popleft()))
+
+
+def _portable(error: Exception) -> bytes | None:
+    try:
+        pickle.loads(blob := dumps(error))
+    except Exception:
+        return None
+    return blob
+
+
+def _die_with(parent: int) -> None:
+    """The signal works even if a codec holds the interpreter. The thread works even if not on Linux."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_PARENT_POLL)
+        os.killpg(0, signal.SIGKILL)
+
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def main(address: str, parent: int, pulse: int, arena: int | None = None) -> None:
+    _die_with(parent)
+    sys.setswitchinterval(_SWITCH_INTERVAL)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # we are in the terminal's background, yet may print
+    worker = Worker(address, protocol.Pulse(pulse), None if arena is None else Arena(arena))
+    log = logging.getLogger("webloader")
+    log.addHandler(worker)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    worker.serve()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], *map(int, sys.argv[2:]))

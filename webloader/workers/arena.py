@@ -1,0 +1,86 @@
+"""Shared memory for large arrays, in slots that are free again when their last view is gone."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import resource
+import weakref
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+SLOT_SIZE = 1 << 30  # of address space: only the pages that get written take memory
+
+
+class Lease(NamedTuple):
+    slot: int
+    memory: np.ndarray  # every view of the slot keeps this array, and so the slot, alive
+
+
+class Arena:
+    """A memfd, which a small /dev/shm does not limit and which vanishes with its processes."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._map = mmap.mmap(descriptor, 0)
+        self._map.madvise(mmap.MADV_DONTDUMP)
+        self._address = np.frombuffer(self._map, np.uint8, 1).ctypes.data
+        self._slots = len(self._map) // SLOT_SIZE
+        self._unclaimed = list(range(self._slots))
+        self._leased: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        self._owner = os.getpid()
+        self._closed = False
+
+    @classmethod
+    def create(cls, slots: int) -> Arena | None:
+        """None where there is no memfd, or a limit forbids one. Arrays then travel as frames."""
+        if not hasattr(os, "memfd_create") or resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+            return None
+        with suppress(OSError):
+            descriptor = os.memfd_create("webloader")
+            try:
+                os.ftruncate(descriptor, slots * SLOT_SIZE)
+                return cls(descriptor)
+            except OSError:
+                os.close(descriptor)
+        return None
+
+    def claim(self, count: int) -> list[int]:
+        """Set slots aside for one use, so that small messages do not occupy slots that large ones grew."""
+        claimed, self._unclaimed = self._unclaimed[:count], self._unclaimed[count:]
+        return claimed
+
+    def lease(self, free: list[int]) -> Lease | None:
+        if not free:
+            return None
+        slot = free.pop()  # the one used last, so that few slots are ever touched
+        memory = self._leased[slot] = self.memory(slot)
+        # The finalizer must hang on this very array: NumPy makes it the base of every derived view.
+        weakref.finalize(memory, self._release, slot, free).atexit = False
+        return Lease(slot, memory)
+
+    def memory(self, slot: int) -> np.ndarray:
+        leased = self._leased.get(slot)
+        return np.frombuffer(self._map, np.uint8, SLOT_SIZE, slot * SLOT_SIZE) if leased is None else leased
+
+    def locate(self, array: np.ndarray) -> tuple[int, int] | None:
+        """The slot and offset at which an array starts, if it lies here."""
+        slot, offset = divmod(array.ctypes.data - self._address, SLOT_SIZE)
+        return (slot, offset) if 0 <= slot < self._slots else None
+
+    def close(self) -> None:
+        """Give back all memory but the slots still in use. Those go with their last view."""
+        self._closed = True
+        os.close(self.descriptor)
+        for slot in range(self._slots):
+            if slot not in self._leased:
+                self._release(slot, [])
+
+    def _release(self, slot: int, free: list[int]) -> None:
+        if not self._closed:
+            free.append(slot)
+        elif os.getpid() == self._owner:  # a fork must not wipe what its parent still uses
+            with suppress(OSError):
+                self._map.madvise(mmap.MADV_REMOVE, slot * SLOT_SIZE, SLOT_SIZE)

@@ -1,0 +1,69 @@
+"""What the parent and a child say to each other."""
+
+from __future__ import annotations
+
+import mmap
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import zmq
+from numpy.typing import DTypeLike
+
+# A job is called with a task, a way to allocate its result, and a way to say how far it has got.
+Job = Callable[[Any, Callable[[tuple[int, ...], DTypeLike], np.ndarray], Callable[[int], None]], Any]
+
+JOB, TASK = range(2)  # from the parent
+HELLO, READY, DONE, FAILED, LOG = range(2, 7)  # from the child
+
+IDLE, LOADING = 0, -1  # in place of a task's number
+NOWHERE = -1  # in place of a mark
+
+_HEADER = struct.Struct("<Bqq")  # kind, the task's or job's number, the result's slot or -1
+
+
+def send(socket: zmq.Socket[bytes], kind: int, number: int, frames: Sequence[Any], slot: int = -1) -> None:
+    # Sends copy: a zero-copy send would start a thread in pyzmq that never ends.
+    first = _HEADER.pack(kind, number, slot) + frames[0]
+    if len(frames) == 1:
+        socket.send(first, zmq.DONTWAIT)
+    else:
+        socket.send_multipart([first, *frames[1:]], zmq.DONTWAIT)
+
+
+def receive(socket: zmq.Socket[bytes]) -> tuple[int, int, int, list[Any]]:
+    frames = [socket.recv(copy=False)]
+    while frames[-1].more:
+        frames.append(socket.recv(copy=False))
+    first = frames[0].buffer
+    kind, number, slot = _HEADER.unpack_from(first)
+    return kind, number, slot, [first[_HEADER.size :], *(frame.buffer for frame in frames[1:])]
+
+
+def pair(context: zmq.Context[zmq.Socket[bytes]]) -> zmq.Socket[bytes]:
+    socket = context.socket(zmq.PAIR)
+    # The parent bounds what is in flight. A high-water mark would count messages, not bytes.
+    socket.sndhwm = socket.rcvhwm = socket.linger = 0
+    return socket
+
+
+class Pulse:
+    """A child's task, its mark within it, and a count of its moves: shared memory that outlives a crash."""
+
+    SIZE = 24
+
+    def __init__(self, descriptor: int) -> None:
+        self._words = memoryview(mmap.mmap(descriptor, self.SIZE)).cast("q")
+
+    def enter(self, task: int) -> None:
+        self.mark(NOWHERE)
+        self._words[0] = task
+
+    def mark(self, mark: int) -> None:
+        words = self._words
+        words[1] = mark
+        words[2] += 1
+
+    def read(self) -> tuple[int, ...]:
+        return tuple(self._words)
