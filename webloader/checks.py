@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 from collections.abc import Collection
 from typing import Any
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0:
+    """Floats such as 1e9 and NumPy's integers count as whole numbers."""
+    if isinstance(value, bool) or not hasattr(value, "__float__") or value % 1 != 0:
         raise TypeError(f"{name}={value!r} must be a whole number.")
     if value < least:
         raise ValueError(f"{name}={value!r} must be at least {least}.")
-    return math.floor(value)
+    return int(value)
 
 
 def whole_or_none(name: str, value: Any, least: int = 1) -> int | None:

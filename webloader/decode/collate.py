@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 Allocate = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
+
+
+_SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
 
 
 class UnequalShapes(ValueError):
@@ -52,7 +56,7 @@ def writable(value: Any) -> Any:
 
 
 def _check_shapes(values: Sequence[Any]) -> None:
-    shapes = [value.shape for value in values]
+    shapes = list(map(_SHAPE, values))
     if shapes.count(shapes[0]) < len(shapes):
         row = next(row for row, shape in enumerate(shapes) if shape != shapes[0])
         raise UnequalShapes(row, tuple(shapes[0]), tuple(shapes[row]))
@@ -60,11 +64,14 @@ def _check_shapes(values: Sequence[Any]) -> None:
 
 def _stack_arrays(values: Sequence[np.ndarray], allocate: Allocate, planar: bool) -> np.ndarray:
     _check_shapes(values)
-    shape, dtype = values[0].shape, np.result_type(*{value.dtype for value in values})
+    shape, dtype = values[0].shape, np.result_type(*set(map(_DTYPE, values)))
     if planar and len(shape) == 3 and shape[2] in (3, 4):
         batch = allocate((len(values), shape[2], *shape[:2]), dtype).transpose(0, 2, 3, 1)
     else:
         batch = allocate((len(values), *shape), dtype)
+        if shape:  # one call, where a loop would cost more than the copying of small rows
+            np.concatenate(values, out=batch.reshape(len(values) * shape[0], *shape[1:]))
+            return batch
     for row, value in enumerate(values):
         batch[row] = value if shape else value[()]
     return batch

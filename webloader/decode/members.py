@@ -27,6 +27,7 @@ Decoder = Callable[[bytes], Any]
 DECODER_NAMES = (*images.MODES, "raw", "bytes")
 
 _INFLATED_UNCHECKED = 1 << 26
+_NO_LAYOUT: tuple[bytes, tuple[int, ...], np.dtype, int] = (b"", (), np.dtype(np.uint8), -1)
 _NEEDS_PICKLE = "loading it would unpickle, which can run code. Pass allow_pickle=True if you trust the shards"
 
 
@@ -65,7 +66,7 @@ class Codecs:
             "text": _text,
             "json": json.loads,
             "msgpack": partial(msgpack.unpackb, strict_map_key=False),
-            "npy": partial(_npy, self.allow_pickle),
+            "npy": _array_decoder(self.allow_pickle),
             "npz": partial(_npz, self.allow_pickle, self.max_member_size),
             "torch": partial(_tensors, self.max_member_size),
             "pickle": pickle.loads if self.allow_pickle else _refuse_pickle,
@@ -82,6 +83,7 @@ def _text(data: bytes) -> str:
     return data.decode("utf-8-sig")
 
 
+@lru_cache(1 << 15)  # labels repeat, and a look-up is cheaper than a call
 def _integer(data: bytes) -> int:
     try:
         return int(data.removeprefix(b"\xef\xbb\xbf"))
@@ -109,14 +111,22 @@ def _gunzip(limit: int, data: bytes) -> bytes:
     return b"".join(kept if size <= _INFLATED_UNCHECKED else inflate([data], "gzip"))
 
 
-def _npy(allow_pickle: bool, data: bytes) -> np.ndarray:
-    """A read-only view of `data` where that is possible: stacking will copy it anyway."""
-    layout = _npy_layout(data[: 10 + int.from_bytes(data[8:10], "little")]) if data[6:7] == b"\1" else None
-    if layout is not None:
-        shape, dtype, start, end = layout
-        if len(data) < end:
-            raise ValueError(f"the array is cut short: {len(data)} of {end} bytes")
-        return np.ndarray(shape, dtype, data, start)
+def _array_decoder(allow_pickle: bool) -> Decoder:
+    """Gives a read-only view of the bytes where that is possible: stacking will copy it anyway."""
+    header, shape, dtype, size = _NO_LAYOUT
+
+    def decode(data: bytes) -> np.ndarray:
+        nonlocal header, shape, dtype, size
+        if len(data) != size or not data.startswith(header):
+            header, shape, dtype, size = _npy_layout(data[: 10 + int.from_bytes(data[8:10], "little")])
+            if len(data) != size:
+                return _any_array(allow_pickle, data)
+        return np.ndarray(shape, dtype, data, len(header))
+
+    return decode
+
+
+def _any_array(allow_pickle: bool, data: bytes) -> np.ndarray:
     try:
         array: np.ndarray = npy_format.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
     except ValueError as error:
@@ -125,14 +135,15 @@ def _npy(allow_pickle: bool, data: bytes) -> np.ndarray:
 
 
 @lru_cache(1024)
-def _npy_layout(header: bytes) -> tuple[tuple[int, ...], np.dtype, int, int] | None:
+def _npy_layout(header: bytes) -> tuple[bytes, tuple[int, ...], np.dtype, int]:
     """Parsing a header takes far longer than reading a small array, and most headers repeat."""
     file = io.BytesIO(header)
-    npy_format.read_magic(file)
+    if npy_format.read_magic(file) != (1, 0):
+        return _NO_LAYOUT
     shape, fortran_order, dtype = npy_format.read_array_header_1_0(file)
     if fortran_order or dtype.hasobject or not dtype.isnative:
-        return None
-    return shape, dtype, len(header), len(header) + math.prod(shape) * dtype.itemsize
+        return _NO_LAYOUT
+    return header, shape, dtype, len(header) + math.prod(shape) * dtype.itemsize
 
 
 def _open_zip(limit: int, data: bytes) -> zipfile.ZipFile:
@@ -144,8 +155,8 @@ def _open_zip(limit: int, data: bytes) -> zipfile.ZipFile:
 
 def _npz(allow_pickle: bool, limit: int, data: bytes) -> dict[str, np.ndarray]:
     with _open_zip(limit, data) as archive:
-        arrays = {name: _npy(allow_pickle, archive.read(name)) for name in archive.namelist()}
-    return {name.removesuffix(".npy"): array.copy() for name, array in arrays.items()}
+        arrays = {name: _array_decoder(allow_pickle)(archive.read(name)) for name in archive.namelist()}
+    return {name.removesuffix(".npy"): writable(array) for name, array in arrays.items()}
 
 
 def _tensors(limit: int, data: bytes) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 from .. import checks
 from ..errors import SampleError
 from ..shards.fields import KEY, URL, Field, is_image
-from ..shards.grouping import text
+from ..shards.samples import text
 from .collate import Allocate, UnequalShapes, as_list, stack, writable
 from .members import Codecs
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from ..errors import LoaderError, MissingField, SampleError, ShardError
 from ..shards.fields import KEY, URL
-from ..shards.grouping import text
-from ..shards.reader import Sample
-from ..shards.tasks import Files
+from ..shards.samples import Files, Layout, Sample, text
 from .collate import writable
 from .members import Decoder
 from .recipe import Function, Name, Recipe, blame
@@ -48,52 +47,55 @@ class Rows:
 
     def _selected(self, samples: Numbered) -> None:
         """The fast path: decode the selected members only, each fused with its transform."""
-        codecs, read, progress = self._recipe.codecs, self._files.read, self._progress
-        columns = [
-            ([(name, codecs.decoder(name, self._transform(n))) for name in field.names], n, field)
-            for n, field in enumerate(self._recipe.fields or ())
-        ]
-        for number, (origin, key, members) in samples:
+        read, progress, rows, names = self._files.read, self._progress, self.rows, self.names
+        plans: dict[tuple[str, ...], list[tuple[int, Decoder]]] = {}
+        for number, (layout, key, members) in samples:
             progress(number)
-            row = []
+            plan = plans.get(layout.fields) or plans.setdefault(layout.fields, self._plan(layout))
+            row: list[Any] = []
             try:
-                for choices, n, field in columns:
-                    for name, decode in choices:
-                        member = members.get(name)
-                        if member is not None:
-                            row.append(decode(member if isinstance(member, bytes) else read(origin, member)))
-                            break
-                    else:
-                        value = text(key) if KEY in field.names else origin.url if URL in field.names else None
-                        transform = self._transform(n)
-                        row.append(transform(value) if transform and value is not None else value)
+                for place, decode in plan:
+                    member: Any = members[place] if place >= 0 else (layout.url, key)
+                    row.append(decode(member if place < 0 or type(member) is bytes else read(layout, *member)))
             except Exception as error:
-                self._fail((origin.url, key), name, error)
+                field = layout.fields[place] if place >= 0 else self._recipe.field_name(len(row))
+                self._fail((layout.url, key), field, error)
                 if self._halted:
                     return
             else:
-                self.rows.append(tuple(row))
-                self.names.append((origin.url, key))
+                rows.append(tuple(row))
+                names.append((layout.url, key))
+
+    def _plan(self, layout: Layout) -> list[tuple[int, Decoder]]:
+        """For each field, its member's place and decoder. At place -1, a function of the sample's name."""
+        plan: list[tuple[int, Decoder]] = []
+        for n, field in enumerate(self._recipe.fields or ()):
+            name = next((name for name in field.names if name in layout.fields or name in (KEY, URL)), None)
+            if name in layout.fields:
+                plan.append((layout.fields.index(name), self._recipe.codecs.decoder(name, self._transform(n))))
+            else:
+                plan.append((-1, partial(_from_name, name, self._transform(n))))
+        return plan
 
     def _decoded(self, samples: Numbered) -> Iterator[tuple[Name, Any]]:
-        for number, (origin, key, members) in samples:
+        for number, (layout, key, members) in samples:
             if self._halted:
                 return
             self._progress(number)
-            decoded: dict[str, Any] = {KEY: text(key), URL: origin.url}
+            decoded: dict[str, Any] = {KEY: text(key), URL: layout.url}
             field = None
             try:
-                for field, member in members.items():
+                for field, member in zip(layout.fields, members, strict=True):
                     if field not in self._decoders:
                         self._decoders[field] = self._recipe.codecs.decoder(field)
-                    data = member if isinstance(member, bytes) else self._files.read(origin, member)
+                    data = member if isinstance(member, bytes) else self._files.read(layout, *member)
                     decoded[field] = writable(self._decoders[field](data))
                 field = None
                 result = self._recipe.decode(decoded) if self._recipe.decode else decoded
             except Exception as error:
-                self._fail((origin.url, key), field, error)
+                self._fail((layout.url, key), field, error)
             else:
-                yield (origin.url, key), result
+                yield (layout.url, key), result
 
     def _through_pipeline(self, samples: Numbered) -> None:
         failure = self._piped(samples)
@@ -110,8 +112,8 @@ class Rows:
 
     def _piped(self, samples: Numbered) -> SampleError | None:
         """Run the pipeline once. Return the error if a stage raises."""
-        origin, key, _ = samples[0][1]
-        latest = origin.url, key
+        layout, key, _ = samples[0][1]
+        latest = layout.url, key
 
         def inputs() -> Iterator[Any]:
             nonlocal latest
@@ -162,6 +164,13 @@ class Rows:
             self.errors.append(error)
         else:
             self.errors.append(blame(name, field, error))
+
+
+def _from_name(field: str | None, transform: Function | None, name: Any) -> Any:
+    if field is None:
+        return None
+    value = text(name[1]) if field == KEY else name[0]
+    return transform(value) if transform else value
 
 
 def _name_of(output: Any, latest: Name) -> Name:

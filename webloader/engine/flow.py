@@ -9,12 +9,11 @@ from typing import NamedTuple
 from ..errors import LoaderError, SampleError, ShardError, WorkerError
 from ..order.state import Place
 from ..order.stream import Plan, Position
-from ..shards.grouping import text
-from ..shards.tasks import unpack_samples
+from ..shards.samples import pack, text, unpack, unpack_samples
 from ..shards.urls import label
 from ..workers.inline import InlinePool
 from ..workers.pool import STRIKES, Crash, Pool
-from .jobs import Chunk, Cut, pack, unpack
+from .jobs import Chunk, Cut
 
 AnyPool = Pool | InlinePool
 
@@ -110,14 +109,14 @@ class Flow:
 
     def _narrow(self, sent: _Sent, crash: Crash) -> None:
         samples = unpack_samples(sent.cut.samples)
-        origin, key, _ = samples[crash.mark or 0]
+        layout, key, _ = samples[crash.mark or 0]
         if crash.mark is None:
             raise WorkerError(
-                f"Task {sent.number}, which starts at {origin.url}, key {text(key)!r}: {crash} No one sample is "
+                f"Task {sent.number}, which starts at {layout.url}, key {text(key)!r}: {crash} No one sample is "
                 "to blame: look at collate, batch_transforms and free memory, or debug with processes=0."
             ) from None
         problem = f"it ended its worker {STRIKES} times; the last one {crash.cause}. Debug it with processes=0."
-        error = SampleError(origin.url, text(key), None, problem)
+        error = SampleError(layout.url, text(key), None, problem)
         if not self._plan.skip:
             raise error from None
         sent.excluded[crash.mark] = error

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import msgpack
 import numpy as np
 
 from ..decode.collate import Allocate
@@ -16,7 +15,7 @@ from ..decode.rows import Numbered, Rows
 from ..errors import LoaderError, SampleError
 from ..order.seeds import Identity, seeded
 from ..order.stream import Plan, Position, Stream
-from ..shards.tasks import pack_samples, unpack_samples
+from ..shards.samples import pack, pack_samples, unpack, unpack_samples
 
 
 class Cut(NamedTuple):
@@ -39,15 +38,6 @@ class Chunk(NamedTuple):
     errors: list[LoaderError]
     weight: int  # about how many bytes
     seconds: float
-
-
-def pack(value: Any) -> bytes:
-    packed: bytes = msgpack.packb(value, unicode_errors="surrogatepass")
-    return packed
-
-
-def unpack(packed: bytes) -> Any:
-    return msgpack.unpackb(packed, use_list=False, unicode_errors="surrogatepass")
 
 
 class ReadJob:

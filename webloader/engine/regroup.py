@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from ..decode.collate import unstack
 from ..decode.recipe import Name
 from ..order.state import Place
+from ..shards.samples import unpack
 from .flow import Result
-from .jobs import unpack
 
 
 class Group(NamedTuple):

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from ..errors import LoaderError
 from ..shards.access import Access
 from ..shards.fields import Selection
-from ..shards.reader import Cursor, Entry, Piece, Reading, Sample, ShardReader
+from ..shards.reader import Cursor, Entry, Piece, Reading, ShardReader
+from ..shards.samples import Sample
 from ..shards.specs import Shards
 from .deal import deal
 from .seeds import permutation
@@ -129,7 +130,7 @@ class Stream:
             elif self._plan.shuffle:
                 plan = self._plan
                 identity = ("window", plan.seed, plan.epoch, plan.rank, window.start.lap, window.start.window)
-                window.entries = [window.entries[n] for n in permutation(len(window.entries), identity)]
+                window.entries = list(map(window.entries.__getitem__, permutation(len(window.entries), identity)))
             self._draining, self._filling = window, self._new_window()
         return self._draining
 

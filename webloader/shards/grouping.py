@@ -2,39 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
 
 from ..errors import MissingField, SampleError
+from .bulk import Stretch, find_stretch
 from .fields import Selection
 from .links import Links
+from .samples import Layout, Member, Sample, text
 from .sources import FileSource, Source
 from .tar import Link, walk
 
-# A member is its bytes or, in a local plain tar, their offset and size.
-Members = dict[str, bytes | tuple[int, int]]
-# A key, its members or what is wrong with them, their weight in bytes, and an offset from which the
-# rest of the shard can be read with nothing lost, if there is one.
-Group = tuple[bytes, Members | SampleError, int, int | None]
+# A sample or what is wrong with it, its weight in bytes, and an offset from which the rest of the
+# shard can be read with nothing lost, if there is one. None is part of a loss already reported.
+Group = tuple[Sample | SampleError | None, int, int | None]
 
 OVERHEAD = 400  # what Python spends on a sample, so that empty members fill the memory bound too
 LATE = -1  # the weight of a group that is no sample, only the straggling part of one
 
 _INLINE = 1024  # up to here a member is cheaper to send than to read again
 _KEYS_REMEMBERED = 1 << 17
+_WORTH_BULK = 12  # samples; for fewer, NumPy's fixed costs exceed the loop's
 _CLUTTER = (b"Thumbs.db", b"desktop.ini")
 _SORT = "If the shard was packed unsorted, pack it again with `tar --sort=name`"
 
 
-def text(name: bytes) -> str:
-    return name.decode("utf-8", "surrogateescape")
-
-
 @dataclass(slots=True)
 class _Partial:
-    members: Members
+    members: dict[str, Member]
     offsets: dict[str, int]  # of every member, selected or not
-    weight: int
+    weight: int = OVERHEAD
+
+    @property
+    def in_memory(self) -> int:
+        return OVERHEAD + sum(len(member) for member in self.members.values() if isinstance(member, bytes))
 
 
 class Grouper:
@@ -46,7 +49,9 @@ class Grouper:
         self._url, self._source, self._selection = url, source, selection
         self._max_held, self._progress = max_held, progress
         self._required = [(frozenset(field.names), field) for field in selection.required]
+        self._inline = _INLINE if source.file else selection.max_member_size
         self._fields: dict[bytes, tuple[str, bool]] = {}
+        self._layouts: dict[tuple[str, ...], Layout] = {}
         self._links: Links | None = None
         self._held: dict[bytes, _Partial] = {}
         self._held_weight = 0
@@ -55,78 +60,112 @@ class Grouper:
         self.offset = 0  # of the member being read
 
     def groups(self, start: int) -> Iterator[Group]:
-        """The hot loop of the reader: what is rare happens in the methods below."""
-        source, fields, held, required = self._source, self._fields, self._held, self._required
-        limit = self._selection.max_member_size
-        inline = _INLINE if source.file else limit
+        rest = 0  # samples to take singly before bulk is tried again
+        while found := (yield from self._singly(start, rest)):
+            start, suffixes = found
+            buffer, base = self._source.window(start, 0)
+            stretch = find_stretch(buffer, start - base, suffixes)
+            groups = stretch and self._in_bulk(stretch, buffer, base, suffixes)
+            rest = 0 if stretch and groups and len(stretch.keys) >= _WORTH_BULK else 2 * rest + _WORTH_BULK
+            if stretch and groups:
+                yield from groups
+                start = base + int(stretch.ends[-1])
+
+    def _singly(self, start: int, least: int) -> Generator[Group, None, tuple[int, list[bytes]] | None]:
+        """Go member by member. After `least` samples, stop where the buffer may hold more like the last."""
+        source, held, limit = self._source, self._held, self._selection.max_member_size
         key: bytes | None = None
-        members: Members = {}
-        offsets: dict[str, int] = {}
-        weight = 0
-        gone = False  # whether `key` has left already
+        sample, gone = _Partial({}, {}), False
+        suffixes: list[bytes] = []
         for self.offset, name, offset, size, link in walk(source, start):
-            if name is None:
-                new_key = None
-            else:
-                while name[:2] == b"./":
-                    name = name[2:]
-                base = name.rfind(b"/") + 1
-                dot = name.find(b".", base)
-                if dot <= base:
-                    continue
-                new_key = name[:dot]
+            new_key, suffix = (None, b"") if name is None else _split(name)
+            if name is not None and new_key is None:
+                continue
             if new_key != key:
-                if name is not None and (name.endswith(_CLUTTER) or name.find(b"__MACOSX/") >= 0):
-                    continue
                 if key is not None and not gone:
-                    for names, _ in required:
-                        if names.isdisjoint(members):
-                            yield from self._hold(key, _Partial(members, offsets, weight))
-                            break
+                    if self._lacking(sample):
+                        yield from self._hold(key, sample)
                     else:
                         self._gone[key] = True
-                        yield key, members, weight, None if held else self.offset
-                key = new_key
-                members, offsets, weight = {}, {}, OVERHEAD
+                        whole = self._layout(tuple(sample.members)), key, tuple(sample.members.values())
+                        yield whole, sample.weight, None if held else self.offset
+                        least -= 1
+                        room = source.buffered(self.offset) >= _WORTH_BULK * (self.offset - start)
+                        if least < 0 and room and not held and len(suffixes) == len(sample.offsets):
+                            return self.offset, suffixes
+                key, start, suffixes = new_key, self.offset, []
                 if len(self._gone) > _KEYS_REMEMBERED:
                     self._gone_earlier, self._gone = self._gone, {}
                 gone = key in self._gone or key in self._gone_earlier
-                if held and key in held:
-                    members, offsets, weight = self._release(key)
+                sample = self._release(key) if key and key in held else _Partial({}, {})
             if name is None or key is None:
                 yield from self._end_archive()
                 continue
-            field, wanted = fields.get(name[dot + 1 :]) or self._learn(name[dot + 1 :])
-            if not wanted:
-                offsets[field] = self.offset
-            elif gone:
-                yield from self._late(key, field)
-            elif link is None and size <= limit and field not in members:
-                members[field] = source.read(offset, size) if size <= inline else (offset, size)
-                offsets[field] = self.offset
-                weight += size
+            suffixes.append(suffix)
+            field, wanted = self._fields.get(suffix) or self._learn(suffix)
+            if wanted and gone:
+                yield self._late(key, field)
+            elif wanted:
+                if link or size > limit or field in sample.members:
+                    found = self._unusual(name, field, size, link, sample)
+                    if isinstance(found, str):
+                        gone, self._gone[key] = True, False
+                        yield SampleError(self._url, text(key), field, found), OVERHEAD, None
+                        continue
+                    offset, size = found
+                sample.members[field] = (size, offset) if link or size > self._inline else source.read(offset, size)
+                sample.weight += size
+            sample.offsets[field] = self.offset
+        return None
+
+    def _in_bulk(self, stretch: Stretch, buffer: bytes, base: int, suffixes: list[bytes]) -> Iterator[Group] | None:
+        keys = stretch.keys
+        fields = [self._learn(suffix) for suffix in suffixes]
+        columns = [column for column, (_, wanted) in enumerate(fields) if wanted]
+        sizes = stretch.sizes[:, columns]
+        if not (self._gone.keys().isdisjoint(keys) and self._gone_earlier.keys().isdisjoint(keys)):
+            return None
+        if not columns or sizes.max() > self._selection.max_member_size:
+            return None
+        members: list[Any] = []
+        for lengths, offsets in zip(sizes.T, stretch.offsets.T[columns], strict=True):
+            if lengths.max() <= self._inline:
+                members.append(
+                    [buffer[a:b] for a, b in zip(offsets.tolist(), (offsets + lengths).tolist(), strict=True)]
+                )
             else:
-                found = self._unusual(name, field, size, link, offsets)
-                if isinstance(found, str):
-                    gone, self._gone[key] = True, False
-                    yield key, SampleError(self._url, text(key), field, found), OVERHEAD, None
-                else:
-                    members[field], offsets[field] = found, self.offset
-                    weight += found[1]
+                members.append(zip(lengths.tolist(), (offsets + base).tolist(), strict=True))
+        self._gone.update(zip(keys, repeat(True)))
+        layout = self._layout(tuple(fields[column][0] for column in columns))
+        samples = zip(repeat(layout), keys, zip(*members, strict=True))
+        return zip(samples, (sizes.sum(1) + OVERHEAD).tolist(), (stretch.ends + base).tolist(), strict=True)
+
+    def _lacking(self, sample: _Partial) -> Any:
+        """The first required field that a sample lacks, if any."""
+        for names, field in self._required:
+            if names.isdisjoint(sample.members):
+                return field
+        return None
+
+    def _layout(self, fields: tuple[str, ...]) -> Layout:
+        if fields not in self._layouts:
+            self._layouts[fields] = Layout(self._url, self._source.file, fields)
+        return self._layouts[fields]
 
     def _learn(self, suffix: bytes) -> tuple[str, bool]:
         if len(self._fields) > 1024:  # names with dots in them make every suffix a new one
             self._fields.clear()
-        field = text(suffix).lower()
+            self._layouts.clear()
+        field = text(suffix[1:]).lower()
         self._fields[suffix] = field, self._selection.wants(field)
         return self._fields[suffix]
 
     def _unusual(
-        self, name: bytes, field: str, size: int, link: Link | None, offsets: dict[str, int]
+        self, name: bytes, field: str, size: int, link: Link | None, sample: _Partial
     ) -> tuple[int, int] | str:
         """Where a link's data lies, or why the member is refused."""
-        if field in offsets:
-            return f"the member occurs twice, at bytes {offsets[field]} and {self.offset}. Remove one."
+        if field in sample.offsets:
+            return f"the member occurs twice, at bytes {sample.offsets[field]} and {self.offset}. Remove one."
         limit = self._selection.max_member_size
         if link is not None:
             if self._source.file and self._links is None:
@@ -141,30 +180,28 @@ class Grouper:
                 return found
         return f"its header declares {size:,} bytes, over max_member_size={limit:,}. Raise that if it is real."
 
-    def _late(self, key: bytes, field: str) -> Iterator[Group]:
-        if self._gone.get(key, self._gone_earlier.get(key)):
-            problem = f"the member at byte {self.offset} comes after its sample has left. {_SORT}."
-            yield key, SampleError(self._url, text(key), field, problem), LATE, None
-        else:
-            yield key, {}, LATE, None  # the sample's loss has been reported
+    def _late(self, key: bytes, field: str) -> Group:
+        if not self._gone.get(key, self._gone_earlier.get(key)):
+            return None, LATE, None
+        problem = f"the member at byte {self.offset} comes after its sample has left. {_SORT}."
+        return SampleError(self._url, text(key), field, problem), LATE, None
 
-    def _hold(self, key: bytes, partial: _Partial) -> Iterator[Group]:
-        self._held[key] = partial
-        self._held_weight += _in_memory(partial)
+    def _hold(self, key: bytes, sample: _Partial) -> Iterator[Group]:
+        self._held[key] = sample
+        self._held_weight += sample.in_memory
         while self._held_weight > self._max_held:
             yield self._give_up(next(iter(self._held)), f" {_SORT}, or raise max_memory.")
 
-    def _release(self, key: bytes) -> tuple[Members, dict[str, int], int]:
-        partial = self._held.pop(key)
-        self._held_weight -= _in_memory(partial)
-        return partial.members, partial.offsets, partial.weight
+    def _release(self, key: bytes) -> _Partial:
+        self._held_weight -= self._held[key].in_memory
+        return self._held.pop(key)
 
     def _give_up(self, key: bytes, advice: str = "") -> Group:
-        members, offsets, _ = self._release(key)
+        sample = self._release(key)
         self._gone[key] = False
-        field = next(field for names, field in self._required if names.isdisjoint(members))
-        problem = field.absent_from(offsets, text(key)) + advice
-        return key, MissingField(self._url, text(key), str(field), problem), OVERHEAD, None
+        field = self._lacking(sample)
+        problem = field.absent_from(sample.offsets, text(key)) + advice
+        return MissingField(self._url, text(key), str(field), problem), OVERHEAD, None
 
     def _end_archive(self) -> Iterator[Group]:
         for key in list(self._held):
@@ -172,5 +209,12 @@ class Grouper:
         self._gone, self._gone_earlier = {}, {}
 
 
-def _in_memory(partial: _Partial) -> int:
-    return OVERHEAD + sum(len(member) for member in partial.members.values() if isinstance(member, bytes))
+def _split(name: bytes) -> tuple[bytes | None, bytes]:
+    """A member's key and its suffix, dot included. The key is None if the member is part of no sample."""
+    while name[:2] == b"./":
+        name = name[2:]
+    base = name.rfind(b"/") + 1
+    dot = name.find(b".", base)
+    if dot <= base or name[base:] in _CLUTTER or (base and b"__MACOSX/" in name):
+        return None, b""
+    return name[:dot], name[dot:]

@@ -3,27 +3,24 @@
 from __future__ import annotations
 
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 from ..errors import SampleError, ShardError, StateError
 from .access import Access, Unreadable
 from .fields import Selection
-from .grouping import LATE, OVERHEAD, Group, Grouper, Members
-from .sources import Stamp, open_source
+from .grouping import LATE, OVERHEAD, Group, Grouper
+from .samples import Sample
+from .sources import open_source
 from .tar import Damaged
 from .urls import label
 
 log = logging.getLogger("webloader")
 
 
-class Origin(NamedTuple):
-    url: str  # without its secrets
-    file: tuple[str, Stamp] | None
-
-
-Sample = tuple[Origin, bytes, Members]
 Entry = Sample | SampleError | ShardError
 
 
@@ -38,7 +35,8 @@ class Piece(NamedTuple):
 
 class Cursor(NamedTuple):
     offset: int = 0  # no incomplete sample lies before it
-    since: int = 0  # groups taken since then
+    since: int = 0  # samples passed since then
+    strays: int = 0  # and members that came after their sample had left
     samples: int = 0  # samples passed in all
     plain: bool = False
     size: int | None = None  # the shard's, to notice another one under the same name
@@ -76,12 +74,11 @@ class ShardReader:
             ahead=reading.read_ahead,
             progress=progress,
         )
-        self._origin = Origin(self._url, self._source.file)
         self._grouper = Grouper(self._url, self._source, reading.selection, reading.max_held, progress)
         self._groups: Iterator[Group] | None = None
-        self._offset, self._since, self._samples = cursor[:3]
-        self._taken = cursor.since  # groups since the start's offset
-        self._straggled = False
+        self._offset, self._samples = cursor.offset, cursor.samples
+        self._clean = cursor.samples - cursor.since  # samples before `_offset`
+        self._strays = cursor.strays  # groups that were no samples, since the start's offset
         self.done = False
 
     @property
@@ -89,13 +86,14 @@ class ShardReader:
         if self._groups is None:
             return self._start
         # A straggler is known for one only by a walk that has seen its sample, so it pins the cursor.
-        offset, since = (self._start.offset, self._taken) if self._straggled else (self._offset, self._since)
-        return Cursor(offset, since, self._samples, self._source.plain, self._source.size)
+        start = self._start
+        offset, clean = (start.offset, start.samples - start.since) if self._strays else (self._offset, self._clean)
+        return Cursor(offset, self._samples - clean, self._strays, self._samples, self._source.plain, self._source.size)
 
     def take(self, entries: list[Entry], count: int, budget: int) -> int:
         """Append up to `count` entries, stopping at `budget` bytes or after an error. Return their bytes."""
         try:
-            return self._take(entries, len(entries) + count, budget)
+            return self._take(entries, count, budget)
         except Unreadable as error:
             offset = error.offset if isinstance(error, Damaged) else self._grouper.offset or None
             entries.append(ShardError(self._url, str(error), offset))
@@ -103,37 +101,32 @@ class ShardReader:
             self.close()
             return budget
 
-    def _take(self, entries: list[Entry], until: int, budget: int) -> int:
+    def _take(self, entries: list[Entry], count: int, budget: int) -> int:
         if self._groups is None:
             self._groups = self._resume()
         _, start, stop, step = self._piece
-        origin, spent = self._origin, 0
-        for key, members, weight, clean in self._groups:
+        bound = self._count if stop is None else stop
+        spent = 0
+        for entry, weight, clean in self._groups:
             index = self._samples
-            self._taken += 1
-            if clean is None:
-                self._since += 1
-            else:
-                self._offset, self._since = clean, 0
             if weight == LATE:
-                self._straggled, weight = True, OVERHEAD
-                if not members:
-                    continue
-            elif index == stop:
-                self.close()
-                return spent
-            elif index == self._count:
+                self._strays += 1
+                weight = OVERHEAD
+            elif index != bound:
+                self._samples = index + 1
+            elif stop is None:
                 raise self._miscount("more")
             else:
-                self._samples = index + 1
-            if index < start or (index - start) % step:
-                continue
-            spent += weight
-            if isinstance(members, SampleError):
-                entries.append(members)
+                self.close()
                 return spent
-            entries.append((origin, key, members))
-            if len(entries) == until or spent >= budget:
+            if clean is not None:
+                self._offset, self._clean = clean, index + 1
+            if entry is None or index < start or (step > 1 and (index - start) % step):
+                continue
+            entries.append(entry)
+            count -= 1
+            spent += weight
+            if not count or spent >= budget or type(entry) is not tuple:
                 return spent
         self._source.judge(sound=True)
         self.close()
@@ -150,8 +143,7 @@ class ShardReader:
                 f"{self._source.size} now. Restore the shard, or start the epoch afresh."
             )
         groups = self._grouper.groups(saved.offset)
-        for _, (_, _, weight, _) in zip(range(saved.since), groups, strict=False):
-            self._straggled |= weight == LATE
+        deque(islice(groups, saved.since + saved.strays), maxlen=0)
         return groups
 
     def _miscount(self, found: str) -> ShardError:

@@ -22,7 +22,7 @@ Stamp = tuple[int, int]  # a file's size and modification time
 
 _TICK = 0.1  # how often a waiting reader shows that it is alive
 _LOCAL_AHEAD = 2 * CHUNK  # there is no latency to hide on a disk, only the inflating to overlap
-_DENSE_READ = 1 << 17
+_DENSE_READ = 1 << 20
 _SPARSE_READ = 1 << 12
 _LONG_JUMP = 1 << 14  # past members this large, copying everything costs more than a read per header
 _ADVICE_STEP = 1 << 20  # the kernel ignores much of any larger request
@@ -44,6 +44,10 @@ class Source:
         if offset + need > self._base + len(self._buffer):
             self._buffer, self._base = self._load(offset, need), offset
         return self._buffer, self._base
+
+    def buffered(self, offset: int) -> int:
+        """How many bytes from `offset` on are at hand."""
+        return self._base + len(self._buffer) - offset if offset >= self._base else 0
 
     def read(self, offset: int, size: int) -> bytes:
         start = offset - self._base
@@ -94,7 +98,7 @@ class FileSource(Source):
         self.file = path, stamp(self._file.fileno())
         self.size = self.file[1][0]
         self._advised = 0
-        self._since_jump = 0
+        self._amount = _SPARSE_READ
 
     def compressed(self) -> bool:
         return detect(os.pread(self._file.fileno(), MAGIC_SIZE, 0)) is not None
@@ -102,11 +106,10 @@ class FileSource(Source):
     def _load(self, offset: int, need: int) -> bytes:
         self._progress()
         jumped = offset - self._base - len(self._buffer) > _LONG_JUMP
-        self._since_jump = 0 if jumped else self._since_jump + 1
+        self._amount = _SPARSE_READ if jumped else min(2 * self._amount, _DENSE_READ)
         try:
             self._advise(offset)
-            amount = _DENSE_READ if self._since_jump > 2 else _SPARSE_READ
-            return os.pread(self._file.fileno(), max(need, amount), offset)
+            return os.pread(self._file.fileno(), max(need, self._amount), offset)
         except OSError as error:
             raise Unreadable(f"{error.strerror}. Check the disk or the mount.") from None
 

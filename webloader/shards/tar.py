@@ -1,6 +1,6 @@
 """Walk the headers of a tar archive.
 
-`tarfile` is thirty times slower, and takes a damaged header or a missing end for the archive's end.
+`tarfile` is many times slower, and takes a damaged header or a missing end for the archive's end.
 """
 
 from __future__ import annotations
@@ -29,7 +29,6 @@ _REGULAR = frozenset(b"0\x007")
 _WITHOUT_DATA = frozenset(b"123456")
 _HARD_LINK, _SYMBOLIC_LINK, _LONG_NAME, _LONG_LINK, _GLOBAL = b"12LKg"
 _UNSUPPORTED = frozenset(b"SM")
-_USEFUL_RECORD = re.compile(rb"path=|size=|sparse").search
 _OCTAL = re.compile(rb" *([0-7]*) *(?:\0|$)").match
 _AGAIN = "Copy or write the shard again."
 _SPARSE = "it holds a sparse or multi-volume member. Pack it again without --sparse or --multi-volume."
@@ -84,7 +83,7 @@ def walk(source: Source, offset: int = 0) -> Iterator[Member]:
                 problem = f"over {MAX_EXTENSIONS:,} bytes of extended headers, which is a fixed limit."
                 raise Damaged(start, f"{problem} Pack it again without --xattrs.")
             data = source.read(offset, size)
-            if len(data) == size and (kind in (_LONG_NAME, _LONG_LINK) or _USEFUL_RECORD(data)):
+            if len(data) == size and (kind in (_LONG_NAME, _LONG_LINK) or has_useful_record(data)):
                 extended.update(_extension(kind, data, start))
             offset += (size + 511) & -BLOCK
             if kind == _GLOBAL and not extended:
@@ -109,6 +108,11 @@ def walk(source: Source, offset: int = 0) -> Iterator[Member]:
         if extended:
             extended = {}
         start = offset = offset + ((size + 511) & -BLOCK)
+
+
+def has_useful_record(records: bytes) -> bool:
+    """Most PAX headers hold only a time, and need not be parsed."""
+    return records.find(b"path=") >= 0 or records.find(b"size=") >= 0 or records.find(b"sparse") >= 0
 
 
 @lru_cache(4096)

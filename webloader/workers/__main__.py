@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import logging
 import os
 import pickle
@@ -21,6 +22,7 @@ from .arena import Arena
 from .pickling import dumps
 from .wire import Packer, unpack
 
+_GC_THRESHOLD = 20_000  # at the default, a window of samples is scanned over and over
 _PARENT_POLL = 0.25
 _PR_SET_PDEATHSIG = 1
 _SWITCH_INTERVAL = 0.0005  # fetching threads need the interpreter briefly and often
@@ -124,6 +126,7 @@ def _die_with(parent: int) -> None:
 
 def main(address: str, parent: int, pulse: int, arena: int | None = None) -> None:
     _die_with(parent)
+    gc.set_threshold(_GC_THRESHOLD)
     sys.setswitchinterval(_SWITCH_INTERVAL)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # we are in the terminal's background, yet may print
     worker = Worker(address, protocol.Pulse(pulse), None if arena is None else Arena(arena))

@@ -1,0 +1,31 @@
+"""The comparison as one picture."""
+
+import statistics
+
+TITLES = {
+    "photos": "photos: JPEG, random crop",
+    "large": "large: 12-megapixel JPEG, random crop",
+    "small": "small: 32×32 PNG",
+    "tokens": "tokens: 2,048 int32",
+}
+
+
+def draw(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4.2), layout="constrained")
+    for axes, (workload, runs) in zip(figure.subplots(2, 2).flat, results.items(), strict=False):
+        rates = [[run["rate"] for run in each] for each in runs.values()]
+        medians = list(map(statistics.median, rates))
+        names = [name.partition(",")[0] if workload == "tokens" else name for name in runs]
+        colours = [{"webloader": "#1565c0", "codec alone": "#dde1e6"}.get(name, "#8d99a6") for name in names]
+        spread = [[m - min(r) for m, r in zip(medians, rates, strict=True)]]
+        spread.append([max(r) - m for m, r in zip(medians, rates, strict=True)])
+        bars = axes.barh(names, medians, color=colours, xerr=spread, error_kw={"linewidth": 0.8})
+        axes.bar_label(bars, [f"{median:,.0f}" for median in medians], padding=4)
+        axes.set(xticks=[], xlim=(0, max(map(max, rates)) * 1.22))
+        axes.set_title(TITLES[workload], loc="left", fontsize=10, fontweight="bold")
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.supxlabel("samples a second with two workers (median and range)", fontsize=10)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,121 @@
+"""The benchmark's shards, built once under benchmarks/data.
+
+Pictures are cut from photographs in scikit-image that are in the public domain or CC0: by NASA,
+SpaceX, Rachel Michetti, Stefan van der Walt and the Center for Microscopy and Molecular Imaging.
+"""
+
+import gzip
+import hashlib
+import io
+import shutil
+import tarfile
+from functools import cache
+from itertools import cycle
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+DATA = Path(__file__).parent / "data"
+SHARDS = 16
+SAMPLES = {"photos": 6144, "large": 256, "small": 131_072, "tokens": 262_144}
+
+
+@cache
+def photographs():
+    from skimage import data
+
+    sources = data.astronaut, data.coffee, data.chelsea, data.rocket, data.immunohistochemistry
+    return [Image.fromarray(source()) for source in sources]
+
+
+def view(rng, size, least=0.7):
+    source = photographs()[rng.integers(len(photographs()))]
+    width, height = (side * rng.uniform(least, 1) for side in source.size)
+    left, top = rng.uniform(0, source.width - width), rng.uniform(0, source.height - height)
+    return source.resize(size, Image.Resampling.BICUBIC, (left, top, left + width, top + height))
+
+
+def grainy(rng, image, strength):
+    """Resampling smooths away the sensor noise that makes real JPEGs large and slow."""
+    pixels = np.asarray(image) + strength * rng.standard_normal((image.height, image.width, 1), np.float32)
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
+
+
+def saved(image, *args, **options):
+    file = io.BytesIO()
+    image.save(file, *args, **options)
+    return file.getvalue()
+
+
+def photo(rng):
+    """Like ImageNet's: 110 KB and 0.2 megapixels on average, mostly 4:4:4, a fifth 4:2:0, a few grey."""
+    size = [(500, 375), (375, 500), (500, 333), (500, 500), (640, 480)][rng.choice(5, p=[0.45, 0.2, 0.15, 0.1, 0.1])]
+    image, kind = grainy(rng, view(rng, size), 1.7), rng.random()
+    subsampling = 0 if kind < 0.78 else 2 if kind < 0.98 else 1
+    return saved(image.convert("L") if kind < 0.02 else image, "JPEG", quality=96, subsampling=subsampling)
+
+
+def large(rng):
+    """Like a phone's: 12 megapixels, 4:2:0, about 3 MB."""
+    image = Image.new("RGB", (4000, 3000))
+    for tile in range(16):
+        image.paste(view(rng, (1000, 750)), (tile % 4 * 1000, tile // 4 * 750))
+    return saved(grainy(rng, image, 2), "JPEG", quality=92, subsampling=2)
+
+
+def small(rng):
+    return saved(view(rng, (32, 32), least=0.2), "PNG")
+
+
+def tokens(rng):
+    file = io.BytesIO()
+    np.save(file, rng.integers(50_000, size=2048, dtype=np.int32))
+    return file.getvalue()
+
+
+# The field, its maker, and how many different members are made. They repeat too far apart for gzip to see.
+KINDS = {
+    "photos": ("jpg", photo, 512),
+    "large": ("jpg", large, 8),
+    "small": ("png", small, 2048),
+    "tokens": ("npy", tokens, 2048),
+}
+
+
+def write_shard(path, samples):
+    """As webdataset's writer does: a fractional time gives every member a PAX record."""
+    with tarfile.open(path, "w") as tar:
+        for key, members in samples:
+            for field, data in members.items():
+                header = tarfile.TarInfo(f"{key}.{field}")
+                header.size, header.mtime = len(data), 1_700_000_000.123456
+                tar.addfile(header, io.BytesIO(data))
+
+
+def shards(workload, suffix=".tar", photos=None):
+    """The paths of a workload's shards. `photos` is a folder of JPEGs to use instead of ours."""
+    own = photos is not None and workload == "photos"
+    tag = "-" + hashlib.sha256(bytes(Path(photos).resolve())).hexdigest()[:8] if own else ""
+    folder = DATA / f"{workload}{tag}"
+    if not (folder / "complete").exists():
+        field, make, distinct = KINDS[workload]
+        rng = np.random.default_rng(0)
+        members = cycle(own_photos(photos) if own else [make(rng) for _ in range(distinct)])
+        folder.mkdir(parents=True, exist_ok=True)
+        for shard in range(SHARDS):
+            keys = range(shard * SAMPLES[workload] // SHARDS, (shard + 1) * SAMPLES[workload] // SHARDS)
+            path = folder / f"{shard:02d}.tar"
+            write_shard(path, ((f"{n:07d}", {"cls": b"%d" % (n % 1000), field: next(members)}) for n in keys))
+            if workload == "small":
+                with open(path, "rb") as plain, gzip.open(path.with_suffix(".tgz"), "wb", 6) as packed:
+                    shutil.copyfileobj(plain, packed)
+        (folder / "complete").touch()
+    return sorted(map(str, folder.glob(f"*{suffix}")))
+
+
+def own_photos(folder):
+    paths = sorted(path for path in Path(folder).rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    if not paths:
+        raise SystemExit(f"{folder} holds no .jpg files.")
+    return [path.read_bytes() for path in paths[: SAMPLES["photos"]]]

@@ -1,0 +1,70 @@
+"""Measuring tools, and the place where results are published."""
+
+import os
+import platform
+import re
+import statistics
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def family():
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def cpu_seconds():
+    return sum(sum(process.cpu_times()[:2]) for process in family())
+
+
+def memory():
+    """Bytes in all our processes, with each shared page counted once."""
+    total = 0
+    for process in family():
+        with suppress(psutil.Error):
+            info = process.memory_full_info()
+            total += getattr(info, "pss", info.uss)
+    return total
+
+
+def rate(batches):
+    """Samples a second over a whole epoch, its start included."""
+    started = time.perf_counter()
+    samples = sum(len(batch[-1]) for batch in batches)
+    return samples / (time.perf_counter() - started)
+
+
+def in_turns(rounds, **trials):
+    """Run each trial once a round, and return each one's median."""
+    results = {name: [] for name in trials}
+    for _ in range(rounds):
+        for name, trial in trials.items():
+            results[name].append(trial())
+    return {name: statistics.median(values) for name, values in results.items()}
+
+
+def hardware():
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, TypeError):
+        name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
+    size = psutil.virtual_memory().total / 2**30
+    return f"{name}, {os.cpu_count()} cores, {size:.0f} GiB, {platform.system()}, Python {platform.python_version()}"
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def publish(name, text, write):
+    """Print a result. With `write`, also put it between its markers in docs/benchmarks.md."""
+    print(text, flush=True)
+    if write:
+        page = DOCS / "benchmarks.md"
+        start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
+        before, _, rest = page.read_text().partition(start)
+        page.write_text(f"{before}{start}\n{text}\n{end}{rest.partition(end)[2]}")

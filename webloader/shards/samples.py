@@ -1,0 +1,92 @@
+"""A sample that is still encoded, and its trip from the reader to whoever decodes it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+
+from ..errors import ShardError
+from .sources import Stamp, stamp
+
+_MOST_OPEN = 64  # a batch may span any number of tiny shards
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Layout:
+    """What many samples have in common."""
+
+    url: str  # without its secrets
+    file: tuple[str, Stamp] | None
+    fields: tuple[str, ...]
+
+
+Member = bytes | tuple[int, int]  # its bytes or, in a local plain tar, their size and offset
+Sample = tuple[Layout, bytes, tuple[Member, ...]]  # the middle is the key
+
+
+def text(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
+
+
+def pack(value: Any) -> bytes:
+    packed: bytes = msgpack.packb(value, unicode_errors="surrogatepass")
+    return packed
+
+
+def unpack(packed: Any) -> Any:
+    return msgpack.unpackb(packed, use_list=False, unicode_errors="surrogatepass")
+
+
+def pack_samples(samples: Sequence[Sample]) -> bytes:
+    layouts, keys, members = zip(*samples, strict=True) if samples else ((), (), ())
+    numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
+    table = [(layout.url, layout.file, layout.fields) for layout in numbers]
+    return pack((table, list(map(numbers.__getitem__, layouts)), keys, members))
+
+
+def unpack_samples(packed: Any) -> list[Sample]:
+    table, numbers, keys, members = unpack(packed)
+    layouts = [Layout(*layout) for layout in table]
+    return list(zip(map(layouts.__getitem__, numbers), keys, members, strict=True))
+
+
+class Files:
+    """Reads the members that the reader only located."""
+
+    def __init__(self) -> None:
+        self._open: dict[Layout, int] = {}
+
+    def read(self, layout: Layout, size: int, offset: int) -> bytes:
+        try:
+            data = os.pread(self._open[layout] if layout in self._open else self._reopen(layout), size, offset)
+            while len(data) < size:  # one call returns at most 2 GiB
+                if not (more := os.pread(self._open[layout], size - len(data), offset + len(data))):
+                    raise _changed(layout)
+                data += more
+        except OSError as error:
+            raise ShardError(layout.url, f"{error.strerror}. Check the disk or the mount.", offset) from None
+        return data
+
+    def _reopen(self, layout: Layout) -> int:
+        assert layout.file is not None
+        path, expected = layout.file
+        if len(self._open) >= _MOST_OPEN:
+            self.close()
+        descriptor = os.open(path, os.O_RDONLY)
+        if stamp(descriptor) != expected:
+            os.close(descriptor)
+            raise _changed(layout)
+        self._open[layout] = descriptor
+        return descriptor
+
+    def close(self) -> None:
+        while self._open:
+            os.close(self._open.popitem()[1])
+
+
+def _changed(layout: Layout) -> ShardError:
+    return ShardError(layout.url, "the file changed while it was being read. Start again once it is stable.")
