@@ -1,6 +1,7 @@
 """webloader beside webdataset, DALI and the bare codec. Each run is a fresh process, and they take turns."""
 
 import argparse
+import gc
 import importlib
 import importlib.metadata
 import importlib.util
@@ -34,10 +35,15 @@ def forget(paths):
 
 
 def one_run(name, workload, photos):
-    """The first epoch gives the start-up time and the memory, the second the rate, the third the cold rate."""
+    """One epoch gives the start-up time and the memory, and the next the rate. A cold one has a loader of its own."""
     shards = shards_for(name, workload, photos)
     for module in IMPORTS.get(name.partition(",")[0], []):
         importlib.import_module(module)
+    cold = None
+    if workload == "photos" and name != "codec alone" and hasattr(os, "posix_fadvise"):
+        forget(shards)
+        cold = rate(CONTENDERS[name](workload, shards)())
+        gc.collect()
     started = time.perf_counter()
     epoch = CONTENDERS[name](workload, shards)
     first, peak, samples = None, 0, 0
@@ -49,17 +55,9 @@ def one_run(name, workload, photos):
     assert samples == corpus.SAMPLES[workload], samples
     cpu = cpu_seconds()
     result = {"rate": rate(epoch()), "cpu": (cpu_seconds() - cpu) / samples, "first": first, "memory": peak}
-    if workload == "photos" and name != "codec alone" and hasattr(os, "posix_fadvise"):
-        result["cold"] = cold_rate(name, workload, photos, epoch)
+    if cold:
+        result["cold"] = cold
     return result
-
-
-def cold_rate(name, workload, photos, epoch):
-    # Pages that a process has mapped cannot be dropped, and DALI maps its shards. So use a copy of
-    # the loader on other files, which have never been read.
-    shards = shards_for(name, workload, photos)
-    forget(shards)
-    return rate(epoch())
 
 
 def entrants(workload):

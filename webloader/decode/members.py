@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import json
-import math
 import pickle
 import zipfile
 from collections.abc import Callable, Mapping
@@ -14,11 +13,11 @@ from typing import Any
 
 import msgpack
 import numpy as np
-from numpy.lib import format as npy_format
 
 from ..shards.compression import inflate
 from ..shards.fields import extension, is_image, member_type
 from . import images
+from .arrays import NEEDS_PICKLE, array_decoder
 from .collate import writable
 from .crops import Crop
 
@@ -27,8 +26,6 @@ Decoder = Callable[[bytes], Any]
 DECODER_NAMES = (*images.MODES, "raw", "bytes")
 
 _INFLATED_UNCHECKED = 1 << 26
-_NO_LAYOUT: tuple[bytes, tuple[int, ...], np.dtype, int] = (b"", (), np.dtype(np.uint8), -1)
-_NEEDS_PICKLE = "loading it would unpickle, which can run code. Pass allow_pickle=True if you trust the shards"
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,7 @@ class Codecs:
             "text": _text,
             "json": json.loads,
             "msgpack": partial(msgpack.unpackb, strict_map_key=False),
-            "npy": _array_decoder(self.allow_pickle),
+            "npy": array_decoder(self.allow_pickle),
             "npz": partial(_npz, self.allow_pickle, self.max_member_size),
             "torch": partial(_tensors, self.max_member_size),
             "pickle": pickle.loads if self.allow_pickle else _refuse_pickle,
@@ -92,7 +89,7 @@ def _integer(data: bytes) -> int:
 
 
 def _refuse_pickle(data: bytes) -> None:
-    raise ValueError(_NEEDS_PICKLE)
+    raise ValueError(NEEDS_PICKLE)
 
 
 def _too_large(limit: int) -> ValueError:
@@ -111,41 +108,6 @@ def _gunzip(limit: int, data: bytes) -> bytes:
     return b"".join(kept if size <= _INFLATED_UNCHECKED else inflate([data], "gzip"))
 
 
-def _array_decoder(allow_pickle: bool) -> Decoder:
-    """Gives a read-only view of the bytes where that is possible: stacking will copy it anyway."""
-    header, shape, dtype, size = _NO_LAYOUT
-
-    def decode(data: bytes) -> np.ndarray:
-        nonlocal header, shape, dtype, size
-        if len(data) != size or not data.startswith(header):
-            header, shape, dtype, size = _npy_layout(data[: 10 + int.from_bytes(data[8:10], "little")])
-            if len(data) != size:
-                return _any_array(allow_pickle, data)
-        return np.ndarray(shape, dtype, data, len(header))
-
-    return decode
-
-
-def _any_array(allow_pickle: bool, data: bytes) -> np.ndarray:
-    try:
-        array: np.ndarray = npy_format.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
-    except ValueError as error:
-        raise ValueError(_NEEDS_PICKLE if "allow_pickle=False" in str(error) else error) from None
-    return array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
-
-
-@lru_cache(1024)
-def _npy_layout(header: bytes) -> tuple[bytes, tuple[int, ...], np.dtype, int]:
-    """Parsing a header takes far longer than reading a small array, and most headers repeat."""
-    file = io.BytesIO(header)
-    if npy_format.read_magic(file) != (1, 0):
-        return _NO_LAYOUT
-    shape, fortran_order, dtype = npy_format.read_array_header_1_0(file)
-    if fortran_order or dtype.hasobject or not dtype.isnative:
-        return _NO_LAYOUT
-    return header, shape, dtype, len(header) + math.prod(shape) * dtype.itemsize
-
-
 def _open_zip(limit: int, data: bytes) -> zipfile.ZipFile:
     archive = zipfile.ZipFile(io.BytesIO(data))
     if sum(entry.file_size for entry in archive.infolist()) > limit:
@@ -155,7 +117,7 @@ def _open_zip(limit: int, data: bytes) -> zipfile.ZipFile:
 
 def _npz(allow_pickle: bool, limit: int, data: bytes) -> dict[str, np.ndarray]:
     with _open_zip(limit, data) as archive:
-        arrays = {name: _array_decoder(allow_pickle)(archive.read(name)) for name in archive.namelist()}
+        arrays = {name: array_decoder(allow_pickle)(archive.read(name)) for name in archive.namelist()}
     return {name.removesuffix(".npy"): writable(array) for name, array in arrays.items()}
 
 

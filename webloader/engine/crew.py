@@ -16,7 +16,7 @@ from ..workers.arena import Arena
 from ..workers.inline import InlinePool
 from ..workers.pickling import dumps
 from ..workers.pool import Pool
-from .flow import READER_DEPTH, AnyPool, Flow, Result
+from .flow import REQUESTS, AnyPool, Flow, Result
 from .jobs import DecodeJob, ReadJob
 
 _MOST_BY_DEFAULT = 16
@@ -123,7 +123,7 @@ class Crew:
     def _start(self) -> tuple[AnyPool, AnyPool]:
         if not self.size:
             return InlinePool(), InlinePool()
-        tasks, results = self._depth + READER_DEPTH + 1, self._depth + _HELD_BY_THE_CONSUMER
+        tasks, results = self._depth + REQUESTS + 2, self._depth + _HELD_BY_THE_CONSUMER
         self._arena = Arena.create(tasks + results)
         return Pool(1, self._timeout, self._arena, tasks), Pool(self.size, self._timeout, self._arena, results)
 

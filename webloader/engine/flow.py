@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import LoaderError, SampleError, ShardError, WorkerError
 from ..order.state import Place
@@ -17,7 +17,11 @@ from .jobs import Chunk, Cut
 
 AnyPool = Pool | InlinePool
 
-READER_DEPTH = 4  # tasks cut before a worker is free for them
+REQUESTS = 2  # that the reader has at a time, so that it never waits for the next
+
+# A message costs the parent the same whatever it holds, so small tasks come from the reader in bundles.
+_BUNDLE = 8
+_BUNDLE_BYTES = 1 << 22
 
 
 class Result(NamedTuple):
@@ -40,59 +44,68 @@ class Flow:
         self._reader, self._decoders, self._plan = reader, decoders, plan
         self._workers, self._depth = max(workers, 1), depth
         self._position = pack(place.position)
-        self._requested = self._received = place.task
+        self._first = self._requested = self._received = place.task
+        self._cuts: deque[_Sent] = deque()  # waiting for room
         self._sent: deque[_Sent] = deque()
         self._task_bytes = self._result_bytes = 0  # the largest so far
+        self._limit = self._bundle = 1
         self._reading = True
-        self._failure: Exception | None = None  # the reader's, which waits for the tasks before it
+        self._failure: LoaderError | None = None  # the reader's, which waits for the tasks before it
 
     @property
     def ended(self) -> bool:
-        return not (self._reading or self._sent or self._failure)
+        return not (self._reading or self._cuts or self._sent or self._failure)
+
+    @property
+    def _expecting(self) -> bool:
+        return bool(self._sent) or (self._reading and bool(self._reader) and not self._reader.ready())
 
     def advance(self) -> Result | None:
         """The next result, or None if there is none after a short wait."""
-        self._dispatch()
-        block = not self._decoders.ready() and (self._reading or bool(self._sent))
-        self._decoders.wait([self._reader], block=block)  # type: ignore[list-item]
-        self._dispatch()
+        idle = not self._decoders.ready() and not (self._cuts and len(self._sent) < self._limit)
+        self._decoders.wait([self._reader], block=idle and self._expecting)  # type: ignore[list-item]
+        self._read()
+        while self._cuts and len(self._sent) < self._limit:
+            self._sent.append(sent := self._cuts.popleft())
+            self._decoders.submit([sent.number, sent.cut.samples, []])
         if self._decoders.ready():
             return self._collect()
         if self._failure and not self._sent:
             raise self._failure
         return None
 
-    def _room(self, each: int) -> int:
-        """How many things of this size the memory bound lets be in flight."""
-        return self._plan.max_memory // 8 // each if each else 0
+    def _resize(self) -> None:
+        """Keep what is in flight within the memory bound, short of leaving a worker without a task."""
+        budget = self._plan.max_memory // 8
+        room = budget // (self._task_bytes + self._result_bytes) if self._result_bytes else 0
+        self._limit = min(self._depth, max(self._workers, room))
+        self._bundle = min(self._depth, _BUNDLE, max(min(_BUNDLE_BYTES, budget // 8) // self._task_bytes, 1))
 
-    def _dispatch(self) -> None:
-        limit = min(self._depth, max(self._workers, self._room(self._task_bytes + self._result_bytes)))
-        if not self._result_bytes:
-            limit = min(limit, self._workers)
-        while self._reading:
-            while len(self._reader) < max(min(READER_DEPTH, self._depth, self._room(self._task_bytes)), 1):
-                self._reader.submit([self._requested, self._position])
-                self._requested += 1
-            if len(self._sent) >= limit or not self._reader.ready():
+    def _read(self) -> None:
+        while self._reading and len(self._cuts) < self._bundle:
+            while len(self._reader) < REQUESTS:
+                count = min(self._bundle, max(self._received - self._first, 1))  # the first batch must not wait
+                self._reader.submit([self._requested, count, self._position])
+                self._requested += count
+            if not self._reader.ready():
                 return
-            self._forward()
+            try:
+                replies = self._reader.pop()
+            except Crash as crash:
+                replies = [self._reader_crash(crash)]
+            for reply in replies:
+                self._take(reply)
 
-    def _forward(self) -> None:
-        try:
-            reply = self._reader.pop()
-        except Crash as crash:
-            reply, self._failure = None, self._reader_crash(crash)
-        except LoaderError as error:
-            reply, self._failure = None, error
-        if reply is None:
-            self._reading = False
+    def _take(self, reply: list[Any] | LoaderError | None) -> None:
+        if not isinstance(reply, list):
+            self._reading, self._failure = False, reply
             return
         cut = Cut(*reply)
-        self._position, self._task_bytes = cut.after, max(self._task_bytes, cut.samples.nbytes)
-        self._sent.append(_Sent(self._received, cut))
-        self._decoders.submit([self._received, cut.samples, []])
-        self._received += 1
+        self._cuts.append(_Sent(self._received, cut))
+        self._received, self._position = self._received + 1, cut.after
+        if len(cut.samples) > self._task_bytes:
+            self._task_bytes = len(cut.samples)
+            self._resize()
 
     def _collect(self) -> Result | None:
         sent = self._sent[0]
@@ -102,7 +115,9 @@ class Flow:
             self._narrow(sent, crash)
             return None
         self._sent.popleft()
-        self._result_bytes = max(self._result_bytes, chunk.weight, 1)
+        if chunk.weight >= self._result_bytes:
+            self._result_bytes = chunk.weight + 1
+            self._resize()
         cut = sent.cut
         errors = [*sent.excluded.values(), *chunk.errors, *cut.errors]
         return Result(chunk, errors, Position(*unpack(cut.before)), Position(*unpack(cut.after)), cut.seconds)

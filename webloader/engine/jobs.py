@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..decode import direct
 from ..decode.collate import Allocate
 from ..decode.recipe import Name, Recipe, owned
 from ..decode.rows import Numbered, Rows
@@ -16,12 +17,13 @@ from ..errors import LoaderError, SampleError
 from ..order.seeds import Identity, seeded
 from ..order.stream import Plan, Position, Stream
 from ..shards.samples import pack, pack_samples, unpack, unpack_samples
+from ..workers.wire import LARGE
 
 
 class Cut(NamedTuple):
     """A task as the parent sees it: it passes the samples on unopened."""
 
-    samples: np.ndarray
+    samples: bytes | np.ndarray  # an array, so that the arena carries it, if it is large
     errors: list[LoaderError]
     before: bytes
     after: bytes
@@ -41,28 +43,33 @@ class Chunk(NamedTuple):
 
 
 class ReadJob:
-    """Cuts the task with a given number. The position that comes with it matters only to a new reader."""
+    """Cuts the tasks with the given numbers. The position that comes with them matters only to a new reader."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._stream: Stream | None = None
 
-    def __call__(self, request: list[Any], allocate: Allocate, progress: Callable[[int], None]) -> Any:
-        started = time.perf_counter()
-        number, position = request
+    def __call__(self, request: list[Any], allocate: Allocate, progress: Callable[[int], None]) -> list[Any]:
+        """Cuts, then None if the stream has ended, or the error that ended it."""
+        first, count, position = request
         if self._stream is None:
             self._stream = Stream(self._plan, Position(*unpack(position)), progress)
-        while (task := self._stream.cut()) is not None:
-            if task.before.task == number:
-                samples = np.frombuffer(pack_samples(task.samples), np.uint8)
-                return [
-                    samples,
-                    task.errors,
-                    pack(task.before),
-                    pack(task.after),
-                    time.perf_counter() - started,
-                ]
-        return None
+        replies: list[Any] = []
+        started = time.perf_counter()
+        while len(replies) < count:
+            try:
+                task = self._stream.cut()
+            except LoaderError as error:
+                return [*replies, error]
+            if task is None:
+                return [*replies, None]
+            if task.before.task >= first:
+                packed = pack_samples(task.samples)
+                samples = packed if len(packed) < LARGE else np.frombuffer(packed, np.uint8)
+                now = time.perf_counter()
+                replies.append([samples, task.errors, pack(task.before), pack(task.after), now - started])
+                started = now
+        return replies
 
     def close(self) -> None:
         if self._stream is not None:
@@ -73,14 +80,18 @@ class DecodeJob:
     def __init__(self, recipe: Recipe, identity: Identity) -> None:
         self.recipe, self._identity = recipe, identity
         self._random = any(recipe.functions())
+        self._direct = direct.applies(recipe)
 
     def __call__(self, task: list[Any], allocate: Allocate, progress: Callable[[int], None]) -> Any:
         started = time.perf_counter()
         number, packed, excluded = task
-        samples = list(enumerate(unpack_samples(packed)))
-        if excluded:
-            samples = [sample for sample in samples if sample[0] not in excluded]
-        work = partial(self._decode, samples, allocate, progress)
+        samples, recipe = unpack_samples(packed), self.recipe
+        full = len(samples) == recipe.batch_size and not excluded
+        if self._direct and full and (batch := direct.direct_batch(recipe, samples, allocate)):
+            names = b"" if recipe.exact else pack([(layout.url, key) for layout, key, _ in samples])
+            return [len(samples), batch, None, names, [], _weight(batch), time.perf_counter() - started]
+        numbered = [sample for sample in enumerate(samples) if sample[0] not in excluded]
+        work = partial(self._decode, numbered, allocate, progress)
         return [
             *(seeded((*self._identity, number), work) if self._random else work()),
             time.perf_counter() - started,

@@ -21,8 +21,9 @@ def _words(identity: Identity) -> list[int]:
 
 
 def permutation(count: int, identity: Identity) -> list[int]:
-    # Saved positions depend on this, and RandomState is the generator that NumPy promises never to change.
-    order: list[int] = np.random.RandomState(_words(identity)).permutation(count).tolist()
+    # Saved positions depend on this, and NumPy promises never to change what these two classes give.
+    generator = np.random.RandomState(np.random.PCG64(_words(identity)))
+    order: list[int] = generator.permutation(count).tolist()
     return order
 
 

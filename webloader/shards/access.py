@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-CHUNK = 1 << 19  # large enough to amortise a hand-over between threads, small enough for a core's cache
+CHUNK = 1 << 20  # large enough to amortise a hand-over between threads, and a bulk read of its headers
 DEFAULT_TIMEOUT = 600.0  # as long as NCCL waits, so that the loader is never the first to give up
 
 

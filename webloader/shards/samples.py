@@ -12,7 +12,7 @@ import msgpack
 from ..errors import ShardError
 from .sources import Stamp, stamp
 
-_MOST_OPEN = 64  # a batch may span any number of tiny shards
+MOST_OPEN = 64  # a batch may span any number of tiny shards
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -62,7 +62,7 @@ class Files:
 
     def read(self, layout: Layout, size: int, offset: int) -> bytes:
         try:
-            data = os.pread(self._open[layout] if layout in self._open else self._reopen(layout), size, offset)
+            data = os.pread(self.descriptor(layout), size, offset)
             while len(data) < size:  # one call returns at most 2 GiB
                 if not (more := os.pread(self._open[layout], size - len(data), offset + len(data))):
                     raise _changed(layout)
@@ -71,10 +71,12 @@ class Files:
             raise ShardError(layout.url, f"{error.strerror}. Check the disk or the mount.", offset) from None
         return data
 
-    def _reopen(self, layout: Layout) -> int:
+    def descriptor(self, layout: Layout) -> int:
+        if layout in self._open:
+            return self._open[layout]
         assert layout.file is not None
         path, expected = layout.file
-        if len(self._open) >= _MOST_OPEN:
+        if len(self._open) >= MOST_OPEN:
             self.close()
         descriptor = os.open(path, os.O_RDONLY)
         if stamp(descriptor) != expected:

@@ -56,7 +56,7 @@ class Worker(logging.Handler):
 
     def _has_mail(self) -> bool:
         with self._socket_lock:
-            return bool(self._socket.poll(0))
+            return bool(zmq.zmq_poll([(self._socket, zmq.POLLIN)], 0))
 
     def _load(self, number: int, frames: list[Any]) -> None:
         self._pulse.enter(protocol.LOADING)

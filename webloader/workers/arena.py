@@ -7,6 +7,7 @@ import os
 import resource
 import weakref
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +30,7 @@ class Arena:
         self._address = np.frombuffer(self._map, np.uint8, 1).ctypes.data
         self._slots = len(self._map) // SLOT_SIZE
         self._unclaimed = list(range(self._slots))
-        self._leased: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        self._leased: dict[int, weakref.ref[np.ndarray]] = {}
         self._owner = os.getpid()
         self._closed = False
 
@@ -56,13 +57,13 @@ class Arena:
         if not free:
             return None
         slot = free.pop()  # the one used last, so that few slots are ever touched
-        memory = self._leased[slot] = self.memory(slot)
-        # The finalizer must hang on this very array: NumPy makes it the base of every derived view.
-        weakref.finalize(memory, self._release, slot, free).atexit = False
+        memory = self.memory(slot)
+        # The callback must hang on this very array: NumPy makes it the base of every derived view.
+        self._leased[slot] = weakref.ref(memory, partial(self._release, slot, free))
         return Lease(slot, memory)
 
     def memory(self, slot: int) -> np.ndarray:
-        leased = self._leased.get(slot)
+        leased = self._leased[slot]() if slot in self._leased else None
         return np.frombuffer(self._map, np.uint8, SLOT_SIZE, slot * SLOT_SIZE) if leased is None else leased
 
     def locate(self, array: np.ndarray) -> tuple[int, int] | None:
@@ -78,7 +79,8 @@ class Arena:
             if slot not in self._leased:
                 self._release(slot, [])
 
-    def _release(self, slot: int, free: list[int]) -> None:
+    def _release(self, slot: int, free: list[int], _: object = None) -> None:
+        self._leased.pop(slot, None)
         if not self._closed:
             free.append(slot)
         elif os.getpid() == self._owner:  # a fork must not wipe what its parent still uses
