@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -17,6 +18,14 @@ def whole(name: str, value: Any, least: int = 1) -> int:
 
 def whole_or_none(name: str, value: Any, least: int = 1) -> int | None:
     return None if value is None else whole(name, value, least)
+
+
+def seconds(name: str, value: Any) -> float:
+    if value is None:
+        return math.inf
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise ValueError(f"{name}={value!r} must be a positive number of seconds, or None for no limit.")
+    return float(value)
 
 
 def one_of(name: str, value: Any, choices: Collection[Any], *, or_function: bool = False) -> Any:

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any, Literal, Self
 
 from . import checks, options
-from .decode.members import Codecs
+from .decode.members import MAX_MEMBER_SIZE, MAX_PIXELS, Codecs
 from .decode.recipe import Function, Recipe, Stage
 from .device.convert import tonumpy, totorch
 from .device.fields import Converters
@@ -78,8 +78,8 @@ class WebLoader:
         use_torch_mp: bool = False,
         verbose: bool = False,
         max_memory: int = 4 << 30,
-        max_member_size: int = 2 << 30,
-        max_pixels: int = 1 << 28,
+        max_member_size: int = MAX_MEMBER_SIZE,
+        max_pixels: int = MAX_PIXELS,
         errors: Literal["raise", "skip"] = "raise",
         max_errors: int | None = 1000,
         timeout: float | None = DEFAULT_TIMEOUT,
@@ -117,7 +117,7 @@ class WebLoader:
             skip=checks.one_of("errors", errors, ("raise", "skip")) == "skip",
         )
         access = Access(
-            timeout=options.seconds(timeout),
+            timeout=checks.seconds("timeout", timeout),
             storage_options=dict(storage_options or {}),
             cache_dir=None if cache_dir is None else os.path.expanduser(cache_dir),
             cache_size=checks.whole("cache_size", cache_size),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -121,11 +120,3 @@ def shuffle_window(shuffle: Any) -> int:
     if shuffle is True:
         raise ValueError("shuffle=True must be a number of samples to shuffle at a time, such as 10_000.")
     return checks.whole("shuffle", shuffle or 0, 0)
-
-
-def seconds(timeout: Any) -> float:
-    if timeout is None:
-        return math.inf
-    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
-        raise ValueError(f"timeout={timeout!r} must be a positive number of seconds, or None for no limit.")
-    return float(timeout)

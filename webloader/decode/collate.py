@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -18,7 +18,7 @@ _SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
 
 class UnequalShapes(ValueError):
     def __init__(self, row: int, first: tuple[int, ...], other: tuple[int, ...]) -> None:
-        super().__init__(f"sample {row} of a batch has shape {other}, but sample 0 has {first}")
+        super().__init__(f"sample {row} of a batch has shape {other}, but sample 0 has {first}. Resize or pad them.")
         self.row, self.first, self.other = row, first, other
 
 
@@ -44,6 +44,20 @@ def stack(values: Sequence[Any], allocate: Allocate = np.empty, *, planar: bool 
         _check_shapes(values)
         return sys.modules["torch"].stack(list(values))
     return as_list(values)
+
+
+def stack_nested(samples: Sequence[Any]) -> Any:
+    """Stack dicts by key and lists by position, at any depth."""
+    first = samples[0]
+    if isinstance(first, Mapping):
+        if other := next((sample for sample in samples if sample.keys() != first.keys()), None):
+            raise ValueError(f"One sample of a batch has the keys {list(first)}, and another {list(other)}.")
+        return {name: stack_nested([sample[name] for sample in samples]) for name in first}
+    if isinstance(first, list | tuple):
+        if len(lengths := set(map(len, samples))) > 1:
+            raise ValueError(f"The samples of a batch have {sorted(lengths)} parts. Pass a function that pads them.")
+        return [stack_nested(column) for column in zip(*samples, strict=True)]
+    return stack(samples)
 
 
 def as_list(values: Sequence[Any]) -> list[Any]:

@@ -23,6 +23,8 @@ from .crops import Crop
 
 Decoder = Callable[[bytes], Any]
 
+MAX_MEMBER_SIZE = 2 << 30  # a long video
+MAX_PIXELS = 1 << 28  # above the 200 megapixels of the largest phone cameras
 DECODER_NAMES = (*images.MODES, "raw", "bytes")
 
 _INFLATED_UNCHECKED = 1 << 26
@@ -32,9 +34,9 @@ _INFLATED_UNCHECKED = 1 << 26
 class Codecs:
     mode: str | None  # for images; None leaves every member as bytes
     overrides: Mapping[str, str | Decoder]
-    allow_pickle: bool
-    max_member_size: int
-    max_pixels: int
+    allow_pickle: bool = False
+    max_member_size: int = MAX_MEMBER_SIZE
+    max_pixels: int = MAX_PIXELS
 
     def decoder(self, field: str, transform: Callable[[Any], Any] | None = None) -> Decoder:
         """The function from a member's bytes to its value, with `transform` applied."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -63,9 +64,22 @@ class Mover:
         # Always a buffer of our own, so the source is free at once. torch's allocator keeps a
         # pinned block from being reused until the copy out of it has ended.
         with torch.cuda.stream(self._stream):
-            pinned = torch.empty_like(value, pin_memory=True).copy_(value)
-            copies.append(pinned.to(self.device, non_blocking=True))
+            copies.append(pinned(value).to(self.device, non_blocking=True))
         return copies[-1]
+
+
+def pinned(value: Any) -> Any:
+    """A tensor's copy in pinned memory, where there is a GPU. Other values pass."""
+    import torch
+
+    wanted = isinstance(value, torch.Tensor) and torch.cuda.is_available()
+    return torch.empty_like(value, pin_memory=True).copy_(value) if wanted else value
+
+
+def wait_for_gpu() -> None:
+    """Without starting CUDA, if nobody has."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 def snapshot(tensor: torch.Tensor, device: torch.device, stream: Any = None) -> torch.Tensor:
@@ -77,6 +91,8 @@ def snapshot(tensor: torch.Tensor, device: torch.device, stream: Any = None) -> 
 
     if not tensor.is_cuda:
         return tensor.clone() if device.type == "cpu" else tensor.to(device)
+    if stream is None and (cupy := sys.modules.get("cupy")):  # a DLPack capsule does not say who made it
+        cupy.cuda.get_current_stream().synchronize()
     if stream is not None and not isinstance(stream, torch.cuda.Stream):
         stream = torch.cuda.ExternalStream(getattr(stream, "ptr", stream), tensor.device)
     with nullcontext() if stream is None else torch.cuda.stream(stream):

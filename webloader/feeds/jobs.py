@@ -1,0 +1,137 @@
+"""Batches from slow jobs, run in worker processes."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Self
+
+from .. import checks
+from ..decode.collate import stack_nested
+from ..device.devices import Device
+from ..device.transfer import Mover
+from ..errors import WorkerError
+from ..shards.access import DEFAULT_TIMEOUT
+from ..workers.arena import Arena
+from ..workers.inline import InlinePool
+from ..workers.pool import Crash, Pool
+from .background import Background
+
+DataSource = Callable[[int], Sequence[Any]]
+
+_READY_BATCHES = 2
+_SLOTS = 64
+
+
+class AsyncDataLoader(Background):
+    """Its own iterator, at work from the moment it is built.
+
+    `data_source(batch_size)` gives callables for workers to run, or finished samples, until it raises StopIteration.
+    """
+
+    def __init__(
+        self,
+        data_source: DataSource,
+        batch_size: int,
+        device: Device = "cpu",
+        chunk_size: int | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+        *,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> None:
+        batch_size, workers = checks.whole("batch_size", batch_size), checks.whole("num_workers", num_workers, 0)
+        chunk_size = checks.whole_or_none("chunk_size", chunk_size) or -(-batch_size // max(workers, 1))
+        produce = partial(
+            _batches,
+            partial(_request, checks.function("data_source", data_source), batch_size),
+            chunk_size if workers else 1,  # so that close() is noticed between two jobs
+            checks.function("collate_fn", collate_fn or stack_nested),
+            workers,
+            checks.seconds("timeout", timeout),
+        )
+        super().__init__(produce, Mover(device), _READY_BATCHES)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_stop"):
+            self.close()
+
+
+def _request(source: DataSource, batch_size: int) -> list[Any]:
+    jobs = source(batch_size)
+    if not isinstance(jobs, list | tuple) or not 0 < len(jobs) <= batch_size:
+        found = f"{len(jobs)} samples" if isinstance(jobs, list | tuple) else f"a {type(jobs).__name__}"
+        raise ValueError(f"data_source gave {found}. It must give a list of 1 to {batch_size}, or raise StopIteration.")
+    return list(jobs)
+
+
+def _run(jobs: list[Any], allocate: object, progress: Callable[[int], None]) -> list[Any]:
+    samples = []
+    for number, job in enumerate(jobs):
+        progress(number)
+        samples.append(job() if callable(job) else job)
+    return samples
+
+
+def _batches(
+    request: Callable[[], list[Any]],
+    chunk_size: int,
+    collate: Callable[[list[Any]], Any],
+    workers: int,
+    timeout: float,
+    stop: threading.Event,
+) -> Generator[Any, None, None]:
+    with ExitStack() as stack:
+        if arena := Arena.create(_SLOTS) if workers else None:
+            stack.callback(arena.close)
+        pool = Pool(workers, timeout, arena, _SLOTS) if workers else InlinePool()
+        stack.callback(pool.close)
+        pool.begin(_run)
+        pending: deque[tuple[list[Any], int]] = deque()  # each batch's finished samples, and its chunks
+        end: Exception | None = None
+        while pending or end is None:
+            # Requesting past the current batch keeps the workers busy while its last chunk runs.
+            while end is None and (not pending or (pending[-1][1] and len(pool) - pending[0][1] < 2 * workers)):
+                try:
+                    pending.append(_submit(pool, request(), chunk_size))
+                except Exception as error:
+                    end = error
+            if pending:
+                samples, chunks = pending.popleft()
+                for _ in range(chunks):
+                    samples += _result(pool, stop)
+                if stop.is_set():
+                    return
+                yield collate(samples)
+        if not isinstance(end, StopIteration):
+            raise end
+
+
+def _submit(pool: Pool | InlinePool, jobs: list[Any], chunk_size: int) -> tuple[list[Any], int]:
+    if not any(map(callable, jobs)):
+        return jobs, 0
+    starts = range(0, len(jobs), chunk_size)
+    try:
+        for start in starts:
+            pool.submit(jobs[start : start + chunk_size])
+    except Exception as error:
+        raise WorkerError(f"A job cannot be sent to a worker: {error}. Use num_workers=0 for such jobs.") from None
+    return [], len(starts)
+
+
+def _result(pool: Pool | InlinePool, stop: threading.Event) -> Any:
+    while not (pool.ready() or stop.is_set()):
+        pool.wait()
+    try:
+        return [] if stop.is_set() else pool.pop()
+    except Crash as crash:
+        raise WorkerError(f"{crash} Debug the job with num_workers=0.") from None

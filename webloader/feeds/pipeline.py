@@ -1,0 +1,116 @@
+"""Run a graph of external sources and functions."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from .. import checks
+from ..device.devices import find_device
+from ..device.transfer import snapshot
+from .batch import Batch, exposed, viewed
+from .graph import Mapped, Node, checked
+from .sources import External, Feed
+
+
+class Pipeline:
+    """Sources are called inside `run()`, on the caller's thread, up to `prefetch_queue_depth` batches ahead."""
+
+    def __init__(
+        self, batch_size: int, num_threads: int = 1, device_id: int | None = None, prefetch_queue_depth: int = 2
+    ) -> None:
+        self._batch_size = checks.whole("batch_size", batch_size)
+        self._device_id = checks.whole_or_none("device_id", device_id, 0)
+        self._depth = checks.whole("prefetch_queue_depth", prefetch_queue_depth)
+        self._threads = ThreadPoolExecutor(checks.whole("num_threads", num_threads), "webloader-pipeline")
+        weakref.finalize(self, self._threads.shutdown, wait=False, cancel_futures=True)
+        self._outputs: tuple[Node, ...] = ()
+        self._feeds: dict[External, Feed] = {}
+        self._fetched: deque[list[list[Any]] | Exception] = deque()
+        self._ended = False
+
+    def set_outputs(self, *nodes: Node) -> None:
+        if self._feeds:
+            raise RuntimeError("The pipeline is built already. Make a new one for other outputs.")
+        self._outputs = checked(nodes, "set_outputs")
+
+    def build(self) -> None:
+        """Check the graph and its devices. `run()` does so if need be."""
+        if not self._outputs:
+            raise RuntimeError("The pipeline has no outputs. Call set_outputs() first.")
+        gpu = "cuda" if self._device_id is None else f"cuda:{self._device_id}"
+        self._feeds = self._feeds or {
+            external: Feed(external, self._batch_size, find_device(gpu if external.device == "gpu" else "cpu"))
+            for external in _externals(self._outputs)
+        }
+
+    def run(self) -> tuple[Batch, ...]:
+        """A batch for each output. At the end of the data, StopIteration until `reset()`."""
+        self.build()
+        while not self._ended and len(self._fetched) < self._depth:
+            self._fetch()
+        if not self._fetched:
+            raise StopIteration
+        outputs = self._fetched.popleft()
+        if isinstance(outputs, Exception):
+            raise outputs
+        return tuple(Batch(list(map(_resolved, samples))) for samples in outputs)
+
+    def reset(self) -> None:
+        """Start the next epoch, with every source at its beginning."""
+        self._fetched.clear()
+        self._ended = False
+        for feed in self._feeds.values():
+            feed.restart()
+
+    def __iter__(self) -> Iterator[tuple[Batch, ...]]:
+        """The rest of this epoch, or the next one if this is over."""
+        if self._ended and not self._fetched:
+            self.reset()
+        return iter(self.run, None)
+
+    def _fetch(self) -> None:
+        values: dict[External | Mapped, Any] = {}
+        try:
+            for external, feed in self._feeds.items():
+                values[external] = feed.fetch()
+                if values[external] is None:
+                    self._ended = True
+                    return
+            self._fetched.append([self._samples(node, values) for node in self._outputs])
+        except Exception as error:  # it waits for the batches before it
+            self._fetched.append(error)
+            self._ended = True
+
+    def _samples(self, node: Node, values: dict[External | Mapped, Any]) -> list[Any]:
+        """Tensors, or futures of them. A future's inputs are queued before it, so waiting cannot deadlock."""
+        operator = node.operator
+        if isinstance(operator, Mapped) and operator not in values:
+            inputs = [self._samples(other, values) for other in operator.inputs]
+            if len(sizes := set(map(len, inputs))) > 1:
+                raise ValueError(f"python_function got batches of {sorted(sizes)} samples. Make the sources agree.")
+            rows = zip(*inputs, strict=True)
+            values[operator] = [[self._threads.submit(_apply, operator.function, row) for row in rows]]
+        samples: list[Any] = values[operator][node.output]
+        return samples
+
+
+def _externals(nodes: tuple[Node, ...]) -> Iterator[External]:
+    for node in nodes:
+        yield from [node.operator] if isinstance(node.operator, External) else _externals(node.operator.inputs)
+
+
+def _resolved(sample: Any) -> Any:
+    return sample.result() if isinstance(sample, Future) else sample
+
+
+def _apply(function: Callable[..., Any], row: tuple[Any, ...]) -> Any:
+    # The function gets copies, since the same samples may be outputs too.
+    samples = [snapshot(sample, sample.device) for sample in map(_resolved, row)]
+    try:
+        return snapshot(viewed(function(*map(exposed, samples))), samples[0].device)
+    except StopIteration as error:
+        raise RuntimeError("python_function raised StopIteration, which only a source may.") from error

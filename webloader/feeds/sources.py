@@ -1,0 +1,125 @@
+"""Call an external source, and copy what it gives."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..device.transfer import snapshot
+from .batch import viewed
+
+if TYPE_CHECKING:
+    import torch
+
+
+class SampleInfo(NamedTuple):
+    """Tells a source that is called once a sample which one is wanted."""
+
+    idx_in_epoch: int
+    idx_in_batch: int
+    iteration: int
+    epoch_idx: int
+
+
+@dataclass(frozen=True, eq=False)
+class External:
+    source: Any
+    num_outputs: int | None
+    batch: bool
+    cycle: bool | str | None
+    device: str
+    cuda_stream: Any
+
+    def __post_init__(self) -> None:
+        if not (callable(self.source) or isinstance(self.source, Iterable)):
+            raise TypeError(f"source must be an iterable or a function, not {type(self.source).__name__}.")
+        # A class of the user's own may start afresh in its `__iter__`, which only trying will show.
+        restarts = inspect.isfunction(start := getattr(type(self.source), "__iter__", None))
+        if self.cycle and isinstance(self.source, Iterator) and (not restarts or start is Iterator.__iter__):
+            raise _one_shot()
+
+
+def _one_shot() -> TypeError:
+    return TypeError("cycle needs a source that can start again. Pass a list or a generator function.")
+
+
+class Feed:
+    """One pipeline's reading of an external source."""
+
+    def __init__(self, external: External, batch_size: int, device: torch.device) -> None:
+        self._external, self._batch_size, self._device = external, batch_size, device
+        self._epoch = 0
+        self._items: Iterator[Any] | None = None
+
+    def restart(self) -> None:
+        self._epoch += self._items is not None
+        self._items = None
+
+    def fetch(self) -> list[list[torch.Tensor]] | None:
+        """The samples for each output, or None at the source's end."""
+        if self._external.batch:
+            return next(([self._samples(part) for part in self._parts(item)] for item in self._take(1)), None)
+        rows = [[self._copy(part) for part in self._parts(item)] for item in self._take(self._batch_size)]
+        return [list(column) for column in zip(*rows, strict=True)] or None
+
+    def _take(self, count: int) -> Iterator[Any]:
+        """Lazy, so that each item is copied before the source is called again."""
+        quiet = self._external.cycle in (True, "quiet")
+        while count:
+            fresh = self._items is None
+            self._items = items = self._items or self._open()
+            for item in itertools.islice(items, count):
+                count, fresh = count - 1, False
+                yield item
+            if count and fresh and self._epoch and self._external.cycle:
+                raise _one_shot()
+            if count and (fresh or not quiet):
+                return
+            if count:
+                self.restart()
+
+    def _open(self) -> Iterator[Any]:
+        source, size, epoch = self._external.source, self._batch_size, self._epoch
+        if inspect.isgeneratorfunction(source):
+            return itertools.chain(source())
+        if isinstance(source, Iterable):
+            return itertools.chain(iter(source))  # once ended, a chain stays so, whatever the source would do
+        if not _takes_argument(source):
+            return itertools.chain(itertools.starmap(source, itertools.repeat(())))
+        samples = (SampleInfo(n, n % size, n // size, epoch) for n in itertools.count())
+        return itertools.chain(map(source, itertools.count() if self._external.batch else samples))
+
+    def _parts(self, item: Any) -> list[Any]:
+        wanted = self._external.num_outputs
+        if wanted is None:
+            return [item]
+        if not isinstance(item, list | tuple) or len(item) != wanted:
+            found = len(item) if isinstance(item, list | tuple) else f"one {type(item).__name__}"
+            raise ValueError(f"The source has num_outputs={wanted}, but gave {found}. Give a tuple of {wanted}.")
+        return list(item)
+
+    def _samples(self, batch: Any) -> list[torch.Tensor]:
+        copied = [self._copy(sample) for sample in batch] if isinstance(batch, list | tuple) else self._copy(batch)
+        count = len(copied) if isinstance(copied, list) or copied.ndim else 0
+        if not 0 < count <= self._batch_size:
+            raise ValueError(
+                f"The source gave {count} samples, but a batch holds 1 to batch_size={self._batch_size}. "
+                "Raise batch_size, or pass batch=False if it gives single samples."
+            )
+        return list(copied)
+
+    def _copy(self, value: Any) -> torch.Tensor:
+        return snapshot(viewed(value), self._device, self._external.cuda_stream)
+
+
+def _takes_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    except ValueError:  # a built-in with no signature
+        pass
+    return False
