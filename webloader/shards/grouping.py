@@ -125,7 +125,7 @@ class Grouper:
         sizes = stretch.sizes[:, columns]
         if not (self._gone.keys().isdisjoint(keys) and self._gone_earlier.keys().isdisjoint(keys)):
             return None
-        if not columns or sizes.max() > self._selection.max_member_size:
+        if sizes.max(initial=0) > self._selection.max_member_size:
             return None
         members: list[Any] = []
         for lengths, offsets in zip(sizes.T, stretch.offsets.T[columns], strict=True):
@@ -137,7 +137,7 @@ class Grouper:
                 members.append(zip(lengths.tolist(), (offsets + base).tolist(), strict=True))
         self._gone.update(zip(keys, repeat(True)))
         layout = self._layout(tuple(fields[column][0] for column in columns))
-        samples = zip(repeat(layout), keys, zip(*members, strict=True))
+        samples = zip(repeat(layout), keys, zip(*members, strict=True) if members else repeat(()))
         return zip(samples, (sizes.sum(1) + OVERHEAD).tolist(), (stretch.ends + base).tolist(), strict=True)
 
     def _lacking(self, sample: _Partial) -> Any:

@@ -114,17 +114,19 @@ class ShardWriter(_Writer):
             raise ValueError(f"pattern={self._pattern!r} needs one number in it, as in 'train-%06d.tar'.")
         self._maxcount, self._maxsize = checks.whole("maxcount", maxcount), checks.whole("maxsize", maxsize)
         self._shard: TarWriter | None = None
-        self._number = self._count = self._size = 0
+        self._path, self._size = "", 0
+        self.counts: dict[str, int] = {}  # the samples in each shard so far
 
     def write(self, sample: Mapping[str, Any]) -> None:
         key, members = _encoded(sample)
         size = sum(BLOCK + len(data) + -len(data) % BLOCK for _, data in members)
-        if self._shard is None or self._count == self._maxcount or self._size + size > self._maxsize:
+        if self._shard is None or self.counts[self._path] == self._maxcount or self._size + size > self._maxsize:
             self.close()
-            self._shard = TarWriter(self._pattern % self._number)
-            self._number, self._count, self._size = self._number + 1, 0, 0
+            self._path, self._size = self._pattern % len(self.counts), 0
+            self._shard, self.counts[self._path] = TarWriter(self._path), 0
         self._shard._add(key, members)
-        self._count, self._size = self._count + 1, self._size + size
+        self.counts[self._path] += 1
+        self._size += size
 
     def close(self) -> None:
         if self._shard is not None:

@@ -1,0 +1,66 @@
+"""`webloader bench`: the rate on the user's own shards."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import click
+
+from ..decode.crops import RandomResizedCrop
+from ..engine.crew import default_processes
+from ..loader import MultiWebLoader
+from .output import json_option, progress, report, table, urls_argument
+from .survey import survey
+
+
+@click.command()
+@urls_argument
+@click.option("--processes", multiple=True, type=click.IntRange(0), help="A count to try. Repeat it for several.")
+@click.option(
+    "--seconds", default=5.0, show_default=True, type=click.FloatRange(0, min_open=True), help="For each count."
+)
+@click.option("--batch-size", default=64, show_default=True)
+@json_option
+def bench(urls: tuple[str, ...], processes: tuple[int, ...], seconds: float, batch_size: int, as_json: bool) -> None:
+    """Time the loader for several process counts, and name the bottleneck.
+
+    It loads the fields that `info` suggests, with images as uint8.
+    """
+    suggested, cores = survey(urls, 200).arguments(), default_processes()
+    options = {
+        "fields": suggested["fields"] or None,
+        "transforms": [RandomResizedCrop(224) if crop else None for crop in suggested["cropped"]] or None,
+        "tensor_batches": suggested["tensor_batches"],
+        "batch_size": batch_size,
+    }
+    counts = processes or sorted({0, cores, *(2**n for n in range(cores.bit_length()))})
+    runs = [_run(urls, count, seconds, options) for count in progress(counts, "Timing", len(counts))]
+    rows = [[run["processes"], f"{run['samples_per_second']:,.0f}", run["bottleneck"]] for run in runs]
+    best = max(runs, key=lambda run: run["samples_per_second"])
+    lines = [
+        *table([["processes", "samples/s", "bottleneck"], *rows]),
+        "",
+        f"Fastest with {best['processes']}. {best['advice']}",
+    ]
+    report(as_json, {"fields": suggested["fields"], "runs": runs}, lines)
+
+
+def _run(urls: tuple[str, ...], processes: int, seconds: float, options: dict[str, Any]) -> dict[str, Any]:
+    with MultiWebLoader(
+        urls, epochs=None, decode="rgb8", shuffle=1000, processes=processes, world_size=1, **options
+    ) as loader:
+        batches = iter(loader)
+        for _ in range(2 * processes + 3):  # starting up and filling the queue are not part of the rate
+            next(batches)
+        started, samples = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - started) < seconds:
+            next(batches)
+            samples += options["batch_size"]
+        stats = loader.stats()
+    return {
+        "processes": processes,
+        "samples_per_second": samples / elapsed,
+        "bottleneck": stats.bottleneck,
+        "advice": stats.advice,
+    }

@@ -1,0 +1,67 @@
+"""`webloader index`: count samples and write a manifest."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+
+import click
+
+from ..engine.crew import default_processes
+from ..errors import LoaderError
+from ..shards.access import CHUNK, Access
+from ..shards.fields import Selection
+from ..shards.manifest import write_manifest
+from ..shards.reader import Cursor, Entry, Piece, Reading, ShardReader
+from ..shards.specs import find_shards
+from ..shards.urls import scheme
+from ..workers.pool import Pool
+from .output import counted, json_option, progress, report, urls_argument
+
+
+@click.command()
+@urls_argument
+@click.option("-o", "--output", required=True, type=click.Path(dir_okay=False), help="The manifest, ending in .json.")
+@click.option("--processes", type=click.IntRange(1), help="How many shards to count at a time.")
+@click.option("--overwrite", is_flag=True, help="Replace the manifest if it exists.")
+@json_option
+def index(urls: tuple[str, ...], output: str, processes: int | None, overwrite: bool, as_json: bool) -> None:
+    """Count samples and write the manifest that gives len()."""
+    if not output.endswith(".json"):
+        raise ValueError(f"{output} must end in .json, which is how the loader knows a manifest.")
+    if os.path.exists(output) and not overwrite:
+        raise ValueError(f"{output} exists. Pass --overwrite, or choose another name.")
+    access = Access()
+    shards = find_shards(urls, access).urls
+    if any(scheme(url) == "pipe" for url in shards):
+        raise ValueError("A manifest cannot list pipe: commands. Index the shards under their URLs.")
+    os.makedirs(os.path.dirname(output) or ".", exist_ok=True)
+    counts = list(progress(_counts(shards, access, processes or default_processes()), "Counting", len(shards)))
+    write_manifest(output, zip(shards, counts, strict=True))
+    facts = {"samples": sum(counts), "shards": len(shards), "manifest": output}
+    report(as_json, facts, [f"{counted(sum(counts), 'sample')} in {counted(len(shards), 'shard')}, listed in {output}"])
+
+
+def _counts(shards: list[str], access: Access, processes: int) -> Iterator[int]:
+    with closing(Pool(min(processes, len(shards)), access.timeout, None, 0)) as pool:
+        pool.begin(partial(_count, access))
+        for url in shards:
+            pool.submit(url)
+        while pool:
+            while not pool.ready():
+                pool.wait()
+            yield pool.pop()
+
+
+def _count(access: Access, url: str, allocate: object, progress: Callable[[int], None]) -> int:
+    reading = Reading(access, Selection((), sys.maxsize), max_held=0, read_ahead=8 * CHUNK)
+    with closing(ShardReader(url, None, Piece(0), Cursor(), reading, partial(progress, 0))) as reader:
+        while not reader.done:
+            entries: list[Entry] = []
+            reader.take(entries, 4096, sys.maxsize)
+            if entries and isinstance(entries[-1], LoaderError):
+                raise entries[-1]
+        return reader.cursor.samples

@@ -1,0 +1,40 @@
+"""What the commands share: their common options, and how they print."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import click
+
+T = TypeVar("T")
+
+urls_argument = click.argument("urls", nargs=-1, required=True)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+
+
+def plain(text: object) -> str:
+    """Names come from shards, so anything that a terminal would act on is written as an escape."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def report(as_json: bool, facts: dict[str, Any], lines: Iterable[str]) -> None:
+    click.echo(json.dumps(facts, indent=2) if as_json else "\n".join(map(plain, lines)))
+
+
+def table(rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [list(map(plain, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def progress(items: Iterable[T], label: str, length: int | None = None) -> Iterator[T]:
+    hidden = not sys.stderr.isatty()
+    with click.progressbar(iter(items), length, label, hidden, show_pos=True, file=sys.stderr) as bar:
+        yield from bar
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"

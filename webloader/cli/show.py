@@ -1,0 +1,74 @@
+"""`webloader show`: a contact sheet."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import click
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from ..loader import WebLoader
+from ..shards.fields import KEY, is_image, member_type
+from .output import counted, json_option, plain, report, urls_argument
+from .survey import survey
+
+_SIDE, _MARGIN, _LINE = 160, 8, 15
+
+
+@click.command()
+@urls_argument
+@click.option("-o", "--output", required=True, type=click.Path(dir_okay=False), help="The picture, such as sheet.png.")
+@click.option("--samples", default=32, show_default=True, type=click.IntRange(1, 1024), help="How many to show.")
+@click.option("--field", help="The image field to show.")
+@click.option("--overwrite", is_flag=True, help="Replace the picture if it exists.")
+@json_option
+def show(urls: tuple[str, ...], output: str, samples: int, field: str | None, overwrite: bool, as_json: bool) -> None:
+    """Draw the first samples with their keys and labels."""
+    if os.path.exists(output) and not overwrite:
+        raise ValueError(f"{output} exists. Pass --overwrite, or choose another name.")
+    found = survey(urls, samples).fields
+    images = [field] if field else sorted(filter(is_image, found), key=len)
+    if not images or not all(map(is_image, images)):
+        raise ValueError(f"There is no image field to show among {list(found)}.")
+    labels = [name for kind in ("integer", "text", "json") for name in found if member_type(name) == kind]
+    fields = [KEY, ";".join(images), ";".join(labels or ["cls"]) + "?"]
+    loader = WebLoader(urls, samples, fields=fields, decode="PIL", transforms=[None, _thumbnail, None], world_size=1)
+    tiles = list(loader)
+    _sheet(tiles).save(output)
+    report(
+        as_json,
+        {"output": output, "keys": [key for key, _, _ in tiles]},
+        [f"{counted(len(tiles), 'sample')} in {output}"],
+    )
+
+
+def _thumbnail(image: Image.Image) -> Image.Image:
+    # Small pictures keep their hard pixels.
+    method = Image.Resampling.NEAREST if max(image.size) <= _SIDE // 2 else Image.Resampling.LANCZOS
+    scale = _SIDE / max(image.size)
+    image = image.resize((max(round(image.width * scale), 1), max(round(image.height * scale), 1)), method)
+    return ImageOps.pad(image, (_SIDE, _SIDE), method, "#eeeeee")
+
+
+def _sheet(tiles: list[Any]) -> Image.Image:
+    columns = min(len(tiles), max(8, math.isqrt(len(tiles))))
+    width, height = _SIDE + _MARGIN, _SIDE + 2 * _LINE + _MARGIN + 2
+    sheet = Image.new("RGB", (columns * width + _MARGIN, -(-len(tiles) // columns) * height + _MARGIN), "white")
+    draw = ImageDraw.Draw(sheet)
+    draw.font = ImageFont.load_default(12)
+    for number, (key, image, label) in enumerate(tiles):
+        left, top = _MARGIN + number % columns * width, _MARGIN + number // columns * height
+        sheet.paste(image, (left, top))
+        draw.text((left, top + _SIDE + 2), _fitted(draw, plain(key), keep_end=True), "#666666")
+        draw.text((left, top + _SIDE + 2 + _LINE), _fitted(draw, plain("" if label is None else label)), "black")
+    return sheet
+
+
+def _fitted(draw: ImageDraw.ImageDraw, text: str, *, keep_end: bool = False) -> str:
+    shown, length = text[:200], min(len(text), 80)
+    while draw.textlength(shown) > _SIDE:
+        length -= 1
+        shown = "..." + text[-length:] if keep_end else text[:length] + "..."
+    return shown
