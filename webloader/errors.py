@@ -45,6 +45,10 @@ class StateError(LoaderError):
     """A saved state is damaged, or belongs to another loader."""
 
 
+def forked() -> LoaderError:
+    return LoaderError("An iterator cannot be carried through a fork. Start iterating in the new process.")
+
+
 def missing_extra(purpose: str, extra: str) -> LoaderError:
     return LoaderError(f"{purpose} needs the {extra!r} extra. In webloader's folder, run: pip install '.[{extra}]'")
 

@@ -20,8 +20,8 @@ from .device.fields import Converters
 from .device.transfer import async_gpu_transfer, sync_gpu_transfer
 from .engine.crew import Crew, Run, Stopped
 from .engine.epoch import Epoch, Step
-from .errors import StateError
-from .iterators import with_last
+from .errors import LoaderError, StateError
+from .iterators import Guarded, with_last
 from .order import state
 from .order.ranks import find_rank
 from .order.state import Progress
@@ -155,7 +155,7 @@ class WebLoader:
         if verbose:
             _show_log()
         self._crew: Crew | None = None
-        self._iteration: weakref.ref[Generator[Any, None, None]] | None = None
+        self._iteration: weakref.ref[Guarded[Any]] | None = None
         self._next = self._progress = Progress()  # where the next iteration starts, and where the loop is
         self._named = False  # whether set_epoch() has chosen the next epoch
         self._ranks: tuple[int, int] | None = None  # for which `_progress` holds
@@ -168,7 +168,7 @@ class WebLoader:
             self._iteration = this
             yield from self._iterate()
 
-        iteration = iterate()
+        iteration = Guarded(iterate())
         this = weakref.ref(iteration)
         return iteration
 
@@ -239,8 +239,7 @@ class WebLoader:
 
     def _end_iteration(self) -> None:
         if self._iteration is not None and (iteration := self._iteration()) is not None:
-            with suppress(ValueError):  # it is running, and will find that it has been stopped
-                iteration.close()
+            iteration.close()  # if it is running, it will find that it has been stopped
 
     def _start_of_epoch(self) -> tuple[Progress, tuple[int, int]]:
         start, ranks = self._next, self._find_rank()
@@ -267,13 +266,18 @@ class WebLoader:
             return
         crew = self._hire()
         run = crew.claim()
-        steps = Epoch(self._options, crew, run, start, *ranks, self._tally).steps()
+        steps = Guarded(Epoch(self._options, crew, run, start, *ranks, self._tally).steps())
+        failure = None
         try:
             with suppress(Stopped):
                 yield from self._deliver(steps, start, run)
+        except Exception as error:
+            failure = LoaderError(f"{type(error).__name__}: {error}")  # for the other ranks to hear
+            raise
         finally:
-            with suppress(ValueError):  # a stage may be running it in a thread of its own
-                steps.close()
+            if crew.pid == os.getpid() and not steps.close(failure):  # a stage runs it in a thread of its own
+                crew.close(run)
+                steps.close(failure, wait=True)
 
     def _deliver(self, steps: Iterator[Step], progress: Progress, run: Run) -> Iterator[Any]:
         """Run the converters and stages. The k-th item out of them is taken for the k-th step in."""

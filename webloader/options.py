@@ -70,6 +70,7 @@ class Options:
             "shardshuffle": plan.shardshuffle,
             "seed": plan.seed,
             "uneven": self.uneven,
+            "errors": "skip" if plan.skip else "raise",
             "max_memory": plan.max_memory,
             "max_member_size": plan.selection.max_member_size,
         }

@@ -14,7 +14,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from ..shards.compression import inflate
+from ..shards.compression import detect, inflate
 from ..shards.fields import extension, is_image, member_type
 from . import images
 from .arrays import NEEDS_PICKLE, array_decoder
@@ -99,6 +99,8 @@ def _too_large(limit: int) -> ValueError:
 
 
 def _gunzip(limit: int, data: bytes) -> bytes:
+    if detect(data[:2]) != "gzip":
+        raise ValueError(f"not gzip data: it starts with {data[:16]!r}")
     # A large member is measured before any of it is kept, so a bomb costs no memory.
     kept, size = [], 0
     for chunk in inflate([data], "gzip"):

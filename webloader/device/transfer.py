@@ -59,8 +59,12 @@ class Mover:
             value = as_tensor(value)
         if not isinstance(value, torch.Tensor):
             return value
-        if self._stream is None or not value.is_cpu:
+        if self._stream is None:
             return value.to(self.device)
+        if not value.is_cpu:  # whoever claims it must also wait for the stream that is making it
+            copies.append(value.to(self.device))
+            self._stream.wait_stream(torch.cuda.current_stream(self.device))
+            return copies[-1]
         # Always a buffer of our own, so the source is free at once. torch's allocator keeps a
         # pinned block from being reused until the copy out of it has ended.
         with torch.cuda.stream(self._stream):
@@ -89,12 +93,14 @@ def snapshot(tensor: torch.Tensor, device: torch.device, stream: Any = None) -> 
     """
     import torch
 
+    if stream is not None and not isinstance(stream, torch.cuda.Stream):
+        stream = torch.cuda.ExternalStream(getattr(stream, "ptr", stream), tensor.device if tensor.is_cuda else None)
     if not tensor.is_cuda:
-        return tensor.clone() if device.type == "cpu" else tensor.to(device)
+        if stream is not None:  # it may be filling a pinned buffer
+            stream.synchronize()
+        return tensor.to(device, copy=True)
     if stream is None and (cupy := sys.modules.get("cupy")):  # a DLPack capsule does not say who made it
         cupy.cuda.get_current_stream().synchronize()
-    if stream is not None and not isinstance(stream, torch.cuda.Stream):
-        stream = torch.cuda.ExternalStream(getattr(stream, "ptr", stream), tensor.device)
     with nullcontext() if stream is None else torch.cuda.stream(stream):
         copy = tensor.to(device, copy=True)
         # The source may change its buffer on any stream as soon as it is called again.

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..decode.recipe import Recipe
-from ..errors import WorkerError
+from ..errors import WorkerError, forked
 from ..order.state import Place
 from ..order.stream import Plan
 from ..workers.arena import Arena
@@ -90,8 +90,9 @@ class Crew:
                 self._timer.daemon = True
                 self._timer.start()
 
-    def close(self) -> None:
-        if os.getpid() != self.pid:  # a fork must leave its parent's workers alone
+    def close(self, run: Run | None = None) -> None:
+        """With `run`, only if the crew is still at it."""
+        if os.getpid() != self.pid or run not in (None, self._run):  # a fork leaves its parent's workers alone
             return
         self._run.stopped = True
         with self._lock:
@@ -105,6 +106,8 @@ class Crew:
 
     @contextmanager
     def _working(self, run: Run) -> Iterator[None]:
+        if os.getpid() != self.pid:
+            raise forked()
         with self._lock:
             run.check()
             self._busy = True

@@ -90,7 +90,7 @@ class Flow:
             if not self._reader.ready():
                 return
             try:
-                replies = self._reader.pop()
+                replies = _pop(self._reader)
             except Crash as crash:
                 replies = [self._reader_crash(crash)]
             for reply in replies:
@@ -110,7 +110,7 @@ class Flow:
     def _collect(self) -> Result | None:
         sent = self._sent[0]
         try:
-            chunk = Chunk(*self._decoders.pop())
+            chunk = Chunk(*_pop(self._decoders))
         except Crash as crash:
             self._narrow(sent, crash)
             return None
@@ -142,3 +142,14 @@ class Flow:
         if crash.mark is None:
             return WorkerError(f"Cutting task {self._received} {problem}")
         return ShardError(label(self._plan.shards.urls[crash.mark]), f"reading it {problem}")
+
+
+def _pop(pool: AnyPool) -> Any:
+    try:
+        return pool.pop()
+    except LoaderError:
+        raise
+    except Exception as error:  # users' functions are caught in the job, so this is about getting there and back
+        raise WorkerError(
+            f"{type(error).__name__}: {error}. Check that functions and values can be pickled and imported."
+        ) from error

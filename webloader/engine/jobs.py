@@ -119,4 +119,5 @@ class DecodeJob:
 
 def _weight(row: Any) -> int:
     values = row.values() if isinstance(row, dict) else row
-    return sum(len(value) if isinstance(value, bytes) else getattr(value, "nbytes", 0) for value in values)
+    sizes = (len(value) if isinstance(value, bytes | str) else getattr(value, "nbytes", 0) for value in values)
+    return sum(size for size in sizes if isinstance(size, int))

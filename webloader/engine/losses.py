@@ -17,18 +17,17 @@ def police(
     results: Iterable[Result], plan: Plan, max_errors: int | None, skipped: deque[LoaderError], *, fresh: bool
 ) -> Iterator[Result]:
     """Pass results on, and raise where going on would hide a fault. `fresh` is true at an epoch's start."""
-    lap = fruitful_lap = None
-    count, barren = 0, fresh
+    fruitful_lap, barren = None, fresh
+    counted: set[tuple[object, ...]] = set()  # a loss that comes again in the next pass is not a new one
     for result in results:
         if result.errors and not plan.skip:
             yield result  # the rows before the error
             raise result.errors[0]
-        if lap != result.before.lap:
-            lap, count = result.before.lap, 0
         for error in result.errors:
-            count += 1
-            if max_errors is not None and count > max_errors:
-                raise restated(error, f"more than max_errors={max_errors} errors in one pass. The last:")
+            if max_errors is not None:
+                counted.add(tuple(getattr(error, name, None) for name in ("url", "key", "field")))
+                if len(counted) > max_errors:
+                    raise restated(error, f"more than max_errors={max_errors} errors. The last:")
             log.warning("skipped %s", error)
             skipped.append(error)
         if result.chunk.size:

@@ -1,4 +1,4 @@
-"""Prepare batches and copy them to a device in a thread, while the consumer works."""
+"""Work ahead in a thread, while the consumer does something else."""
 
 from __future__ import annotations
 
@@ -10,76 +10,89 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any
 
-from ..device.transfer import Arrival, Mover
+from ..device.transfer import Mover
+from ..errors import forked
 
 Producer = Callable[[threading.Event], Generator[Any, None, None]]  # ends soon after the event is set
 
 _JOIN_WAIT = 1.0  # a user's function cannot be interrupted, and closing must not hang on it
 
 
-class Background(Iterator[Any]):
-    """The thread holds only the channel, so dropping this object stops it."""
+class Channel(Iterator[Any]):
+    """A producer's items, made up to `depth` ahead. Its exception is raised in its turn."""
 
-    def __init__(self, produce: Producer, mover: Mover, depth: int) -> None:
-        self._channel = channel = _Channel(depth)
-        thread = threading.Thread(target=channel.fill, args=(produce, mover), name="webloader-feed", daemon=True)
-        self._stop = weakref.finalize(self, _stop, channel, thread, os.getpid())
-        thread.start()
+    def __init__(self, produce: Producer, depth: int) -> None:
+        self._depth, self._pid = depth, os.getpid()
+        self._items: deque[Any] = deque()
+        self._end: BaseException | None = None
+        self._changed = threading.Condition()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._fill, args=(produce,), name="webloader-feed", daemon=True)
+        self._thread.start()
+
+    def ready(self, timeout: float | None) -> bool:
+        """Wait until `next()` would not."""
+        if os.getpid() != self._pid:
+            raise forked()
+        with self._changed:
+            return self._changed.wait_for(lambda: bool(self._items or self._end) or self._stopped.is_set(), timeout)
 
     def __next__(self) -> Any:
-        return self._channel.take().claim()
+        self.ready(None)
+        with self._changed:
+            if self._items:
+                self._changed.notify_all()
+                return self._items.popleft()
+            end, self._end = self._end, StopIteration()
+        raise StopIteration if end is None or self._stopped.is_set() else end
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:
+            with self._changed:
+                self._stopped.set()
+                self._items.clear()
+                self._changed.notify_all()
+            if self._thread is not threading.current_thread():
+                self._thread.join(_JOIN_WAIT)
+
+    def _fill(self, produce: Producer) -> None:
+        end: BaseException = StopIteration()
+        try:
+            with closing(produce(self._stopped)) as items:
+                for item in items:
+                    if not self._put(item):
+                        break
+        except BaseException as error:
+            end = error
+        with self._changed:
+            self._end = end
+            self._changed.notify_all()
+
+    def _put(self, item: Any) -> bool:
+        with self._changed:
+            if not self._stopped.is_set():
+                self._items.append(item)
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: len(self._items) < self._depth)
+            return not self._stopped.is_set()
+
+
+class Background(Iterator[Any]):
+    """Batches that are on the device before they are asked for.
+
+    The thread holds only the channel, so dropping this object stops it.
+    """
+
+    def __init__(self, produce: Producer, mover: Mover, depth: int) -> None:
+        def arrivals(stop: threading.Event) -> Generator[Any, None, None]:
+            with closing(produce(stop)) as batches:
+                yield from map(mover.start, batches)
+
+        self._channel = Channel(arrivals, depth)
+        self._stop = weakref.finalize(self, self._channel.close)
+
+    def __next__(self) -> Any:
+        return next(self._channel).claim()
 
     def close(self) -> None:
         self._stop()
-
-
-class _Channel:
-    def __init__(self, depth: int) -> None:
-        self._depth = depth
-        self._items: deque[Arrival | BaseException] = deque()
-        self._changed = threading.Condition()
-        self._ended = False
-        self._stopped = threading.Event()
-
-    def fill(self, produce: Producer, mover: Mover) -> None:
-        try:
-            with closing(produce(self._stopped)) as batches:
-                for batch in batches:
-                    self._put(mover.start(batch))
-                    if self._stopped.is_set():
-                        break
-        except BaseException as error:
-            self._items.append(error)
-        with self._changed:
-            self._ended = True
-            self._changed.notify_all()
-
-    def _put(self, arrival: Arrival) -> None:
-        with self._changed:
-            self._items.append(arrival)
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: len(self._items) < self._depth or self._stopped.is_set())
-
-    def take(self) -> Arrival:
-        with self._changed:
-            self._changed.wait_for(lambda: self._items or self._ended or self._stopped.is_set())
-            if self._stopped.is_set() or not self._items:
-                raise StopIteration
-            item = self._items.popleft()
-            self._changed.notify_all()
-        if isinstance(item, BaseException):
-            raise item
-        return item
-
-    def stop(self) -> None:
-        with self._changed:
-            self._stopped.set()
-            self._items.clear()
-            self._changed.notify_all()
-
-
-def _stop(channel: _Channel, thread: threading.Thread, pid: int) -> None:
-    if os.getpid() == pid:
-        channel.stop()
-        if thread is not threading.current_thread():
-            thread.join(_JOIN_WAIT)

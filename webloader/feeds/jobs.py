@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
@@ -17,13 +18,19 @@ from ..errors import WorkerError
 from ..shards.access import DEFAULT_TIMEOUT
 from ..workers.arena import Arena
 from ..workers.inline import InlinePool
-from ..workers.pool import Crash, Pool
-from .background import Background
+from ..workers.pool import TICK, Crash, Pool
+from .background import Background, Channel, Producer
 
 DataSource = Callable[[int], Sequence[Any]]
 
 _READY_BATCHES = 2
 _SLOTS = 64
+
+
+@dataclass
+class _Batch:
+    samples: list[Any]
+    chunks: int  # that are still to come
 
 
 class AsyncDataLoader(Background):
@@ -47,7 +54,7 @@ class AsyncDataLoader(Background):
         chunk_size = checks.whole_or_none("chunk_size", chunk_size) or -(-batch_size // max(workers, 1))
         produce = partial(
             _batches,
-            partial(_request, checks.function("data_source", data_source), batch_size),
+            partial(_requests, checks.function("data_source", data_source), batch_size),
             chunk_size if workers else 1,  # so that close() is noticed between two jobs
             checks.function("collate_fn", collate_fn or stack_nested),
             workers,
@@ -66,12 +73,16 @@ class AsyncDataLoader(Background):
             self.close()
 
 
-def _request(source: DataSource, batch_size: int) -> list[Any]:
-    jobs = source(batch_size)
-    if not isinstance(jobs, list | tuple) or not 0 < len(jobs) <= batch_size:
-        found = f"{len(jobs)} samples" if isinstance(jobs, list | tuple) else f"a {type(jobs).__name__}"
-        raise ValueError(f"data_source gave {found}. It must give a list of 1 to {batch_size}, or raise StopIteration.")
-    return list(jobs)
+def _requests(source: DataSource, batch_size: int, stop: threading.Event) -> Generator[list[Any], None, None]:
+    while not stop.is_set():
+        try:
+            jobs = source(batch_size)
+        except StopIteration:
+            return
+        if not isinstance(jobs, list | tuple) or not 0 < len(jobs) <= batch_size:
+            found = f"{len(jobs)} samples" if isinstance(jobs, list | tuple) else f"a {type(jobs).__name__}"
+            raise ValueError(f"data_source gave {found}, not a list of 1 to {batch_size}. To end, raise StopIteration.")
+        yield list(jobs)
 
 
 def _run(jobs: list[Any], allocate: object, progress: Callable[[int], None]) -> list[Any]:
@@ -83,7 +94,7 @@ def _run(jobs: list[Any], allocate: object, progress: Callable[[int], None]) -> 
 
 
 def _batches(
-    request: Callable[[], list[Any]],
+    request: Producer,
     chunk_size: int,
     collate: Callable[[list[Any]], Any],
     workers: int,
@@ -91,47 +102,48 @@ def _batches(
     stop: threading.Event,
 ) -> Generator[Any, None, None]:
     with ExitStack() as stack:
+        # The source has a thread of its own, since it may be slow or wait for the consumer.
+        requests = stack.enter_context(closing(Channel(request, 1)))
         if arena := Arena.create(_SLOTS) if workers else None:
             stack.callback(arena.close)
-        pool = Pool(workers, timeout, arena, _SLOTS) if workers else InlinePool()
+        pool: Pool | InlinePool = Pool(workers, timeout, arena, _SLOTS) if workers else InlinePool()
         stack.callback(pool.close)
         pool.begin(_run)
-        pending: deque[tuple[list[Any], int]] = deque()  # each batch's finished samples, and its chunks
+        pending: deque[_Batch] = deque()
         end: Exception | None = None
-        while pending or end is None:
-            # Requesting past the current batch keeps the workers busy while its last chunk runs.
-            while end is None and (not pending or (pending[-1][1] and len(pool) - pending[0][1] < 2 * workers)):
+        while (pending or end is None) and not stop.is_set():
+            # Going past the current batch keeps the workers busy while its last chunk runs.
+            room = not pending or (pending[-1].chunks and len(pool) - pending[0].chunks < 2 * workers)
+            if end is None and room and requests.ready(0 if pending else TICK):
                 try:
-                    pending.append(_submit(pool, request(), chunk_size))
+                    pending.append(_submit(pool, next(requests), chunk_size))
                 except Exception as error:
                     end = error
-            if pending:
-                samples, chunks = pending.popleft()
-                for _ in range(chunks):
-                    samples += _result(pool, stop)
-                if stop.is_set():
-                    return
-                yield collate(samples)
-        if not isinstance(end, StopIteration):
+            elif pending and not pending[0].chunks:
+                yield collate(pending.popleft().samples)
+            elif pending and pool.ready():
+                pending[0].samples += _result(pool)
+                pending[0].chunks -= 1
+            else:
+                pool.wait(block=bool(pending))
+        if not (end is None or isinstance(end, StopIteration)):
             raise end
 
 
-def _submit(pool: Pool | InlinePool, jobs: list[Any], chunk_size: int) -> tuple[list[Any], int]:
+def _submit(pool: Pool | InlinePool, jobs: list[Any], chunk_size: int) -> _Batch:
     if not any(map(callable, jobs)):
-        return jobs, 0
+        return _Batch(jobs, 0)
     starts = range(0, len(jobs), chunk_size)
     try:
         for start in starts:
             pool.submit(jobs[start : start + chunk_size])
     except Exception as error:
         raise WorkerError(f"A job cannot be sent to a worker: {error}. Use num_workers=0 for such jobs.") from None
-    return [], len(starts)
+    return _Batch([], len(starts))
 
 
-def _result(pool: Pool | InlinePool, stop: threading.Event) -> Any:
-    while not (pool.ready() or stop.is_set()):
-        pool.wait()
+def _result(pool: Pool | InlinePool) -> Any:
     try:
-        return [] if stop.is_set() else pool.pop()
+        return pool.pop()
     except Crash as crash:
         raise WorkerError(f"{crash} Debug the job with num_workers=0.") from None

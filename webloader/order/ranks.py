@@ -19,6 +19,7 @@ _HOST_LINGER = 2.0  # how long the store's host waits for the others to read its
 
 RUNNING, ENDED, EMPTY, LEFT = "running", "ended", "empty", "left"  # any other word is a failure's message
 
+_GENERATION = "webloader/generation"
 _meetings = itertools.count()  # like collectives, iterations must start in the same order on every rank
 
 
@@ -66,20 +67,26 @@ class Agreement:
     def __init__(self, rank: int, world_size: int, timeout: float, check: Callable[[], None]) -> None:
         group = _distributed()
         self._rank, self._timeout, self._check = rank, timeout, check
-        self._host = group.get_rank() == 0
+        self._world_size, self._process, self._pid = world_size, group.get_rank(), os.getpid()
+        self._number = next(_meetings)
         with _store_errors():
             # Polling a clone leaves the shared client free for the trainer.
             self._store = group.distributed_c10d._get_default_store().clone()
-        prefix = f"webloader/{next(_meetings)}"
-        self._keys = {kind: [f"{prefix}/{kind}/{n}" for n in range(world_size)] for kind in ("hello", "at", "bye")}
+        self._generation = -1
+        self._keys: dict[str, list[str]] = {}
         self._have, self._word = 0, RUNNING
         self._seen: list[tuple[int, str]] = [(0, RUNNING)] * world_size
 
     def meet(self, setup: Mapping[str, Any]) -> None:
         """Wait for every rank, and make sure that all are about to read the same thing."""
-        self.publish(0)
-        self._set("hello", setup)
-        self._wait(lambda: self._absent("hello"), "to start iterating (a loader for one rank takes world_size=1)")
+
+        def absent() -> list[int]:
+            while self._joined_anew():
+                self.publish(0)
+                self._set("hello", setup)
+            return self._absent("hello")
+
+        self._wait(absent, "to start iterating (a loader that only one rank uses takes world_size=1)")
         setups = self._get("hello")
         for rank, other in enumerate(setups):
             for name, value in other.items():
@@ -88,6 +95,20 @@ class Agreement:
                         f"The ranks disagree: rank 0 has {name}={setups[0].get(name)!r}, rank {rank} has "
                         f"{name}={value!r}. Give all ranks the same arguments, epoch and state."
                     )
+
+    def _joined_anew(self) -> bool:
+        """The store can outlive a restart by torchrun. Whoever finds traces of one moves all to fresh keys."""
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # which may differ between hosts
+        with _store_errors():
+            while (generation := int(self._store.compare_set(_GENERATION, "", "0"))) != self._generation:
+                prefix = f"webloader/{generation}/{self._number}"
+                first_attempt = int(self._store.compare_set(f"{prefix}/attempt", "", attempt))
+                if self._store.add(f"{prefix}/joined/{self._process}", 1) == 1 and first_attempt >= int(attempt):
+                    self._generation, ranks = generation, range(self._world_size)
+                    self._keys = {kind: [f"{prefix}/{kind}/{n}" for n in ranks] for kind in ("hello", "at", "bye")}
+                    return True
+                self._store.compare_set(_GENERATION, str(generation), str(generation + 1))
+        return False
 
     def publish(self, have: int, word: str = RUNNING) -> None:
         self._have, self._word = have, word
@@ -115,12 +136,14 @@ class Agreement:
         return any(word == LEFT for _, word in self._seen)
 
     def leave(self, error: BaseException | None) -> None:
+        if os.getpid() != self._pid or not self._keys:  # a fork does not speak for its parent
+            return
         with suppress(LoaderError):  # the store may be gone already
             failed = isinstance(error, Exception)
             if self._word == RUNNING:
                 self.publish(self._have, f"failed: {error}" if failed else LEFT if error else ENDED)
             self._set("bye", True)
-            if self._host and (failed or error is None):
+            if self._process == 0 and (failed or error is None):
                 # The store may live in this process, which may be about to exit.
                 deadline = time.monotonic() + _HOST_LINGER
                 with _store_errors():

@@ -57,7 +57,9 @@ def restore(saved: Any, setup: Mapping[str, Any], rank: int, world_size: int) ->
     states = [_verified(state) for state in (saved if isinstance(saved, list | tuple) and saved else [saved])]
     state = next((state for state in states if state["rank"] == rank), states[0])
     for name, now in setup.items():
-        if state["setup"].get(name) != now:
+        # A run that an error stopped may go on by skipping it. The other way, tasks would not line up.
+        free = name == "errors" and (now == "skip" or state["finished"] or not state["step"])
+        if state["setup"].get(name) != now and not free:
             raise _differs(name, state["setup"].get(name), now)
     progress = Progress(state["epoch"], state["step"], state["finished"])
     if progress.finished or progress.step == 0:

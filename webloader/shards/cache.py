@@ -19,9 +19,9 @@ from contextlib import closing, contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
-from .access import Access, Transfer
-from .fetch import Chunks, fetch, read_file
-from .urls import label
+from .access import Access, Transfer, Unreadable
+from .fetch import Chunks, can_seek, fetch, read_file
+from .urls import label, scheme
 
 log = logging.getLogger("webloader")
 
@@ -35,7 +35,8 @@ class CacheEntry:
         assert access.cache_dir is not None
         self._url, self._access = url, access
         self._folder = Path(access.folder, access.cache_dir, "v1")
-        source = json.dumps([url, access.storage_options], sort_keys=True, default=lambda _: None)
+        where = access.folder if scheme(url) == "pipe" else None  # a command may name relative paths
+        source = json.dumps([url, access.storage_options, where], sort_keys=True, default=lambda _: None)
         self._path = self._folder / f"{hashlib.sha256(source.encode()).hexdigest()}.shard"
         self._part: FileIO | None = None
         self._part_name = ""
@@ -55,6 +56,8 @@ class CacheEntry:
                         yield chunk
                 return
             except OSError as error:
+                if start and not can_seek(self._url):
+                    raise Unreadable(f"its copy in the cache cannot be read: {error}.") from None
                 self._warn(error)
         with closing(fetch(self._url, start, self._access, transfer)) as chunks:
             for chunk in chunks:

@@ -49,7 +49,10 @@ def _output(process: Popen[bytes], stderr: bytearray, transfer: Transfer) -> Ite
         selector.register(process.stdout, selectors.EVENT_READ)
         selector.register(process.stderr, selectors.EVENT_READ)
         while selector.get_map() and not transfer.stop.is_set():
-            for ready, _ in selector.select(_TICK):
+            events = selector.select(_TICK)
+            if not events and process.stdout not in selector.get_map() and process.poll() is not None:
+                return  # something that it left running holds stderr open
+            for ready, _ in events:
                 chunk = os.read(ready.fd, CHUNK)
                 if not chunk:
                     selector.unregister(ready.fileobj)

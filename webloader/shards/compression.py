@@ -22,6 +22,8 @@ __all__ = ["MAGIC_SIZE", "detect", "inflate", "zstd"]
 
 MAGIC_SIZE = 10
 
+_BLOCK = CHUNK // 2
+
 _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
     rb"|(?P<xz>\xfd7zXZ\0)|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))"
@@ -42,7 +44,7 @@ def detect(head: bytes) -> str | None:
 def inflate(chunks: Iterable[bytes], kind: str) -> Iterator[bytes]:
     """Inflate any number of joined streams. Unlike the libraries' file classes, refuse trailing junk."""
     stream = None
-    for data in chunks:
+    for data in _even_blocks(chunks):
         while True:
             if stream is None:
                 if not (data := data.lstrip(b"\0")):  # padding between streams is allowed
@@ -60,3 +62,14 @@ def inflate(chunks: Iterable[bytes], kind: str) -> Iterator[bytes]:
                 break
     if stream is not None:
         raise Unreadable(f"its {kind} data is cut short. Copy or write it again.")
+
+
+def _even_blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """A failing step loses its output, so the steps must not depend on how the bytes arrived."""
+    pending = bytearray()
+    for chunk in chunks:
+        pending += chunk
+        while len(pending) >= _BLOCK:
+            yield bytes(pending[:_BLOCK])
+            del pending[:_BLOCK]
+    yield bytes(pending)

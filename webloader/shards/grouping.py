@@ -29,6 +29,10 @@ _CLUTTER = (b"Thumbs.db", b"desktop.ini")
 _SORT = "If the shard was packed unsorted, pack it again with `tar --sort=name`"
 
 
+class NeedsHistory(Exception):
+    """An incomplete sample may be the straggling part of one that left before the walk began."""
+
+
 @dataclass(slots=True)
 class _Partial:
     members: dict[str, Member]
@@ -57,9 +61,11 @@ class Grouper:
         self._held_weight = 0
         self._gone: dict[bytes, bool] = {}  # keys that have left, and whether as a whole sample
         self._gone_earlier: dict[bytes, bool] = {}
+        self._from_the_middle = False
         self.offset = 0  # of the member being read
 
     def groups(self, start: int) -> Iterator[Group]:
+        self._from_the_middle = start > 0
         rest = 0  # samples to take singly before bulk is tried again
         while found := (yield from self._singly(start, rest)):
             start, suffixes = found
@@ -170,7 +176,7 @@ class Grouper:
         if link is not None:
             if self._source.file and self._links is None:
                 self._links = Links(FileSource(self._source.file[0], self._progress))
-            found = self._links.resolve(name, link) if self._links else None
+            found = self._links.resolve(name, link, self.offset) if self._links else None
             if found is None:
                 return (
                     f"it is a link to {text(link.target)!r}, and links are followed only within a local "
@@ -187,6 +193,8 @@ class Grouper:
         return SampleError(self._url, text(key), field, problem), LATE, None
 
     def _hold(self, key: bytes, sample: _Partial) -> Iterator[Group]:
+        if self._from_the_middle:
+            raise NeedsHistory
         self._held[key] = sample
         self._held_weight += sample.in_memory
         while self._held_weight > self._max_held:
@@ -206,7 +214,7 @@ class Grouper:
     def _end_archive(self) -> Iterator[Group]:
         for key in list(self._held):
             yield self._give_up(key)
-        self._gone, self._gone_earlier = {}, {}
+        self._gone, self._gone_earlier, self._from_the_middle = {}, {}, False
 
 
 def _split(name: bytes) -> tuple[bytes | None, bytes]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import posixpath
 from contextlib import closing, suppress
 
@@ -16,19 +17,24 @@ class Links:
     """Indexes the whole archive, which is why it is built only when a selected link turns up."""
 
     def __init__(self, source: FileSource) -> None:
-        self._members: dict[bytes, Link | tuple[int, int]] = {}
+        self._archives: list[dict[bytes, Link | tuple[int, int]]] = [{}]  # joined tars may reuse names
+        self._ends: list[int] = []
         # Damage is reported by the main walk when it gets there.
         with closing(source), suppress(Unreadable):
             for _, name, offset, size, link in walk(source):
-                if name is not None:
-                    self._members.setdefault(posixpath.normpath(name), link or (offset, size))
+                if name is None:
+                    self._archives.append({})
+                    self._ends.append(offset)
+                else:
+                    self._archives[-1].setdefault(posixpath.normpath(name), link or (offset, size))
 
-    def resolve(self, name: bytes, link: Link) -> tuple[int, int] | None:
-        """The offset and size of the data that `name` stands for."""
+    def resolve(self, name: bytes, link: Link, offset: int) -> tuple[int, int] | None:
+        """The offset and size of the data that the link at `offset` stands for."""
+        members = self._archives[bisect.bisect(self._ends, offset)]
         for _ in range(_MAX_HOPS):
             folder = posixpath.dirname(name) if link.symbolic else b""
             name = posixpath.normpath(posixpath.join(folder, link.target))
-            found = self._members.get(name)
+            found = members.get(name)
             if not isinstance(found, Link):
                 return found
             link = found

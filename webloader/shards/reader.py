@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -12,7 +11,7 @@ from typing import NamedTuple
 from ..errors import SampleError, ShardError, StateError
 from .access import Access, Unreadable
 from .fields import Selection
-from .grouping import LATE, OVERHEAD, Group, Grouper
+from .grouping import LATE, OVERHEAD, Group, Grouper, NeedsHistory
 from .samples import Sample
 from .sources import open_source
 from .tar import Damaged
@@ -63,11 +62,18 @@ class ShardReader:
         reading: Reading,
         progress: Callable[[], None],
     ) -> None:
-        self._url, self._count, self._piece, self._start = label(url), count, piece, cursor
+        self._address, self._url, self._count, self._piece = url, label(url), count, piece
+        self._reading, self._progress = reading, progress
         if reading.verbose:
             log.info("opening %s", self._url)
+        self._open(cursor)
+        self._groups: Iterator[Group] | None = None
+        self.done = False
+
+    def _open(self, cursor: Cursor) -> None:
+        reading, progress = self._reading, self._progress
         self._source = open_source(
-            url,
+            self._address,
             reading.access,
             cursor.offset,
             plain=cursor.plain,
@@ -75,11 +81,9 @@ class ShardReader:
             progress=progress,
         )
         self._grouper = Grouper(self._url, self._source, reading.selection, reading.max_held, progress)
-        self._groups: Iterator[Group] | None = None
-        self._offset, self._samples = cursor.offset, cursor.samples
+        self._start, self._offset, self._samples = cursor, cursor.offset, cursor.samples
         self._clean = cursor.samples - cursor.since  # samples before `_offset`
-        self._strays = cursor.strays  # groups that were no samples, since the start's offset
-        self.done = False
+        self._strays = cursor.strays
 
     @property
     def cursor(self) -> Cursor:
@@ -128,28 +132,36 @@ class ShardReader:
             spent += weight
             if not count or spent >= budget or type(entry) is not tuple:
                 return spent
-        self._source.judge(sound=True)
-        self.close()
         if self._count not in (None, self._samples):
             raise self._miscount(str(self._samples))
+        self._source.judge(sound=True)
+        self.close()
         return spent
 
     def _resume(self) -> Iterator[Group]:
+        try:
+            yield from self._replayed()
+        except NeedsHistory:
+            self._source.close()
+            self._open(Cursor(0, self._samples, self._strays, self._samples, size=self._source.size))
+            yield from self._replayed()
+
+    def _replayed(self) -> Iterator[Group]:
         saved = self._start
         self._source.window(saved.offset, 1)
         if None not in (saved.size, self._source.size) and saved.size != self._source.size:
+            self._source.judge(sound=False)
             raise StateError(
                 f"{self._url} had {saved.size} bytes when the position was taken, and has "
                 f"{self._source.size} now. Restore the shard, or start the epoch afresh."
             )
-        groups = self._grouper.groups(saved.offset)
-        deque(islice(groups, saved.since + saved.strays), maxlen=0)
-        return groups
+        return islice(self._grouper.groups(saved.offset), saved.since + saved.strays, None)
 
     def _miscount(self, found: str) -> ShardError:
+        self._source.judge(sound=False)
         problem = f"the manifest counts {self._count} samples, but it has {found}. Run `webloader index`."
         return ShardError(self._url, problem)
 
     def close(self) -> None:
-        self.done = True
+        self.done, self._groups = True, iter(())  # the generator refers to this reader, and holds a buffer
         self._source.close()

@@ -13,6 +13,7 @@ from .urls import label, scrub
 
 log = logging.getLogger("webloader")
 
+_FIRST_SILENCE = 20.0  # after this, a new connection is a better bet than more waiting
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 10.0
 _QUIET_FAILURES = 2  # servers drop idle connections all the time, which is not worth a warning
@@ -39,6 +40,7 @@ class Download:
     offset: int
     access: Access
     transfer: Transfer
+    silence: float  # how long to wait on one connection
     version: object = None
     block: int = 1 << 20  # for stores that are read in ranges
 
@@ -63,7 +65,7 @@ def changed() -> Unreadable:
 def download(
     read: Callable[[Download], Iterator[bytes]], url: str, start: int, access: Access, transfer: Transfer
 ) -> Iterator[bytes]:
-    job = Download(url, start, access, transfer)
+    job = Download(url, start, access, transfer, min(_FIRST_SILENCE, access.timeout / 5))
     failures, advanced = 0, time.monotonic()
     while not transfer.stop.is_set():
         try:

@@ -13,13 +13,15 @@ from ..errors import ShardError
 from .access import Access
 from .manifest import read_manifest
 from .stores import list_store
-from .urls import is_archive, is_web, label, scheme
+from .urls import is_archive, is_shard, is_web, label, scheme
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 MAX_SHARDS = 10_000_000
 
-_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_INNER = r"(?:[^{}]|\{[^{}]*\})*"  # a list may hold lists and ranges
+_BRACES = re.compile(rf"\{{(?:(\d+)\.\.(\d+)|((?:[^{{}},]|\{{[^{{}}]*\}})*,{_INNER}))\}}")
+_OUTER_COMMA = re.compile(r",(?![^{]*\})")
 _AT_COUNT = re.compile(r"@(\d+)(?=(?:\.[A-Za-z]\w*)+(?:$|[?\s'\"]))")
 _WILDCARD = re.compile(r"[*?[]")
 _SPECIAL = re.compile(r"[*?[{@]|^~|^file:")
@@ -70,7 +72,7 @@ def _expand_braces(text: str, limit: int) -> list[str]:
     count = listed.count(",") + 1 if listed else abs(int(last) - int(first)) + 1
     if count > limit:
         raise ValueError(f"urls={label(text)!r} expands to more than {MAX_SHARDS:,} shards.")
-    choices = listed.split(",") if listed else _numbers(first, last)
+    choices = _OUTER_COMMA.split(listed) if listed else _numbers(first, last)
     before, after = text[: match.start()], text[match.end() :]
     return [url for choice in choices for url in _expand_braces(before + choice + after, limit // count)]
 
@@ -96,7 +98,7 @@ def _matches(url: str, access: Access) -> list[str]:
     if scheme(url):
         matches = list_store(url, access, wild=wild)
     elif os.path.isdir(url):
-        names = [name for name in os.listdir(url) if is_archive(name) and not name.startswith(".")]
+        names = [name for name in os.listdir(url) if is_shard(name)]
         matches = [_as_path(os.path.join(url, name)) for name in names]
     elif wild and not os.path.lexists(url):
         matches = [_as_path(path) for path in _glob(url) if not os.path.isdir(path)]

@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import ShardError, missing_extra
 from .access import Access, Unreadable
 from .retry import Download, Interrupted, changed
-from .urls import is_archive, label, scheme, scrub
+from .urls import is_shard, label, scheme, scrub
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "abfs": "az", "hf": "hf"}
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "LastModified", "last_modified", "mtime")
@@ -26,7 +26,7 @@ def list_store(url: str, access: Access, *, wild: bool) -> list[str]:
         if wild:
             entries = store.glob(path, detail=True).values()
         elif store.isdir(path):
-            entries = [entry for entry in store.ls(path, detail=True) if is_archive(entry["name"])]
+            entries = [entry for entry in store.ls(path, detail=True) if is_shard(entry["name"])]
         else:
             return [url]
     except Exception as error:
@@ -41,11 +41,12 @@ def read_store(job: Download) -> Iterator[bytes]:
     try:
         size = _examine(store, path, job)
         with store.open(path, "rb", cache_type="none") as file:
+            _examine(store, path, job)  # the file may have been opened on a newer one
             file.seek(job.offset)
             while job.offset < size and not job.transfer.stop.is_set():
                 chunk = file.read(min(job.block, size - job.offset))
-                if job.offset + len(chunk) >= size:
-                    _examine(store, path, job)  # not every driver notices a change between two ranges
+                if _EXTRAS.get(scheme(job.url)) != "s3":  # only s3fs is known to tie each range to the version
+                    _examine(store, path, job)
                 if not chunk:
                     return
                 yield chunk

@@ -23,6 +23,9 @@ MAX_OFFSET = 1 << 60
 
 _FIELDS = struct.Struct("100s24x12s12x8sB188xB166x")  # name, size, checksum, type, the prefix's first byte
 _ZEROS = bytes(BLOCK)
+_END_MARK = 2 * BLOCK
+_RECORD = 20 * BLOCK  # most writers pad an archive to a multiple of this, and the rest not at all
+_LARGEST_RECORD = 1 << 20
 _ADLER_BASE = 65521
 _EXTENSIONS = frozenset(b"xXgLK")
 _REGULAR = frozenset(b"0\x007")
@@ -30,6 +33,7 @@ _WITHOUT_DATA = frozenset(b"123456")
 _HARD_LINK, _SYMBOLIC_LINK, _LONG_NAME, _LONG_LINK, _GLOBAL = b"12LKg"
 _UNSUPPORTED = frozenset(b"SM")
 _OCTAL = re.compile(rb" *([0-7]*) *(?:\0|$)").match
+_ZIP = b"PK\3\4"
 _AGAIN = "Copy or write the shard again."
 _SPARSE = "it holds a sparse or multi-volume member. Pack it again without --sparse or --multi-volume."
 
@@ -165,21 +169,28 @@ def _apply(extended: dict[bytes, bytes], name: bytes, size: int, start: int) -> 
 
 
 def _next_archive(source: Source, end: int) -> int | None:
-    """Pass the zeros that end an archive. Return where the next starts, if tars were joined."""
+    """Pass the zeros that end an archive. Return where the next starts, if tars were joined.
+
+    Zeros are also what a torn write or an unfinished download leaves, so they must look like padding.
+    """
     offset = end + BLOCK
-    while (block := source.read(offset, BLOCK)) == _ZEROS:
+    while (block := source.read(offset, BLOCK)) == _ZEROS and offset - end <= _LARGEST_RECORD + _END_MARK:
         offset += BLOCK
-    if not block.strip(b"\0"):
+    padding, last = offset - end - _END_MARK, not block.strip(b"\0")
+    record = 1 << max(padding, 1).bit_length()  # as `tar --blocking-factor` may choose
+    if last and padding < _RECORD:
         return None
-    if offset == end + BLOCK:
-        raise Damaged(end, f"a header has been overwritten with zeros. {_AGAIN}")
-    return offset
+    if padding == 0 or (0 < padding < _RECORD and offset % _RECORD == 0):
+        return offset
+    if _RECORD <= padding < _LARGEST_RECORD and offset % record == 0:
+        return None if last else offset
+    raise Damaged(end, f"there are zeros where members should be, as after an unfinished download. {_AGAIN}")
 
 
 def _cut_short(offset: int, rest: bytes) -> Damaged:
     if offset == 0 and not rest:
         return Damaged(0, f"the file is empty. {_AGAIN}")
-    if offset == 0 and b"\0" not in rest[:100]:
+    if offset == 0 and (b"\0" not in rest[:100] or rest.startswith(_ZIP)):
         return _bad_header(0, rest)
     return Damaged(offset, f"the shard is cut short: a header or the end mark should be here. {_AGAIN}")
 
@@ -187,7 +198,7 @@ def _cut_short(offset: int, rest: bytes) -> Damaged:
 def _bad_header(offset: int, header: bytes) -> Damaged:
     if offset or header[257:262] == b"ustar":
         return Damaged(offset, f"a header's checksum is wrong. {_AGAIN}")
-    if header.startswith(b"PK"):
+    if header.startswith(_ZIP):
         remedy = "It is a zip: unzip it and run `webloader pack`."
     elif header.startswith(b"version https://git-lfs"):
         remedy = "It is a Git LFS pointer: run `git lfs pull`."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 
 PIPE = "pipe:"
 ARCHIVE_SUFFIXES = tuple(
@@ -10,8 +11,12 @@ ARCHIVE_SUFFIXES = tuple(
 )
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY_IN_TEXT = re.compile(r"(?<=\w)\?[^\s'\"]+")
+# A password may hold a slash or a space. It is told from a path with an @ by not being a port number.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]*@|[^/:@\s\[]+:(?!\d*(?:[/?#\s]|$))[^@?]*@)")
+_QUERY_IN_TEXT = re.compile(r"(?<=\S)\\?\?[^\s'\"]+")
+_NAMED_SECRET = re.compile(
+    r"(?i)((?:authorization|cookie|token|key): *)[^'\"\n]+|((?:token|secret|password|key)\w*=)\S+"
+)
 
 
 def scheme(url: str) -> str:
@@ -30,6 +35,11 @@ def is_archive(name: str) -> bool:
     return name.lower().endswith(ARCHIVE_SUFFIXES)
 
 
+def is_shard(path: str) -> bool:
+    """Whether a folder's entry is taken when the folder is named. macOS leaves ._x.tar beside x.tar."""
+    return is_archive(path) and not path.rpartition("/")[2].startswith(".")
+
+
 def label(url: str) -> str:
     """The name under which a shard appears in errors, logs, states and `__url__`."""
     if url.startswith(PIPE):
@@ -40,13 +50,16 @@ def label(url: str) -> str:
 
 
 def scrub(text: str) -> str:
-    """Remove credentials and queries from any URL that another program quotes."""
-    return _QUERY_IN_TEXT.sub("", _CREDENTIALS.sub("", text))
+    """Remove credentials, queries and tokens from what another program says."""
+    return _NAMED_SECRET.sub(r"\1\2…", _QUERY_IN_TEXT.sub("", _CREDENTIALS.sub("", text)))
 
 
 def _command_label(command: str) -> str:
     # Any argument may be a token, so only the program and what looks like a shard are kept.
-    words = [word.strip("'\";") for word in scrub(command).split()]
+    try:
+        words = [word.rstrip(";") for word in shlex.split(command)]
+    except ValueError:  # the shell will complain too
+        words = []
     program = next((word for word in words if "=" not in word), "")
-    shards = [word for word in words if word != program and (is_archive(word) or _SCHEME.match(word))]
+    shards = [label(word) for word in words if _SCHEME.match(word) or (is_archive(word) and "=" not in word)]
     return PIPE + " ".join([program, *shards])

@@ -17,7 +17,6 @@ from urllib.request import HTTPRedirectHandler, HTTPSHandler, Request, build_ope
 from .access import CHUNK, Unreadable
 from .retry import Download, Interrupted, changed
 
-_LONGEST_SILENCE = 20.0  # after this, a new connection is a better bet than more waiting
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
 _CREDENTIALS = "Check the signature, or pass storage_options={'headers': {...}}."
 _REMEDIES = {401: _CREDENTIALS, 403: _CREDENTIALS, 404: "Check the URL."}
@@ -42,6 +41,8 @@ def read_web(job: Download) -> Iterator[bytes]:
         if isinstance(error, InvalidURL | ValueError):
             # The library's message would quote the offending text, which may be a secret.
             raise Unreadable("the URL or a header is malformed. Check urls and storage_options.") from None
+        if isinstance(cause, TimeoutError):
+            job.silence *= 2  # the server may be slow, not gone
         raise Interrupted(cause) from None
 
 
@@ -56,7 +57,7 @@ def _open(job: Download) -> HTTPResponse:
     address = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
     request = Request(quote(address, safe=string.punctuation), headers={"User-Agent": "webloader", **headers})
     opener = build_opener(_Redirects, HTTPSHandler(context=_tls()))
-    response: HTTPResponse = opener.open(request, timeout=min(_LONGEST_SILENCE, job.access.timeout / 3))
+    response: HTTPResponse = opener.open(request, timeout=job.silence)
     return response
 
 

@@ -31,8 +31,8 @@ class Arena:
         self._slots = len(self._map) // SLOT_SIZE
         self._unclaimed = list(range(self._slots))
         self._leased: dict[int, weakref.ref[np.ndarray]] = {}
-        self._owner = os.getpid()
-        self._closed = False
+        self._homes: dict[int, tuple[int, list[int]]] = {}  # by a reference's id, its slot and that slot's list
+        self._released: list[weakref.ref[np.ndarray]] = []
 
     @classmethod
     def create(cls, slots: int) -> Arena | None:
@@ -54,12 +54,18 @@ class Arena:
         return claimed
 
     def lease(self, free: list[int]) -> Lease | None:
+        while self._released:
+            slot, home = self._homes.pop(id(self._released.pop()))
+            del self._leased[slot]
+            home.append(slot)
         if not free:
             return None
         slot = free.pop()  # the one used last, so that few slots are ever touched
         memory = self.memory(slot)
-        # The callback must hang on this very array: NumPy makes it the base of every derived view.
-        self._leased[slot] = weakref.ref(memory, partial(self._release, slot, free))
+        # The callback must hang on this very array, which NumPy makes the base of every derived view.
+        # And it must not be Python code, in which a Ctrl-C would be lost.
+        self._leased[slot] = reference = weakref.ref(memory, self._released.append)
+        self._homes[id(reference)] = slot, free
         return Lease(slot, memory)
 
     def memory(self, slot: int) -> np.ndarray:
@@ -73,16 +79,19 @@ class Arena:
 
     def close(self) -> None:
         """Give back all memory but the slots still in use. Those go with their last view."""
-        self._closed = True
         os.close(self.descriptor)
         for slot in range(self._slots):
-            if slot not in self._leased:
-                self._release(slot, [])
+            wipe = partial(_wipe, self._map, slot, os.getpid())
+            if slot in self._leased and (memory := self._leased[slot]()) is not None:
+                weakref.finalize(memory, wipe).atexit = False
+            else:
+                wipe()
+        with suppress(BufferError):
+            self._map.close()
+        del self._map  # so that it goes with the last view, even if a traceback keeps this object
 
-    def _release(self, slot: int, free: list[int], _: object = None) -> None:
-        self._leased.pop(slot, None)
-        if not self._closed:
-            free.append(slot)
-        elif os.getpid() == self._owner:  # a fork must not wipe what its parent still uses
-            with suppress(OSError):
-                self._map.madvise(mmap.MADV_REMOVE, slot * SLOT_SIZE, SLOT_SIZE)
+
+def _wipe(memory: mmap.mmap, slot: int, owner: int) -> None:
+    if os.getpid() == owner:  # a fork must not wipe what its parent still uses
+        with suppress(OSError, ValueError):
+            memory.madvise(mmap.MADV_REMOVE, slot * SLOT_SIZE, SLOT_SIZE)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import queue
 import shutil
 import signal
 import subprocess
@@ -11,6 +10,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -44,6 +44,8 @@ class Child:
                 shared = [file.fileno(), *([arena.descriptor] if arena else [])]
                 self._process, self._keeper = _start([address, str(os.getpid()), *map(str, shared)], shared)
         except BaseException:
+            if hasattr(self, "_process"):
+                self.kill()
             self.close()
             raise
 
@@ -86,7 +88,7 @@ class Child:
 
 def _start(arguments: list[str], descriptors: list[int]) -> tuple[subprocess.Popen[bytes], threading.Thread]:
     """Linux signals a child when the thread that started it ends, so each gets a thread that outlives it."""
-    started: queue.SimpleQueue[subprocess.Popen[bytes] | Exception] = queue.SimpleQueue()
+    started: Future[subprocess.Popen[bytes]] = Future()
     command = [sys.executable, "-P", "-u", "-m", "webloader.workers", *arguments]
     environment = {
         **_KEEP_HEAP,
@@ -96,22 +98,29 @@ def _start(arguments: list[str], descriptors: list[int]) -> tuple[subprocess.Pop
         "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
     }
 
+    abandoned = threading.Event()
+
     def keep() -> None:
         try:
             process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, pass_fds=descriptors, env=environment, process_group=0
             )
         except Exception as error:
-            started.put(error)
+            started.set_exception(WorkerError(f"A worker cannot be started: {error}. Use fewer processes."))
             return
-        started.put(process)
+        started.set_result(process)
+        if abandoned.is_set():
+            process.kill()
         process.wait()
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)  # whatever a user's function started
 
     keeper = threading.Thread(target=keep, name="webloader-keeper", daemon=True)
-    keeper.start()
-    process = started.get()
-    if isinstance(process, Exception):
-        raise WorkerError(f"A worker cannot be started: {process}. Use fewer processes.") from process
-    return process, keeper
+    try:
+        keeper.start()
+        return started.result(), keeper
+    except BaseException:  # Ctrl-C, perhaps, before anybody else knows of the process
+        abandoned.set()
+        if started.done() and not started.exception():
+            started.result().kill()
+        raise

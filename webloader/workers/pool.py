@@ -136,6 +136,7 @@ class Pool:
         for worker in workers:
             worker.child.reap()
             worker.child.close()
+            worker.tickets.clear()  # a traceback may keep the worker, and must not keep its slots
         self._queue.clear()
         self._context.destroy()
 
@@ -190,6 +191,8 @@ class Pool:
             elif cancelled and now - worker.moved > _CANCEL_GRACE:
                 self._replace(worker, None)
             elif worker.tickets and not cancelled and now - worker.moved > limit:
+                if loading:
+                    raise WorkerError(f"A worker has been starting for {limit:g} s. See what its imports wait for.")
                 self._replace(worker, f"made no progress for {limit:g} s (the timeout)")
 
     def _replace(self, worker: _Worker, cause: str | None) -> None:

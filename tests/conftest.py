@@ -1,0 +1,60 @@
+import gc
+import os
+import sys
+
+import pytest
+from helpers import make_shards, workers
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("quick")
+
+# Nothing may leave this machine: no proxy, no real credentials, no metadata service.
+for name in [name for name in os.environ if name.lower().endswith("_proxy") or name.startswith("AWS_")]:
+    del os.environ[name]
+os.environ |= {
+    "AWS_ACCESS_KEY_ID": "dummy",
+    "AWS_SECRET_ACCESS_KEY": "dummy",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+def pytest_make_parametrize_id(val):
+    return "bytes" if isinstance(val, bytes) else None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def no_worker_is_left():
+    yield
+    if workers():
+        gc.collect()  # a caught exception's traceback may still refer to the loader
+        assert not workers()
+
+
+@pytest.fixture(scope="session")
+def shards(tmp_path_factory):
+    """Samples 0 to 99 in five plain shards, one of them empty."""
+    return make_shards(tmp_path_factory.mktemp("shards"), [30, 7, 0, 41, 22])
+
+
+@pytest.fixture(params=[".tar", ".tgz"])
+def suffix(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param

@@ -1,0 +1,133 @@
+"""The local copy of remote shards."""
+
+import os
+import shutil
+import subprocess
+import sys
+from itertools import islice
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, eventually, labels, make_shards, run, script
+from servers import Web, serving
+
+from webloader import ShardError, WebLoader
+
+
+@pytest.fixture
+def web(tmp_path):
+    with serving(Web(tmp_path)) as server:
+        yield server
+
+
+@pytest.fixture
+def urls(tmp_path, web):
+    return [f"{web.url}/{Path(path).name}" for path in make_shards(tmp_path, [20] * 3)]
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+def numbers(urls, cache, **options):
+    return labels(WebLoader(urls, fields="cls", batch_size=5, cache_dir=cache, **options))
+
+
+def files(cache, kind):
+    return sorted(cache.glob(f"v1/*.{kind}"))
+
+
+def test_the_second_epoch_downloads_nothing(web, tmp_path, cache, suffix):
+    paths = make_shards(tmp_path, [20] * 3, suffix)
+    urls = [f"{web.url}/{Path(path).name}" for path in paths]
+    web.faults = iter([700, 3001])
+    first = numbers(urls, cache, shuffle=9)
+    web.requests.clear()
+    assert numbers(urls, cache, shuffle=9) == first and sorted(first) == list(range(60))
+    assert web.requests == []
+    assert sorted(path.read_bytes() for path in files(cache, "shard")) == sorted(Path(p).read_bytes() for p in paths)
+
+
+def test_entries_are_keyed_by_the_whole_source(web, tmp_path, cache, monkeypatch):
+    for name, count in ("a", 3), ("b", 4):
+        (tmp_path / name).mkdir()
+        make_shards(tmp_path / name, [count])
+        monkeypatch.chdir(tmp_path / name)
+        for url in f"{web.url}/{name}/shard-000.tar", "pipe:cat shard-000.tar":
+            assert numbers(url, cache) == list(range(count))
+    assert len(files(cache, "shard")) == 4
+
+
+def test_only_complete_and_sound_shards_are_published(web, urls, tmp_path, cache):
+    assert len(list(islice(WebLoader(urls, batch_size=2, cache_dir=cache), 2))) == 2
+    (tmp_path / "page.tar").write_text("<html>Please log in</html>")
+    with pytest.raises(ShardError, match="not a tar"):
+        numbers(f"{web.url}/page.tar", cache)
+    assert files(cache, "shard") == files(cache, "part") == []
+
+
+def test_the_least_recently_used_entry_is_evicted(web, urls, tmp_path, cache):
+    size = 2 * (tmp_path / "shard-000.tar").stat().st_size + 100
+    for n in 0, 1, 0, 2, 0, 1:
+        assert numbers(urls[n], cache, cache_size=size) == list(range(20 * n, 20 * n + 20))
+        assert sum(path.stat().st_size for path in files(cache, "*")) <= size
+    assert [path[-5] for path, _ in web.requests] == ["0", "1", "2", "1"]
+
+
+def test_a_shard_larger_than_the_cache_is_streamed(urls, cache):
+    assert numbers(urls, cache, cache_size=1000) == list(range(60))
+    assert files(cache, "*") == []
+
+
+def test_a_damaged_entry_is_reported_once_and_fetched_again(urls, cache):
+    numbers(urls[0], cache)
+    os.truncate(files(cache, "shard")[0], 5000)
+    with pytest.raises(ShardError, match="cut short"):
+        numbers(urls[0], cache)
+    assert numbers(urls[0], cache) == list(range(20))
+
+
+def test_an_entry_that_vanishes_falls_back_to_streaming(urls, cache, caplog, monkeypatch):
+    numbers(urls[0], cache)
+    exists = Path.exists
+
+    def evicted_just_after(path):
+        found = exists(path)
+        path.unlink(missing_ok=True)
+        return found
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "exists", evicted_just_after)
+        assert numbers(urls[0], cache) == list(range(20))
+    assert "streamed without the cache" in caplog.text
+
+
+def test_a_full_disk_falls_back_to_streaming(urls, cache, tmp_path):
+    code = f"""
+        import resource
+        from webloader import MultiWebLoader
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+        print(len(list(MultiWebLoader({urls}, fields="cls", cache_dir={str(cache)!r}, processes=1))))
+    """
+    result = run(*script(tmp_path, code))
+    assert result.stdout == "60\n" and result.stderr.count("streamed without the cache") == 3
+    assert files(cache, "*") == []
+
+
+def test_jobs_share_a_cache_with_one_killed_in_mid_download(web, urls, cache):
+    code = f"from webloader import *; print(len(list(WebLoader({urls}, fields='cls', cache_dir={str(cache)!r}))))"
+    web.faults = iter(["stall"] * 3)
+    with subprocess.Popen([sys.executable, "-c", code]) as victim:
+        assert eventually(lambda: len(files(cache, "part")) == 3, 30)
+        assert numbers(urls[0], cache) == list(range(20))
+        assert len(files(cache, "part")) == 3  # a live download is left alone
+        victim.kill()
+    jobs = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(3)]
+    assert [job.communicate()[0] for job in jobs] == [b"60\n"] * 3
+    assert (len(files(cache, "shard")), files(cache, "part")) == (3, [])
+
+
+def test_a_cache_of_format_1_still_serves(cache):
+    shutil.copytree(ROOT / "tests/fixtures/cache", cache)
+    assert numbers("nowhere://bucket/0.tgz", cache) == list(range(12))

@@ -1,0 +1,174 @@
+"""Converters, transfer pipes and normalize. Each test with `device` runs on the CPU, and on a GPU if there is one."""
+
+import collections
+import dataclasses
+import time
+
+import numpy as np
+import pytest
+import torch
+from helpers import SAMPLE, encoded, frozen, noise, npy, stream, write_tar
+
+from webloader import (
+    LoaderError,
+    MultiWebLoader,
+    WebLoader,
+    async_gpu_transfer,
+    normalize,
+    sync_gpu_transfer,
+    tonumpy,
+    totorch,
+)
+from webloader.device import devices
+
+pytestmark = pytest.mark.filterwarnings("ignore:No GPU was found")
+
+DEFAULT = "cuda" if torch.cuda.is_available() else "cpu"
+pipes = pytest.mark.parametrize("pipe", [sync_gpu_transfer, async_gpu_transfer])
+
+
+@pytest.mark.parametrize(
+    ("options", "where"),
+    [
+        ({"converters": "torch", "use_torch_mp": True}, "cpu"),
+        ({"converters": "torch_cuda"}, DEFAULT),
+        ({"converters": "torch_numpy", "multi_pipe": "async_gpu_transfer"}, DEFAULT),
+        ({"converters": [totorch(), totorch()], "multi_pipe": sync_gpu_transfer}, DEFAULT),
+    ],
+)
+def test_converters_give_contiguous_tensors(options, where):
+    expected = WebLoader(SAMPLE, fields="png cls", batch_size=32)
+    loader = MultiWebLoader(SAMPLE, fields="png cls", batch_size=32, processes=1, **options)
+    for (images, classes), (pixels, numbers) in zip(loader, expected, strict=True):
+        assert (images.dtype, classes.dtype, images.device.type) == (torch.float32, torch.int64, where)
+        assert images.is_contiguous() and np.array_equal(images.cpu(), pixels.transpose(0, 3, 1, 2))
+        assert classes.tolist() == numbers.tolist()
+
+
+@pytest.mark.parametrize("fields", ["png npy gray.png", None])
+def test_named_converters_move_channels_in_images_only(tmp_path, fields):
+    sample = {"png": encoded(noise(5, 6, 3)), "npy": npy(np.zeros((7, 4))), "gray.png": encoded(noise(5, 3))}
+    path = write_tar(tmp_path / "x.tar", [(f"{n}.{field}", data) for n in range(2) for field, data in sample.items()])
+    (batch,) = WebLoader(
+        path, fields=fields, batch_size=2, decode="rgb8", decoders={"gray.png": "gray"}, converters="torch"
+    )
+    found = [(tuple(value.shape), value.dtype) for value in (batch if fields else [batch[name] for name in sample])]
+    assert found == [((2, 3, 5, 6), torch.uint8), ((2, 7, 4), torch.float32), ((2, 5, 3), torch.float32)]
+
+
+def test_a_lone_converter_reaches_into_dicts_and_lists():
+    options = {"fields": "cls", "batch_size": 2, "collate": lambda items: {"a": [np.array(item) for item in items]}}
+    assert stream(WebLoader(SAMPLE, 1, converters="torch", **options)) == stream(
+        [{"a": [torch.tensor([0]), torch.tensor([1])]}]
+    )
+    assert list(WebLoader(SAMPLE, 1, converters=np.ndarray.tolist, **options)) == [{"a": [[0], [1]]}]
+
+
+def test_the_numpy_converter_undoes_a_torch_transform():
+    to_chw = [lambda image: torch.from_numpy(image).permute(2, 0, 1), None]
+    loader = MultiWebLoader(SAMPLE, fields="png cls", batch_size=45, transforms=to_chw, converters="numpy", processes=0)
+    assert stream(loader) == stream(WebLoader(SAMPLE, fields="png cls", batch_size=45))
+
+
+@pytest.mark.parametrize(
+    ("stored", "dtype"),
+    [
+        ("f8", torch.float32),
+        ("f2", torch.float32),
+        (">i2", torch.int64),
+        ("u4", torch.int64),
+        ("u1", torch.uint8),
+        ("?", torch.bool),
+    ],
+)
+def test_totorch_and_back(device, stored, dtype):
+    array = noise(2, 5, 6, 3).astype(stored)
+    tensor = totorch(device=device)(array)
+    assert (tensor.dtype, tensor.shape, tensor.device.type) == (dtype, (2, 3, 5, 6), device)
+    assert np.array_equal(tonumpy()(tensor), array)
+    assert totorch(transpose=False)(array[0]).shape == (5, 6, 3)
+
+
+def test_totorch_passes_other_values_and_keeps_a_chosen_precision():
+    assert [totorch()(value) for value in ("a", 3, None)] == ["a", 3, None]
+    assert totorch(torch.float64)(np.array([0.1])).item() == 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class Boxes:
+    corners: object
+
+
+@pipes
+def test_pipes_move_everything_and_keep_dtype_and_shape(device, pipe):
+    pair = collections.namedtuple("pair", "left right")
+    batch = {
+        "a": pair(np.ones((2, 3), np.float64)[:, ::-1], [torch.ones(4, dtype=torch.int16), "text"]),
+        "b": Boxes(noise(2)),
+    }
+    (moved,) = pipe(device)([batch])
+    tensors = moved["a"].left, moved["a"].right[0], moved["b"].corners
+    assert [(t.dtype, t.shape) for t in tensors] == [(torch.float64, (2, 3)), (torch.int16, (4,)), (torch.uint8, (2,))]
+    assert {t.device.type for t in tensors} == {device} and moved["a"].right[1] == "text"
+
+
+@pytest.mark.parametrize(("pipe", "ahead"), [(sync_gpu_transfer, 0), (async_gpu_transfer, 2)])
+def test_pipes_look_ahead_as_stated_and_deliver_before_an_error(device, pipe, ahead):
+    taken, seen = [], []
+
+    def batches():
+        for n in range(5):
+            taken.append(n)
+            yield np.array(n)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        seen += ((batch.item(), taken[-1]) for batch in pipe(device)(batches()))
+    assert seen == [(n, min(n + ahead, 4)) for n in range(5)]
+
+
+@pipes
+def test_no_buffer_is_reused_too_early_under_a_slow_consumer(shards, device, pipe):
+    options = {"fields": "png", "decode": "rgb8", "batch_size": 10, "epochs": 6, "shuffle": 30}
+    options["transforms"] = lambda image: np.tile(image, (16, 16, 1))
+    sums = []
+    for (images,) in MultiWebLoader(shards, processes=2, multi_pipe=pipe(device), **options):
+        # On a GPU the host runs ahead and lets go of the batch long before the device reads it.
+        torch.cuda._sleep(20_000_000) if device == "cuda" else time.sleep(0.005)
+        sums.append(images.sum((1, 2, 3)))
+    assert torch.stack(sums).tolist() == [images.sum((1, 2, 3)).tolist() for (images,) in WebLoader(shards, **options)]
+
+
+def test_a_named_device_that_is_absent_raises():
+    with pytest.raises(LoaderError, match="'cuda:99' is not available"):
+        async_gpu_transfer("cuda:99")
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine without a GPU")
+def test_with_no_gpu_there_is_one_warning():
+    devices._warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="No GPU") as caught:
+        list(WebLoader(SAMPLE, fields="cls", batch_size=9, converters="torch_cuda", multi_pipe="sync_gpu_transfer"))
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("decode", ["rgb8", "rgb"])
+@pytest.mark.parametrize("converters", ["torch_np", None])
+def test_normalize_equals_torchvision(shards, device, decode, converters):
+    from torchvision.transforms import functional
+
+    mean, std, options = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), {"fields": "cls png", "batch_size": 10}
+    stages = [async_gpu_transfer(device), normalize(mean, std, field=1)]
+    ((classes, images),) = WebLoader(shards, 1, decode=decode, converters=converters, multi_pipe=stages, **options)
+    ((_, plain),) = WebLoader(shards, 1, converters="torch", **options)
+    assert (images.device.type, classes.tolist()) == (device, list(range(10)))
+    torch.testing.assert_close(
+        images.cpu() if converters else images.cpu().movedim(-1, 1), functional.normalize(plain, mean, std)
+    )
+
+
+def test_normalize_takes_dicts_grey_images_and_a_dtype():
+    (batch,) = normalize(0.5, 0.5, torch.float16, "png")([{"png": np.array([[[0, 255]]], np.uint8), "cls": 1}])
+    assert frozen(batch) == frozen({"png": torch.tensor([[[-1.0, 1.0]]]).half(), "cls": 1})
+    with pytest.raises(ValueError, match="3 means"):
+        list(normalize((0, 0, 0), 1)([np.zeros((2, 5, 5), np.uint8)]))

@@ -1,0 +1,47 @@
+"""The examples run, and do what they say."""
+
+import json
+import re
+import sys
+
+import pytest
+from helpers import ROOT, SAMPLE, frozen, run, torchrun
+
+
+def example(name):
+    return run(sys.executable, ROOT / "examples" / f"{name}.py").stdout.splitlines()
+
+
+def test_digits_are_learnt_and_each_is_validated_once():
+    results = [re.fullmatch(r"epoch \d: (\d+) of (\d+) right", line) for line in example("digits")[-8:]]
+    assert {int(result[2]) for result in results} == {360}
+    assert int(results[-1][1]) > 0.93 * 360
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        ("captions", ["(3, 3, 224, 224) (3, 6) [3, 1, 6]"]),
+        ("audio", ["torch.float32 (2, 16000) [8000, 16000] [0, 1]", "torch.float32 (2, 32000) [4000, 32000] [2, 3]"]),
+        ("segmentation", ["(4, 3, 32, 32) (4, 32, 32) aligned: True"] * 2),
+    ],
+)
+def test_collation_examples(name, output):
+    assert example(name) == output
+
+
+@pytest.mark.timeout(300)
+def test_killed_and_restarted_jobs_end_with_the_same_weights(tmp_path):
+    import torch
+
+    (tmp_path / "sample.json").write_text(json.dumps({SAMPLE: 90}))
+    torchrun(2, ROOT / "tests/restart_job.py", tmp_path, restarts=2, cwd=tmp_path, timeout=280)
+    results = {path.stem: frozen(torch.load(path)) for path in tmp_path.glob("*.result")}
+    ddp, lightning = results["ddp-unbroken"][1], results["lightning-unbroken"][1]
+    assert results == {
+        "ddp-unbroken": (18, ddp),
+        "ddp-killed": (10, ddp),
+        "lightning-unbroken": (18, lightning),
+        "lightning-killed": (10, lightning),
+        "lightning-at-the-end": (6, lightning),
+    }

@@ -1,0 +1,115 @@
+"""Written shards are ordinary archives, the same each time, and whole or absent."""
+
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import by_tarfile, frozen, noise, picture, run
+from PIL import Image
+
+from webloader import ShardWriter, TarWriter, WebLoader
+
+SAMPLE = {
+    "png": noise(5, 6, 3),
+    "cls": 7,
+    "txt": "é",
+    "json": {"a": [1, 2.5]},
+    "mp": [1, "b"],
+    "npy": np.arange(4, dtype=np.int16),
+    "npz": {"x": np.ones(2)},
+    "note.txt.gz": "zipped",
+    "wav": b"RIFF",
+    "pyd": {1, 2},
+}
+
+
+def write(path, keys=("a", "long/" + "é" * 99)):
+    with TarWriter(path) as writer:
+        for key in keys:
+            writer.write({"__key__": key, **SAMPLE})
+    return Path(path).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "magic"),
+    [
+        ("x.tar", b"a.cls"),
+        ("x.tgz", b"\x1f\x8b"),
+        ("x.tar.zst", b"\x28\xb5"),
+        ("x.tar.xz", b"\xfd7z"),
+        ("x.tar.bz2", b"BZh"),
+    ],
+)
+def test_values_come_back_and_the_bytes_never_differ(tmp_path, monkeypatch, name, magic):
+    first = write(tmp_path / name)
+    monkeypatch.setattr(time, "time", lambda: 2e9)
+    assert first.startswith(magic) and write(tmp_path / "new" / f"y{name}") == first
+    samples = list(WebLoader(tmp_path / name, decode="rgb8", allow_pickle=True))
+    assert [frozen({field: sample[field] for field in SAMPLE}) for sample in samples] == [frozen(SAMPLE)] * 2
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::ResourceWarning")
+def test_tar_and_webdataset_read_it(tmp_path, suffix):
+    import webdataset
+
+    write(path := tmp_path / f"x{suffix}", keys=["a", "b"])
+    assert run("tar", "-tf", path).stdout.split() == [f"{key}.{field}" for key in "ab" for field in sorted(SAMPLE)]
+    samples = list(webdataset.WebDataset(str(path), shardshuffle=False).decode("rgb8"))
+    fields = ["png", "cls", "txt", "json", "mp", "npy", "note.txt.gz"]
+    assert [frozen([sample[f] for f in fields]) for sample in samples] == [frozen([SAMPLE[f] for f in fields])] * 2
+
+
+def test_images_may_be_floats_or_pil_and_tensors_are_saved(tmp_path):
+    import torch
+
+    pixels = picture(200, 200)
+    with TarWriter(tmp_path / "x.tar") as writer:
+        writer.write(
+            {"__key__": 0, "png": pixels / 255, "jpg": Image.fromarray(pixels), "pt": torch.ones(2), "txt": None}
+        )
+    (sample,) = WebLoader(tmp_path / "x.tar", decode="rgb8")
+    assert np.array_equal(sample["png"], pixels) and np.abs(sample["jpg"].astype(int) - pixels).mean() < 12
+    assert sample["pt"].tolist() == [1, 1] and "txt" not in sample
+
+
+def test_a_shard_appears_only_when_complete(tmp_path):
+    with pytest.raises(KeyError), ShardWriter(tmp_path / "%d.tar", maxcount=2) as writer:
+        for n in range(3):
+            writer.write({"__key__": n, "cls": n})
+        assert [path.name for path in tmp_path.glob("*.tar")] == ["0.tar"]
+        raise KeyError
+    assert os.listdir(tmp_path) == ["0.tar"]
+
+
+@pytest.mark.parametrize(
+    ("limits", "counts"), [({"maxcount": 4}, [4, 4, 2]), ({"maxsize": 5 * 1536}, [5, 5]), ({"maxsize": 1}, [1] * 10)]
+)
+def test_shards_roll_over(tmp_path, limits, counts):
+    with ShardWriter(tmp_path / "%02d.tar", **limits) as writer:
+        for n in range(10):
+            writer.write({"__key__": n, "bin": bytes(1000)})
+    assert {str(path): len(by_tarfile(path)) for path in sorted(tmp_path.iterdir())} == writer.counts
+    assert list(writer.counts.values()) == counts
+
+
+@pytest.mark.parametrize(
+    ("sample", "words"),
+    [
+        ({"cls": 1}, "__key__"),
+        ({"__key__": "a.b", "cls": 1}, "no dot"),
+        ({"__key__": "../b", "cls": 1}, "relative"),
+        ({"__key__": "ok", "cls": 2}, "already"),
+        ({"__key__": "b"}, "needs fields"),
+        ({"__key__": "b", "txt": "", "TXT": ""}, "differ"),
+        ({"__key__": "b", "cls": 1, "wav": 1.5}, "'wav' cannot hold a float"),
+        ({"__key__": "b", "png": np.full((2, 2), 9.0)}, r"outside \[0, 1\]"),
+    ],
+)
+def test_a_sample_that_would_not_read_back_is_refused_whole(tmp_path, sample, words):
+    with TarWriter(tmp_path / "x.tar") as writer:
+        writer.write({"__key__": "ok", "cls": 1})
+        with pytest.raises(ValueError, match=words):
+            writer.write(sample)
+    assert [sample["__key__"] for sample in by_tarfile(tmp_path / "x.tar")] == ["ok"]

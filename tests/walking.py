@@ -1,0 +1,41 @@
+"""Read bytes as a shard in two ways, for the property tests and the fuzzer."""
+
+from unittest import mock
+
+from webloader.shards import grouping
+from webloader.shards.access import Unreadable
+from webloader.shards.fields import Selection, parse_fields
+from webloader.shards.sources import Source
+
+
+class Memory(Source):
+    def __init__(self, data):
+        super().__init__(0)
+        self.data = data
+
+    def _load(self, offset, need):
+        return self.data[offset:]
+
+
+def groups(data, fields=None, *, bulk=True):
+    """Every sample or error with its weight and cursor, and last what ended the walk."""
+    selection = Selection(fields and parse_fields(fields), 1 << 12)
+    found = []
+    finder = grouping.find_stretch if bulk else lambda *arguments: None
+    with mock.patch.multiple(grouping, find_stretch=finder, _WORTH_BULK=1):
+        try:
+            for entry, *rest in grouping.Grouper("x", Memory(data), selection, 1 << 14, lambda: None).groups(0):
+                found.append(((entry[0].fields, *entry[1:]) if isinstance(entry, tuple) else str(entry), *rest))
+        except Unreadable as error:
+            found.append((error.offset, str(error)))
+    return found
+
+
+def with_checksums(data):
+    """Mend the checksums of whatever looks like a header, so that damage gets past that check."""
+    mended = bytearray(data)
+    for start in range(0, len(data) - 511, 512):
+        if mended[start + 257 : start + 261] == b"usta":
+            mended[start + 148 : start + 156] = b" " * 8
+            mended[start + 148 : start + 156] = b"%06o\0 " % sum(mended[start : start + 512])
+    return bytes(mended)
