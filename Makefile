@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench bench-all bench-gpu soak fuzz
+
+demo: .venv/has-base
+	$(BIN)/python examples/demo.py
+
+test: .venv/has-test
+	$(BIN)/python -m compileall -q webloader
+	$(BIN)/python -m pytest -q -n 2
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# ARGS="photos --photos FOLDER" uses your own JPEGs, and ARGS=--write updates docs/.
+bench: .venv/has-bench
+	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+bench-all: .venv/has-bench
+	for name in peers engine order remote feeds; do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
+
+bench-gpu: .venv/has-bench
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+soak: .venv/has-test
+	$(BIN)/python tests/soak.py
+
+fuzz: .venv/has-fuzz
+	$(BIN)/python tests/fuzz.py -max_total_time=600
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.PRECIOUS: .venv/has-%
+.venv/has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".$(if $(filter base,$*),,[$*])"
+	touch $@
