@@ -1,1 +1,1 @@
-"""Benchmarks. Run them from the repository root, with nothing else running: see docs/speed.md."""
+"""Benchmarks. Run them from the repository root, with nothing else running: see docs/benchmarks.md."""

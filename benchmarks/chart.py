@@ -15,7 +15,7 @@ def draw(results, path):
 
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     for axes, (workload, runs) in zip(figure.subplots(2, 2).flat, results.items(), strict=False):
-        rates = [[run["rate"] for run in each] for each in runs.values()]
+        rates = [figures["rate"] for figures in runs.values()]
         medians = list(map(statistics.median, rates))
         names = [name.partition(",")[0] if workload == "tokens" else name for name in runs]
         colours = [{"webloader": "#1565c0", "codec alone": "#dde1e6"}.get(name, "#8d99a6") for name in names]

@@ -43,7 +43,7 @@ def webloader(workload, shards):
     return webloader_for(workload, shards).__iter__
 
 
-def webdataset(workload, shards, codec="pillow"):
+def webdataset(workload, shards, codec="pillow", workers=WORKERS, **options):
     import webdataset as wds
     from PIL import Image
     from torchvision.io import decode_image
@@ -71,7 +71,9 @@ def webdataset(workload, shards, codec="pillow"):
         .map_tuple(decode, int)
         .batched(BATCH[workload])
     )
-    return torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=WORKERS, persistent_workers=True).__iter__
+    return torch.utils.data.DataLoader(
+        dataset, batch_size=None, num_workers=workers, persistent_workers=True, **options
+    ).__iter__
 
 
 def dali_indexes(shards):

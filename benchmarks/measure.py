@@ -1,5 +1,6 @@
 """Measuring tools, and the place where results are published."""
 
+import argparse
 import os
 import platform
 import re
@@ -68,3 +69,13 @@ def publish(name, text, write):
         start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
         before, _, rest = page.read_text().partition(start)
         page.write_text(f"{before}{start}\n{text}\n{end}{rest.partition(end)[2]}")
+
+
+def run_table(name, description, rows):
+    """A benchmark's main function. `rows(rounds)` yields what was measured, the result and the target."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--write", action="store_true", help="update the table in docs/")
+    arguments = parser.parse_args()
+    found = table(["measure", "result", "target"], list(rows(arguments.rounds)))
+    publish(name, f"{found}\n\n`python -m benchmarks.{name}` on {hardware()}.", arguments.write)

@@ -1,4 +1,4 @@
-"""webloader beside webdataset, DALI and the bare codec. Each run is a fresh process, and they take turns."""
+"""webloader beside webdataset, DALI and the bare codec. Each has a process of its own, and they take turns."""
 
 import argparse
 import gc
@@ -11,6 +11,10 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
+from subprocess import PIPE
 
 from . import corpus
 from .chart import draw
@@ -23,7 +27,9 @@ IMPORTS = {"webloader": ["webloader"], "webdataset": ["webdataset", "torchvision
 
 def shards_for(name, workload, photos):
     compressed = workload == "small" and name.startswith("web")  # DALI reads only plain tar
-    return corpus.shards(workload, ".tgz" if compressed else ".tar", photos)
+    shards = corpus.shards(workload, ".tgz" if compressed else ".tar", photos)
+    # Whole epochs would take webdataset minutes, and tell no more.
+    return shards[: {"small": 4, "tokens": 2}.get(workload)] if name.startswith("webdataset") else shards
 
 
 def forget(paths):
@@ -34,30 +40,49 @@ def forget(paths):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def one_run(name, workload, photos):
-    """One epoch gives the start-up time and the memory, and the next the rate. A cold one has a loader of its own."""
-    shards = shards_for(name, workload, photos)
-    for module in IMPORTS.get(name.partition(",")[0], []):
-        importlib.import_module(module)
-    cold = None
-    if workload == "photos" and name != "codec alone" and hasattr(os, "posix_fadvise"):
-        forget(shards)
-        cold = rate(CONTENDERS[name](workload, shards)())
+class Entrant:
+    """One loader's trials. Each method returns some figures."""
+
+    def __init__(self, name, workload, photos):
+        for module in IMPORTS.get(name.partition(",")[0], []):
+            importlib.import_module(module)
+        self.shards = shards_for(name, workload, photos)
+        self.build = partial(CONTENDERS[name], workload, self.shards)
+        self.samples = corpus.SAMPLES[workload] * len(self.shards) // corpus.SHARDS
+        self.steps = self.samples // BATCH[workload]
+
+    def cold(self):
+        forget(self.shards)
+        return {"cold": rate(self.build()())}
+
+    def start(self):
+        started = time.perf_counter()
+        next(batches := self.build()())
+        seconds = time.perf_counter() - started
+        del batches
+        return {"first": seconds}
+
+    def warm_up(self):
+        self.epoch, peak, samples = self.build(), 0, 0
+        for step, (_, labels) in enumerate(self.epoch()):
+            samples += len(labels)
+            if step % max(self.steps // 12, 1) == 0:
+                peak = max(peak, memory())
+        assert samples == self.samples, samples
+        return {"memory": peak}
+
+    def run(self):
+        cpu = cpu_seconds()
+        return {"rate": rate(self.epoch()), "cpu": (cpu_seconds() - cpu) / self.samples}
+
+
+def serve(entrant):
+    print("{}", flush=True)
+    for line in sys.stdin:
+        figures = getattr(entrant, line.strip())()
         gc.collect()
-    started = time.perf_counter()
-    epoch = CONTENDERS[name](workload, shards)
-    first, peak, samples = None, 0, 0
-    for step, (_, labels) in enumerate(epoch()):
-        first = first or time.perf_counter() - started
-        samples += len(labels)
-        if step % max(corpus.SAMPLES[workload] // BATCH[workload] // 16, 1) == 0:
-            peak = max(peak, memory())
-    assert samples == corpus.SAMPLES[workload], samples
-    cpu = cpu_seconds()
-    result = {"rate": rate(epoch()), "cpu": (cpu_seconds() - cpu) / samples, "first": first, "memory": peak}
-    if cold:
-        result["cold"] = cold
-    return result
+        time.sleep(0.3)  # for whatever it is still prefetching
+        print(json.dumps(figures), flush=True)
 
 
 def entrants(workload):
@@ -72,57 +97,68 @@ def compare(workload, arguments):
     names = [name for name in entrants(workload) if not arguments.only or name.startswith(tuple(arguments.only))]
     if "DALI" in names:
         dali_indexes(shards_for("DALI", workload, arguments.photos))
-    runs = {name: [] for name in names}
-    for _ in range(arguments.rounds):
+    runs = {name: defaultdict(list) for name in names}
+    cold = ["cold"] * 3 if workload == "photos" and hasattr(os, "posix_fadvise") else []
+    with ExitStack() as stack:
+        processes = {}
         for name in names:
-            for path in shards_for(name, workload, arguments.photos):
-                with open(path, "rb") as file:
-                    while file.read(1 << 24):
-                        pass
-            request = json.dumps([name, workload, arguments.photos])
-            command = [sys.executable, "-m", "benchmarks.peers", "--one-run", request]
-            runs[name].append(json.loads(subprocess.check_output(command).splitlines()[-1]))
-            print(workload, name, runs[name][-1], file=sys.stderr)
+            command = [
+                sys.executable,
+                "-m",
+                "benchmarks.peers",
+                "--serve",
+                json.dumps([name, workload, arguments.photos]),
+            ]
+            processes[name] = stack.enter_context(subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True))
+        for process in processes.values():
+            process.stdout.readline()
+        # Cold runs come first, since pages that DALI has mapped cannot be dropped.
+        for trial in [*cold, *["start"] * 3, "warm_up", *["run"] * arguments.rounds]:
+            for name, process in processes.items():
+                if name != "codec alone" or trial in ("warm_up", "run"):
+                    print(trial, file=process.stdin, flush=True)
+                    for figure, value in json.loads(process.stdout.readline()).items():
+                        runs[name][figure].append(value)
     return runs
 
 
 def report(results, rounds):
     rows = []
     for workload, runs in results.items():
-        medians = {name: {k: statistics.median(r[k] for r in each) for k in each[0]} for name, each in runs.items()}
-        for name, median in medians.items():
-            rates = [run["rate"] for run in runs[name]]
-            loader = name != "codec alone"
+        for name, figures in runs.items():
+            median = {figure: statistics.median(values) for figure, values in figures.items()}
+            rates = figures["rate"]
+            ratios = [ours / theirs for ours, theirs in zip(runs["webloader"]["rate"], rates, strict=True)]
             rows.append(
                 [
                     workload,
                     "webdataset" if workload == "tokens" and name.startswith("webdataset") else name,
                     f"{median['rate']:,.0f} ({min(rates):,.0f}–{max(rates):,.0f})",
-                    f"{medians['webloader']['rate'] / median['rate']:.2f}",
+                    f"{statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})" * (name != "webloader"),
                     f"{median['cold']:,.0f}" if "cold" in median else "",
-                    f"{median['cpu'] * 1e6:,.1f}",
-                    f"{median['first']:.2f}" if loader else "",
-                    f"{median['memory'] / 1e6:,.0f}" if loader else "",
+                    f"{median['cpu'] * 1e6:,.0f}",
+                    f"{median['first']:.2f}" if "first" in median else "",
+                    f"{median['memory'] / 1e6:,.0f}" if "first" in median else "",
                 ]
             )
     header = "workload|loader|samples/s (range)|webloader ÷ this|cold samples/s|CPU µs a sample|first batch, s|peak MB"
     packages = {"torch", "webdataset", "nvidia-dali-cuda130"}
     versions = sorted(f"{d.name} {d.version}" for d in importlib.metadata.distributions() if d.name in packages)
-    method = f"Medians of {rounds} runs with {WORKERS} workers or threads. {hardware()}; {', '.join(versions)}."
+    method = f"Medians of {rounds} rounds (3 for the cold rate and the first batch) with {WORKERS} workers or threads. {hardware()}; {', '.join(versions)}."
     return f"{table(header.split('|'), rows)}\n\n{method}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(corpus.SAMPLES))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--photos", help="a folder of your own JPEGs")
     parser.add_argument("--only", nargs="*", help="the peers to run beside webloader")
     parser.add_argument("--write", action="store_true", help="update the table and the chart in docs/")
-    parser.add_argument("--one-run", help=argparse.SUPPRESS)
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.one_run:
-        print(json.dumps(one_run(*json.loads(arguments.one_run))))
+    if arguments.serve:
+        serve(Entrant(*json.loads(arguments.serve)))
         return
     if arguments.only is not None:
         arguments.only.append("webloader")

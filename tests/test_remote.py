@@ -161,6 +161,14 @@ def test_a_command_gives_the_same_stream(local, suffix):
     assert stream(MultiWebLoader(url, processes=1, **OPTIONS)) == stream(WebLoader(local, **OPTIONS))
 
 
+def test_a_command_gets_the_programs_environment_as_it_is_at_each_epoch(local, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    loader = MultiWebLoader('pipe:test -z "$PYTHONPATH" && cat "$SHARD"', fields="cls", processes=1)
+    for path, count in zip(local, [40, 3], strict=False):
+        monkeypatch.setenv("SHARD", path)
+        assert len(list(loader)) == count
+
+
 def test_a_failing_command_raises_with_its_status_and_stderr_even_after_a_whole_shard(local):
     with pytest.raises(ShardError, match=r"exit status 3.*said: quota exceeded"):
         numbers(f"pipe:cat {local[0]}; echo quota exceeded >&2; exit 3")

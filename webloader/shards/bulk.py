@@ -80,8 +80,8 @@ def _keys(names: list[bytes], suffixes: Sequence[bytes]) -> list[bytes] | None:
         expected = (suffix + b"\0").join(stems[:-1] if column else stems) + suffix
         if b"\0".join(names[column::period]) != expected:
             return None
-    joined = b"\0".join([b"", *stems, b""]).replace(b"\0./", b"\0")
-    keys = joined.split(b"\0")[1:-1]
-    if len(keys) != len(stems) or len(set(keys)) != len(keys) or _ODD_BASE(joined):
+    keys = [stem.removeprefix(b"./") for stem in stems] if stems[0][:2] == b"./" else stems
+    joined = b"\0".join([b"", *keys, b""])
+    if joined.count(b"\0") != len(keys) + 1 or len(set(keys)) != len(keys) or _ODD_BASE(joined):
         return None
     return None if any(text in joined for text in _ODD_TEXTS) else keys[:-1]

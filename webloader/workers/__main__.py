@@ -64,7 +64,10 @@ class Worker(logging.Handler):
         if hasattr(self._job, "close"):
             self._job.close()
         try:
-            blob, sys.path[:], folder = unpack(frames)
+            blob, sys.path[:], folder, variables = unpack(frames)
+            for name in os.environ.keys() - variables:
+                del os.environ[name]
+            os.environ.update(variables)
             os.chdir(folder)
             self._job = pickle.loads(blob)
         except Exception as error:

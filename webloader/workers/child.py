@@ -23,8 +23,18 @@ from .arena import Arena
 _LONGEST_FOLDER = 70  # a socket's whole path must fit in about 100 bytes
 _REAP_WAIT = 10.0  # a process stuck in the kernel, as on a dead mount, cannot be waited for
 _ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "RAYON", "NUMEXPR")}
-# glibc would return image-sized blocks to the kernel, and fault them in again for every sample.
-_KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 27)}
+# Left alone, glibc returns image-sized blocks to the kernel and faults them in again for every
+# sample, and grows a separate heap for each fetching thread.
+_ONE_WARM_HEAP = {
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 27),
+    "MALLOC_ARENA_MAX": "1",
+}
+
+
+def environment() -> dict[str, str]:
+    """What a worker's jobs see. The settings for starting it stay out, since they would reach commands too."""
+    return {**os.environ, **_ONE_THREAD, "OPENCV_FOR_THREADS_NUM": "1"}
 
 
 class Child:
@@ -90,20 +100,14 @@ def _start(arguments: list[str], descriptors: list[int]) -> tuple[subprocess.Pop
     """Linux signals a child when the thread that started it ends, so each gets a thread that outlives it."""
     started: Future[subprocess.Popen[bytes]] = Future()
     command = [sys.executable, "-P", "-u", "-m", "webloader.workers", *arguments]
-    environment = {
-        **_KEEP_HEAP,
-        **os.environ,
-        **_ONE_THREAD,
-        "OPENCV_FOR_THREADS_NUM": "1",
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
-    }
-
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    variables = {**_ONE_WARM_HEAP, **environment(), "PYTHONPATH": path}
     abandoned = threading.Event()
 
     def keep() -> None:
         try:
             process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=descriptors, env=environment, process_group=0
+                command, stdin=subprocess.DEVNULL, pass_fds=descriptors, env=variables, process_group=0
             )
         except Exception as error:
             started.set_exception(WorkerError(f"A worker cannot be started: {error}. Use fewer processes."))

@@ -21,7 +21,7 @@ import zmq
 from ..errors import LoaderError, WorkerError
 from . import protocol
 from .arena import Arena, Lease
-from .child import Child
+from .child import Child, environment
 from .pickling import dumps
 from .wire import Packer, unpack
 
@@ -85,7 +85,7 @@ class Pool:
 
     def begin(self, job: protocol.Job | None) -> None:
         """Cancel all tasks, and run `job` on those that follow. The first call starts the processes."""
-        self._job_frames = Packer().pack([dumps(job), list(map(str, sys.path)), os.getcwd()])
+        self._job_frames = Packer().pack([dumps(job), list(map(str, sys.path)), os.getcwd(), environment()])
         self._job = next(self._numbers)
         self._queue.clear()
         while len(self._workers) < self._size:

@@ -1,0 +1,144 @@
+"""What exactness costs, and how well the shuffle mixes."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import islice
+
+import numpy as np
+
+from webloader import MultiWebLoader, WebLoader
+
+from . import corpus
+from .contenders import BATCH, webloader_for
+from .measure import in_turns, rate, run_table
+
+CLASSES, PER_CLASS, BUFFER, MIXED_BATCH = 1000, 128, 1000, 256
+
+
+def first_batch(urls, state=None):
+    started = time.perf_counter()
+    with webloader_for("small", urls) as loader:
+        if state:
+            loader.load_state_dict(state)
+        next(iter(loader))
+        return time.perf_counter() - started
+
+
+def resume_ratio(rounds, suffix):
+    """On 128 shards of 8,192 samples: the corpus, listed eight times."""
+    urls = corpus.shards("small", suffix) * 8
+    with webloader_for("small", urls, decode=False) as loader:
+        steps = 8 * corpus.SAMPLES["small"] // BATCH["small"] * 9 // 10
+        assert sum(1 for _ in islice(loader, steps)) == steps
+        state = loader.state_dict()
+    seconds = in_turns(rounds, fresh=lambda: first_batch(urls), resumed=lambda: first_batch(urls, state))
+    return f"{seconds['resumed'] / seconds['fresh']:.2f}× ({seconds['resumed']:.2f} s)"
+
+
+def many_shards(rounds):
+    names = [f"/data/train-{n:06d}.tar" for n in range(100_000)]
+
+    def build(urls):
+        started = time.perf_counter()
+        MultiWebLoader(urls)
+        return time.perf_counter() - started
+
+    seconds = in_turns(rounds, listed=lambda: build(names), pattern=lambda: build("/data/train-{000000..099999}.tar"))
+    loader = WebLoader(corpus.shards("small") * 6250, fields="cls", shuffle=BUFFER, batch_size=256)
+    assert len(list(islice(loader, 50))) == 50
+    yield "building a loader on 100,000 names", f"{max(seconds.values()):.2f} s", "1 s"
+    yield "state in mid-epoch with 100,000 shards", f"{len(json.dumps(loader.state_dict())) / 1000:.1f} KB", "16 KB"
+
+
+def agreement_job():
+    """One of two ranks. Speed drifts by more than the cost, so the time in the exchange is also taken directly."""
+    import torch.distributed as dist
+
+    from webloader.order.ranks import Agreement
+
+    spent = [0.0]
+
+    def timed(method):
+        def wrapper(*arguments):
+            started = time.perf_counter()
+            result = method(*arguments)
+            spent[0] += time.perf_counter() - started
+            return result
+
+        return wrapper
+
+    Agreement._set, Agreement._get = timed(Agreement._set), timed(Agreement._get)
+    dist.init_process_group("gloo")
+    shards = corpus.shards("small", ".tgz")[:8]
+    loaders = {
+        uneven: webloader_for("small", shards, uneven=uneven, processes=1) for uneven in ("allow", "pad", "drop")
+    }
+    seconds, shares = {name: [] for name in loaders}, {name: [] for name in loaders}
+    for _ in range(int(os.environ["ROUNDS"]) + 1):
+        for name, loader in loaders.items():
+            dist.barrier()
+            started, spent[0] = time.perf_counter(), 0.0
+            rate(loader)
+            dist.barrier()
+            seconds[name].append(time.perf_counter() - started)
+            shares[name].append(spent[0] / seconds[name][-1])
+    if dist.get_rank() == 0:
+        print(json.dumps({name: [statistics.median(each[name][1:]) for each in (seconds, shares)] for name in loaders}))
+    dist.destroy_process_group()
+
+
+def agreement(rounds):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    command = [*launch, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "benchmarks.order"]
+    found = json.loads(subprocess.check_output(command, env=os.environ | {"ROUNDS": str(2 * rounds)}))
+    for uneven in "pad", "drop":
+        (seconds, share), (alone, _) = found[uneven], found["allow"]
+        figures = f"{share:.1%} of the loop's time; epoch {seconds / alone - 1:+.1%}"
+        yield f'agreement of two ranks on small, `"{uneven}"` against `"allow"`', figures, "2%"
+
+
+def mixing():
+    """Distinct classes in a batch, on 64 shards that are sorted by class."""
+    import torch
+    import webdataset as wds
+
+    def distinct(batches):
+        return f"{statistics.mean(len(set(batch)) for batch in batches if len(batch) == MIXED_BATCH):.0f}"
+
+    classes = np.repeat(np.arange(CLASSES), PER_CLASS)
+    with tempfile.TemporaryDirectory() as folder:
+        shards = [f"{folder}/{n:02d}.tar" for n in range(64)]
+        for path, keys in zip(shards, np.split(np.arange(len(classes)), 64), strict=True):
+            corpus.write_shard(path, ((key, {"cls": b"%d" % classes[key]}) for key in keys))
+        for buffer in BUFFER, 10 * BUFFER:
+            ours = WebLoader(shards, fields="cls", shuffle=buffer, batch_size=MIXED_BATCH)
+            dataset = wds.WebDataset(shards, shardshuffle=64).shuffle(buffer, initial=buffer).to_tuple("cls")
+            theirs = torch.utils.data.DataLoader(dataset.batched(MIXED_BATCH), batch_size=None, num_workers=2)
+            perfect = np.random.default_rng(0).permutation(classes).reshape(-1, MIXED_BATCH)
+            counts = distinct(b for (b,) in ours), distinct(b for (b,) in theirs), distinct(perfect)
+            figures = "{}; webdataset {}; a perfect shuffle {}".format(*counts)
+            yield f"classes in a batch of {MIXED_BATCH}, buffer of {buffer:,}", figures, "above webdataset"
+
+
+def rows(rounds):
+    for suffix in ".tar", ".tgz":
+        yield (
+            f"first batch after resuming at 90%, against a fresh start, `{suffix}`",
+            resume_ratio(rounds, suffix),
+            "2×",
+        )
+    yield from many_shards(rounds)
+    yield from agreement(rounds)
+    yield from mixing()
+
+
+if __name__ == "__main__":
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        agreement_job()
+    else:
+        run_table("order", __doc__, rows)

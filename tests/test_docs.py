@@ -1,0 +1,65 @@
+"""The manual's code runs, and what it names exists."""
+
+import ast
+import inspect
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, SAMPLE, encoded, picture, run
+from servers import Web, serving
+
+import webloader
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"```(python|sh)\n(.*?)```", re.DOTALL)
+LAYERS = (
+    "errors checks iterators shards order decode device workers stats options trial engine loader feeds cli".split()
+)
+
+
+@pytest.mark.filterwarnings("ignore:No GPU was found")
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    shutil.copytree(ROOT / "testdata", "testdata")
+    for n, name in enumerate(["images/cat/0.jpg", "images/dog/0.jpg", "data/train-000.tgz", "data/train-001.tgz"]):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(encoded(picture(70, 90), "JPEG") if n < 2 else Path(SAMPLE).read_bytes())
+    scope = {"__name__": "__main__"}
+    with serving(Web(tmp_path)) as web:
+        for language, code in BLOCK.findall(page.read_text()):
+            if language == "python":
+                exec(code.replace("https://example.com", web.url), scope)
+            elif code.startswith("webloader"):
+                run("sh", "-ec", code)
+    scope.clear()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_tests_exist(page):
+    for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+        assert (page.parent / path).exists()
+        if anchor:
+            assert anchor in re.findall(r"^#+-(.*)", (page.parent / path).read_text().lower().replace(" ", "-"), re.M)
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/test_*.py"))
+    assert [name for name in re.findall(r"`(test_\w+)`", page.read_text()) if f"def {name}(" not in tests] == []
+
+
+def test_every_public_name_and_argument_is_documented():
+    text = (ROOT / "docs/reference.md").read_text() + (ROOT / "docs/feeds.md").read_text()
+    names = [*webloader.__all__, *inspect.signature(webloader.MultiWebLoader).parameters]
+    assert [name for name in names if not re.search(rf"`(webloader\.)?{name}\b", text)] == []
+
+
+def test_imports_run_one_way():
+    for path in (ROOT / "webloader").rglob("*.py"):
+        parts = path.relative_to(ROOT / "webloader").with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if parts[0] in LAYERS and isinstance(node, ast.ImportFrom) and node.level == len(parts):
+                for name in [node.module.partition(".")[0]] if node.module else [alias.name for alias in node.names]:
+                    assert LAYERS.index(name) < LAYERS.index(parts[0]), f"{path} imports {name}"
