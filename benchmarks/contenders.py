@@ -20,7 +20,7 @@ from .corpus import KINDS, SAMPLES
 
 WORKERS = 2
 SHUFFLE = {"photos": 1000, "large": 32, "small": 1000, "tokens": 1000}
-BATCH = {"photos": 64, "large": 16, "small": 256, "tokens": 256}
+BATCH = {"photos": 64, "large": 8, "small": 256, "tokens": 256}
 CROPPED = ("photos", "large")
 
 

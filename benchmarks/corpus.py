@@ -18,7 +18,7 @@ from PIL import Image
 
 DATA = Path(__file__).parent / "data"
 SHARDS = 16
-SAMPLES = {"photos": 4096, "large": 192, "small": 131_072, "tokens": 262_144}
+SAMPLES = {"photos": 4096, "large": 128, "small": 131_072, "tokens": 262_144}
 
 
 @cache

@@ -144,14 +144,15 @@ def report(results, rounds):
     header = "workload|loader|samples/s (range)|webloader ÷ this|cold samples/s|CPU µs a sample|first batch, s|peak MB"
     packages = {"torch", "webdataset", "nvidia-dali-cuda130"}
     versions = sorted(f"{d.name} {d.version}" for d in importlib.metadata.distributions() if d.name in packages)
-    method = f"Medians of {rounds} rounds (3 for the cold rate and the first batch) with {WORKERS} workers or threads. {hardware()}; {', '.join(versions)}."
+    method = f"Medians of {rounds} rounds (3 for the cold rate and the first batch), with {WORKERS} workers or threads."
+    method += f"\n{hardware()}; {', '.join(versions)}."
     return f"{table(header.split('|'), rows)}\n\n{method}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(corpus.SAMPLES))
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--photos", help="a folder of your own JPEGs")
     parser.add_argument("--only", nargs="*", help="the peers to run beside webloader")
     parser.add_argument("--write", action="store_true", help="update the table and the chart in docs/")

@@ -86,7 +86,7 @@ class RandomResizedCrop(Crop):
             ratio = low * (high / low) ** random.random()
             h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < h <= height and 0 < w <= width:
-                top, left = random.randint(0, height - h), random.randint(0, width - w)
+                top, left = int(random.random() * (height - h + 1)), int(random.random() * (width - w + 1))
                 break
         else:
             h, w = min(height, max(round(width / low), 1)), min(width, max(round(height * high), 1))

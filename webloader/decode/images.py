@@ -61,7 +61,7 @@ def _fast_jpeg(data: bytes, target: str, max_pixels: int, crop: Crop | None) -> 
     pixels = decode_jpeg(data, "GRAY" if target == "L" else target, -(-height // factor), -(-width // factor))
     if target == "L":
         pixels = pixels[:, :, 0]
-    return cut(crop, pixels, box.reduced(factor)) if crop and box else pixels
+    return cut(crop, pixels, box if factor == 1 else box.reduced(factor)) if crop and box else pixels
 
 
 def _fast_png(data: bytes, target: str, max_pixels: int) -> np.ndarray | None:

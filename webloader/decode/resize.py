@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from functools import cache
+import threading
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ except ImportError:  # it has no wheel for Linux on Arm
     simd = None
 
 INTERPOLATIONS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+
+Area = tuple[float, float, float, float]  # left, top, right, bottom
 
 _FILTER_REACH = 2  # in output pixels
 
@@ -34,15 +37,17 @@ class Box(NamedTuple):
 
 
 def resize(pixels: np.ndarray, box: Box, interpolation: str) -> np.ndarray:
-    rows, top, bottom = _span(box.top, box.height, box.to_height, pixels.shape[0], box.sealed)
-    columns, left, right = _span(box.left, box.width, box.to_width, pixels.shape[1], box.sealed)
-    pixels, area, size = pixels[rows, columns], (left, top, right, bottom), (box.to_width, box.to_height)
+    top, left, height, width, to_height, to_width, sealed, _ = box
+    size = to_width, to_height
+    if sealed and isinstance(top, int):  # whole pixels, as a random crop has unless the image was reduced
+        part: Any = slice(top, top + height), slice(left, left + width)
+        return _resampled(pixels[part], None, size, interpolation)
+    rows, top, bottom = _span(top, height, to_height, pixels.shape[0], sealed)
+    columns, left, right = _span(left, width, to_width, pixels.shape[1], sealed)
+    pixels = pixels[rows, columns]
     if (right - left, bottom - top) == size and left % 1 == top % 1 == 0:
         return pixels[int(top) : int(bottom), int(left) : int(right)]
-    channels = pixels.shape[2] if pixels.ndim == 3 else 1
-    if simd is not None and pixels.dtype == np.uint8 and channels <= 4:
-        return _with_simd(pixels, channels, area, size, interpolation)
-    return _with_pillow(pixels, area, size, interpolation)
+    return _resampled(pixels, (left, top, right, bottom), size, interpolation)
 
 
 def mirror(pixels: np.ndarray) -> np.ndarray:
@@ -61,25 +66,29 @@ def _span(start: float, length: float, to: int, limit: int, sealed: bool) -> tup
     return slice(first, last), start - first, min(start + length, last) - first
 
 
-@cache
-def _resizer() -> Any:
-    return simd.Resizer()  # it keeps its scratch memory between images
+def _resampled(pixels: np.ndarray, area: Area | None, size: tuple[int, int], interpolation: str) -> np.ndarray:
+    height, width, *rest = pixels.shape
+    channels = rest[0] if rest else 1
+    if simd is None or pixels.dtype != np.uint8 or channels > 4:
+        return _with_pillow(pixels, area, size, interpolation)
+    resizer, kind, options, target = _tools(threading.get_ident(), channels, size, interpolation)
+    if area is not None:
+        options = options.copy()
+        options.crop_box = simd.CropBox(area[0], area[1], area[2] - area[0], area[3] - area[1])
+    resizer.resize(simd.ImageData(width, height, kind, pixels.tobytes()), target, options)
+    return np.ndarray((size[1], size[0], *rest), np.uint8, target.get_buffer())
 
 
-def _with_simd(
-    pixels: np.ndarray, channels: int, area: tuple[float, ...], size: tuple[int, int], interpolation: str
-) -> np.ndarray:
-    left, top, right, bottom = area
+@lru_cache(16)
+def _tools(thread: int, channels: int, size: tuple[int, int], interpolation: str) -> tuple[Any, ...]:
+    """Making these anew costs a sixth as much as the resizing. They hold scratch memory, so threads cannot share."""
     kind = simd.PixelType(channels)
     kernel = simd.FilterType.bilinear if interpolation == "bilinear" else simd.FilterType.catmull_rom
-    box = simd.CropBox(left, top, right - left, bottom - top)
-    options = simd.ResizeOptions(simd.ResizeAlg.convolution(kernel), use_alpha=False, crop_box=box)
-    target = simd.ImageData(*size, kind)
-    _resizer().resize(simd.ImageData(pixels.shape[1], pixels.shape[0], kind, pixels.tobytes()), target, options)
-    return np.frombuffer(target.get_buffer(), np.uint8).reshape(size[::-1] + pixels.shape[2:])
+    options = simd.ResizeOptions(simd.ResizeAlg.convolution(kernel), use_alpha=False)
+    return simd.Resizer(), kind, options, simd.ImageData(*size, kind)
 
 
-def _with_pillow(pixels: np.ndarray, area: Any, size: tuple[int, int], interpolation: str) -> np.ndarray:
+def _with_pillow(pixels: np.ndarray, area: Area | None, size: tuple[int, int], interpolation: str) -> np.ndarray:
     if pixels.ndim == 3 and (pixels.dtype != np.uint8 or pixels.shape[2] != 3):
         planes = [_with_pillow(pixels[:, :, n], area, size, interpolation) for n in range(pixels.shape[2])]
         return np.stack(planes, axis=2)

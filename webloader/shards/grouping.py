@@ -73,9 +73,10 @@ class Grouper:
             stretch = find_stretch(buffer, start - base, suffixes)
             groups = stretch and self._in_bulk(stretch, buffer, base, suffixes)
             rest = 0 if stretch and groups and len(stretch.keys) >= _WORTH_BULK else 2 * rest + _WORTH_BULK
+            del buffer
             if stretch and groups:
+                self._source.passed(start := base + int(stretch.ends[-1]))
                 yield from groups
-                start = base + int(stretch.ends[-1])
 
     def _singly(self, start: int, least: int) -> Generator[Group, None, tuple[int, list[bytes]] | None]:
         """Go member by member. After `least` samples, stop where the buffer may hold more like the last."""

@@ -58,6 +58,10 @@ class Source:
     def _load(self, offset: int, need: int) -> bytes:
         raise NotImplementedError
 
+    def passed(self, offset: int) -> None:
+        """Let go of what lies before `offset`, so that the next buffer can have the same memory."""
+        self._buffer, self._base = self._buffer[offset - self._base :], offset
+
     def judge(self, *, sound: bool) -> None:
         """Called when the shard has been read to its end, or has failed."""
 
@@ -73,7 +77,7 @@ def open_source(
     Nothing is raised before the first read, so a failure keeps its place in the order.
     """
     if scheme(url):
-        return StreamSource(url, access, offset if plain and can_seek(url) else 0, ahead, progress)
+        return StreamSource(url, access, offset, plain and can_seek(url), ahead, progress)
     path = os.path.join(access.folder, url)
     with suppress(OSError):
         if stat.S_ISREG(os.stat(path).st_mode):
@@ -81,7 +85,7 @@ def open_source(
             if not source.compressed():
                 return source
             source.close()
-    return StreamSource(url, access, 0, min(ahead, _LOCAL_AHEAD), progress)
+    return StreamSource(url, access, offset, False, min(ahead, _LOCAL_AHEAD), progress)
 
 
 def stamp(descriptor: int) -> Stamp:
@@ -108,7 +112,8 @@ class FileSource(Source):
         jumped = offset - self._base - len(self._buffer) > _LONG_JUMP
         self._amount = _SPARSE_READ if jumped else min(2 * self._amount, _DENSE_READ)
         try:
-            self._advise(offset)
+            if self._amount < _DENSE_READ:
+                self._advise(offset)
             return os.pread(self._file.fileno(), max(need, self._amount), offset)
         except OSError as error:
             raise Unreadable(f"{error.strerror}. Check the disk or the mount.") from None
@@ -127,10 +132,13 @@ class FileSource(Source):
 class StreamSource(Source):
     """A thread fetches and inflates into a bounded buffer. It decides nothing, so timing cannot matter."""
 
-    def __init__(self, url: str, access: Access, start: int, ahead: int, progress: Callable[[], None]) -> None:
-        super().__init__(start)
+    def __init__(
+        self, url: str, access: Access, offset: int, seek: bool, ahead: int, progress: Callable[[], None]
+    ) -> None:
+        super().__init__(offset)
+        start = offset if seek else 0
         self._timeout, self._limit, self._progress = access.timeout, ahead, progress
-        self._taken = start
+        self._taken = offset
         self._transfer = Transfer()
         self._chunks: deque[bytes | Exception] = deque()  # b"" or an exception comes last
         self._buffered = 0
@@ -138,19 +146,19 @@ class StreamSource(Source):
         self._cache = CacheEntry(url, access) if access.cache_dir and scheme(url) else None
         transfer = self._transfer
         stored = self._cache.read(start, transfer) if self._cache else fetch(url, start, access, transfer)
-        threading.Thread(target=self._fill, args=(stored, start), name="webloader-fetch", daemon=True).start()
+        threading.Thread(
+            target=self._fill, args=(stored, start, offset - start), name="webloader-fetch", daemon=True
+        ).start()
 
-    def _fill(self, stored: Chunks, start: int) -> None:
+    def _fill(self, stored: Chunks, start: int, surplus: int) -> None:
         last: bytes | Exception = b""
         try:
             with closing(stored):
                 for chunk in stored if start else self._inflated(stored):
-                    with self._changed:
-                        self._chunks.append(chunk)
-                        self._buffered += len(chunk)
-                        self._changed.notify()
-                        while self._buffered >= self._limit and not self._transfer.stop.is_set():
-                            self._changed.wait()
+                    self._transfer.alive()
+                    if surplus < len(chunk):  # after a resume, all open shards get to their places at once
+                        self._put(chunk[surplus:])
+                    surplus = max(surplus - len(chunk), 0)
                     if self._transfer.stop.is_set():
                         return
         except Exception as error:
@@ -158,6 +166,14 @@ class StreamSource(Source):
         with self._changed:
             self._chunks.append(last)
             self._changed.notify()
+
+    def _put(self, chunk: bytes) -> None:
+        with self._changed:
+            self._chunks.append(chunk)
+            self._buffered += len(chunk)
+            self._changed.notify()
+            while self._buffered >= self._limit and not self._transfer.stop.is_set():
+                self._changed.wait()
 
     def _inflated(self, stored: Iterator[bytes]) -> Iterator[bytes]:
         head = b""
