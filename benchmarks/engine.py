@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from contextlib import closing
+from itertools import islice
 
 import psutil
 
@@ -12,6 +13,7 @@ from webloader.engine.jobs import ReadJob
 from webloader.order.stream import Position
 from webloader.shards.samples import pack
 from webloader.stats import Tally
+from webloader.workers.pool import Pool
 
 from . import corpus
 from .contenders import BATCH, webloader_for
@@ -19,13 +21,24 @@ from .measure import in_turns, memory, rate, run_table
 
 
 def reader_rate(workload, suffix=".tar"):
-    """The reader's whole job, with nobody taking its tasks."""
-    plan = webloader_for(workload, corpus.shards(workload, suffix))._options.plan
-    started, task = time.perf_counter(), 0
-    with closing(ReadJob(plan)) as job:
-        while job([task, 8, pack(Position())], None, lambda mark: None)[-1] is not None:
-            task += 8
-    return corpus.SAMPLES[workload] / (time.perf_counter() - started)
+    """The reader's whole job in a process like its own, with nobody taking its tasks."""
+    plan, samples = webloader_for(workload, corpus.shards(workload, suffix))._options.plan, corpus.SAMPLES[workload]
+
+    def epoch(task, allocate, progress):
+        started, number = time.perf_counter(), 0
+        with closing(ReadJob(plan)) as job:
+            while job([number, 8, pack(Position())], allocate, progress)[-1] is not None:
+                number += 8
+        return samples / (time.perf_counter() - started)
+
+    with closing(Pool(1, 60, None, 0)) as pool:
+        pool.begin(epoch)
+        for _ in "warm-up", "timed":
+            pool.submit(None)
+            while not pool.ready():
+                pool.wait()
+            result = pool.pop()
+        return result
 
 
 def parent_cpu(loader):
@@ -81,11 +94,11 @@ def rows(rounds):
 
     with webloader_for("photos", corpus.shards("photos")[:4]) as loader:
         rate(loader)
-        idle = max(child.memory_info().rss - child.memory_info().shared for child in psutil.Process().children())
+        time.sleep(0.5)
         resident = max(child.memory_info().rss for child in psutil.Process().children())
     yield (
-        "idle worker after an epoch of photos",
-        f"{idle / 1e6:.0f} MB ({resident / 1e6:.0f} with shared pages)",
+        "resident size of an idle worker, after an epoch of photos",
+        f"{resident / 1e6:.0f} MB",
         "100 MB",
     )
 
@@ -95,8 +108,9 @@ def rows(rounds):
         with webloader_for("tokens", tokens * copies) as loader:
             peaks.append(peak_memory(loader))
     with webloader_for("tokens", tokens) as once, webloader_for("tokens", tokens * 10) as tenfold:
-        next(iter(tenfold)), rate(once)
-        rates = in_turns(min(rounds, 3), once=lambda: rate(once), tenfold=lambda: rate(tenfold))
+        # The long epoch is timed a tenth at a time, in turns with whole short ones.
+        long, steps = iter(tenfold), corpus.SAMPLES["tokens"] // BATCH["tokens"]
+        rates = in_turns(9, once=lambda: rate(once), tenfold=lambda: rate(islice(long, steps)))
     yield "time a sample at ten times the data, tokens", f"{rates['once'] / rates['tenfold']:.2f}×", "1×"
     yield "peak memory at ten times the data, tokens", f"{peaks[1] / peaks[0]:.2f}×", "1×"
 

@@ -17,7 +17,7 @@ from . import corpus
 from .contenders import BATCH, webloader_for
 from .measure import in_turns, rate, run_table
 
-CLASSES, PER_CLASS, BUFFER, MIXED_BATCH = 1000, 128, 1000, 256
+BUFFER, MIXED_BATCH = 1000, 256
 
 
 def first_batch(urls, state=None):
@@ -32,7 +32,7 @@ def first_batch(urls, state=None):
 def resume_ratio(rounds, suffix):
     """On 128 shards of 8,192 samples: the corpus, listed eight times."""
     urls = corpus.shards("small", suffix) * 8
-    with webloader_for("small", urls, decode=False) as loader:
+    with webloader_for("small", urls, decode=False, multi_pipe=None) as loader:
         steps = 8 * corpus.SAMPLES["small"] // BATCH["small"] * 9 // 10
         assert sum(1 for _ in islice(loader, steps)) == steps
         state = loader.state_dict()
@@ -56,7 +56,7 @@ def many_shards(rounds):
 
 
 def agreement_job():
-    """One of two ranks. Speed drifts by more than the cost, so the time in the exchange is also taken directly."""
+    """One of two ranks. Speed drifts by more than the cost, so the CPU time of the exchange is also taken directly."""
     import torch.distributed as dist
 
     from webloader.order.ranks import Agreement
@@ -65,9 +65,9 @@ def agreement_job():
 
     def timed(method):
         def wrapper(*arguments):
-            started = time.perf_counter()
+            started = time.thread_time()
             result = method(*arguments)
-            spent[0] += time.perf_counter() - started
+            spent[0] += time.thread_time() - started
             return result
 
         return wrapper
@@ -98,31 +98,35 @@ def agreement(rounds):
     found = json.loads(subprocess.check_output(command, env=os.environ | {"ROUNDS": str(2 * rounds)}))
     for uneven in "pad", "drop":
         (seconds, share), (alone, _) = found[uneven], found["allow"]
-        figures = f"{share:.1%} of the loop's time; epoch {seconds / alone - 1:+.1%}"
+        figures = f"epoch {seconds / alone - 1:+.1%}; the exchange's CPU time is {share:.1%} of it"
         yield f'agreement of two ranks on small, `"{uneven}"` against `"allow"`', figures, "2%"
 
 
-def mixing():
-    """Distinct classes in a batch, on 64 shards that are sorted by class."""
+def mixing(per_class):
+    """Distinct classes in a batch, on 128 shards of 1,000 samples that are sorted by class."""
     import torch
     import webdataset as wds
 
     def distinct(batches):
         return f"{statistics.mean(len(set(batch)) for batch in batches if len(batch) == MIXED_BATCH):.0f}"
 
-    classes = np.repeat(np.arange(CLASSES), PER_CLASS)
+    classes = np.arange(128_000) // per_class
     with tempfile.TemporaryDirectory() as folder:
-        shards = [f"{folder}/{n:02d}.tar" for n in range(64)]
-        for path, keys in zip(shards, np.split(np.arange(len(classes)), 64), strict=True):
+        shards = [f"{folder}/{n:02d}.tar" for n in range(128)]
+        for path, keys in zip(shards, np.split(np.arange(len(classes)), 128), strict=True):
             corpus.write_shard(path, ((key, {"cls": b"%d" % classes[key]}) for key in keys))
         for buffer in BUFFER, 10 * BUFFER:
             ours = WebLoader(shards, fields="cls", shuffle=buffer, batch_size=MIXED_BATCH)
-            dataset = wds.WebDataset(shards, shardshuffle=64).shuffle(buffer, initial=buffer).to_tuple("cls")
+            dataset = wds.WebDataset(shards, shardshuffle=128).shuffle(buffer, initial=buffer).to_tuple("cls")
             theirs = torch.utils.data.DataLoader(dataset.batched(MIXED_BATCH), batch_size=None, num_workers=2)
             perfect = np.random.default_rng(0).permutation(classes).reshape(-1, MIXED_BATCH)
             counts = distinct(b for (b,) in ours), distinct(b for (b,) in theirs), distinct(perfect)
             figures = "{}; webdataset {}; a perfect shuffle {}".format(*counts)
-            yield f"classes in a batch of {MIXED_BATCH}, buffer of {buffer:,}", figures, "above webdataset"
+            yield (
+                f"classes in a batch of {MIXED_BATCH}: {per_class:,} samples a class, buffer of {buffer:,}",
+                figures,
+                "above webdataset",
+            )
 
 
 def rows(rounds):
@@ -134,7 +138,8 @@ def rows(rounds):
         )
     yield from many_shards(rounds)
     yield from agreement(rounds)
-    yield from mixing()
+    yield from mixing(1280)  # as in ImageNet
+    yield from mixing(128)
 
 
 if __name__ == "__main__":

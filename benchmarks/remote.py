@@ -24,9 +24,10 @@ def rows(rounds):
             "in order local": webloader_for("photos", paths, shuffle=0).__iter__,
             "in order remote": webloader_for("photos", urls, shuffle=0).__iter__,
         }
-        warm = {name: rate(epoch()) for name, epoch in epochs.items()}
+        for epoch in epochs.values():
+            rate(epoch())
         web.latency, web.bandwidth = 0.05, rate(epochs["shuffled local"]()) * size / 2
-        rates = in_turns(rounds, **{name: lambda epoch=epochs[name]: rate(epoch()) for name in warm})
+        rates = in_turns(rounds, **{name: lambda epoch=epochs[name]: rate(epoch()) for name in epochs})
     for name, label in (
         ("shuffled", "webloader, shuffled"),
         ("in order", "webloader, in order"),

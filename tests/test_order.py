@@ -59,10 +59,11 @@ def test_shardshuffle_alone_keeps_each_shard_in_order(tmp_path):
     assert batches != sorted(batches) == np.arange(40).reshape(10, 4).tolist()
 
 
-def test_a_batch_mixes_many_shards(tmp_path):
-    shards = make_shards(tmp_path, [200] * 16, members=just_labels)
-    batch = labels(WebLoader(shards, 1, fields="cls", shuffle=256, batch_size=128))
-    assert len({n // 200 for n in batch}) == 16
+@pytest.mark.parametrize(("shuffle", "mixed"), [(256, 16), (1024, 64)])
+def test_a_batch_mixes_many_shards(tmp_path, shuffle, mixed):
+    shards = make_shards(tmp_path, [50] * 70, members=just_labels)
+    batch = labels(WebLoader(shards, 1, fields="cls", shuffle=shuffle, batch_size=shuffle // 2))
+    assert len({n // 50 for n in batch}) == mixed
 
 
 def test_the_memory_bound_closes_a_window_early(tmp_path):

@@ -56,23 +56,27 @@ class Flow:
     def ended(self) -> bool:
         return not (self._reading or self._cuts or self._sent or self._failure)
 
-    @property
-    def _expecting(self) -> bool:
-        return bool(self._sent) or (self._reading and bool(self._reader) and not self._reader.ready())
-
     def advance(self) -> Result | None:
         """The next result, or None if there is none after a short wait."""
-        idle = not self._decoders.ready() and not (self._cuts and len(self._sent) < self._limit)
-        self._decoders.wait([self._reader], block=idle and self._expecting)  # type: ignore[list-item]
-        self._read()
-        while self._cuts and len(self._sent) < self._limit:
-            self._sent.append(sent := self._cuts.popleft())
-            self._decoders.submit([sent.number, sent.cut.samples, []])
+        self._dispatch()
+        if not (self._decoders.ready() and self._cuts):
+            block = bool(self._sent or self._reading) and not self._decoders.ready()
+            self._decoders.wait([self._reader], block=block)  # type: ignore[list-item]
+            self._dispatch()
         if self._decoders.ready():
             return self._collect()
         if self._failure and not self._sent:
             raise self._failure
         return None
+
+    def _dispatch(self) -> None:
+        while True:
+            if len(self._cuts) < self._bundle:
+                self._read()
+            if not self._cuts or len(self._sent) >= self._limit:
+                return
+            self._sent.append(sent := self._cuts.popleft())
+            self._decoders.submit([sent.number, sent.cut.samples, []])
 
     def _resize(self) -> None:
         """Keep what is in flight within the memory bound, short of leaving a worker without a task."""

@@ -17,8 +17,8 @@ from ..shards.specs import Shards
 from .deal import deal
 from .seeds import permutation
 
-# These two decide the order, so changing them needs a new version of the saved state.
-OPEN_SHARDS = 16
+# These decide the order, so changing them needs a new version of the saved state.
+FEWEST_OPEN, MOST_OPEN = 16, 64  # shards, by the window's size; sorted by class, each adds about one to a batch
 LONGEST_RUN = 64  # samples taken from one shard before turning to the next
 
 SHARDS_AHEAD = 4
@@ -77,8 +77,8 @@ class Stream:
     def __init__(self, plan: Plan, position: Position, progress: Callable[[int], None]) -> None:
         self._plan, self._progress = plan, progress
         self._size = plan.shuffle or plan.task_size
-        self._width = OPEN_SHARDS if plan.shuffle else 1
-        self._run = min(LONGEST_RUN, -(-self._size // self._width))
+        self._width = min(max(plan.shuffle // FEWEST_OPEN, FEWEST_OPEN), MOST_OPEN) if plan.shuffle else 1
+        self._run = min(LONGEST_RUN, -(-self._size // min(self._width, len(plan.shards.urls))))
         self._max_weight = plan.max_memory // 2 if plan.shuffle else plan.max_memory // 8
         at_once = min(self._width + SHARDS_AHEAD, len(plan.shards.urls))
         held = plan.max_memory // 8 // min(self._width, at_once)

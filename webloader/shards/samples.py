@@ -12,7 +12,7 @@ import msgpack
 from ..errors import ShardError
 from .sources import Stamp, stamp
 
-MOST_OPEN = 64  # a batch may span any number of tiny shards
+MOST_OPEN = 80  # a batch may span any number of tiny shards
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -21,7 +21,7 @@ from .urls import scheme
 Stamp = tuple[int, int]  # a file's size and modification time
 
 _TICK = 0.1  # how often a waiting reader shows that it is alive
-_LOCAL_AHEAD = 2 * CHUNK  # there is no latency to hide on a disk, only the inflating to overlap
+_LOCAL_AHEAD = CHUNK  # there is no latency to hide on a disk, only the inflating to overlap
 _DENSE_READ = 1 << 21
 _SPARSE_READ = 1 << 12
 _LONG_JUMP = 1 << 14  # past members this large, copying everything costs more than a read per header

@@ -61,6 +61,8 @@ class Worker(logging.Handler):
     def _load(self, number: int, frames: list[Any]) -> None:
         self._pulse.enter(protocol.LOADING)
         self._tasks.clear()
+        if self._arena is not None:
+            self._arena.unmap_pages()
         if hasattr(self._job, "close"):
             self._job.close()
         try:

@@ -77,6 +77,10 @@ class Arena:
         slot, offset = divmod(array.ctypes.data - self._address, SLOT_SIZE)
         return (slot, offset) if 0 <= slot < self._slots else None
 
+    def unmap_pages(self) -> None:
+        """Stop counting the slots against this process. Their contents stay."""
+        self._map.madvise(mmap.MADV_DONTNEED)
+
     def close(self) -> None:
         """Give back all memory but the slots still in use. Those go with their last view."""
         os.close(self.descriptor)
