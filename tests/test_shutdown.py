@@ -166,7 +166,7 @@ def test_ctrl_c_while_workers_start_leaves_none(shards, tmp_path):
     code = f"""
         import signal, time, psutil
         from webloader import MultiWebLoader
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         for delay in range(1, 15):
             with MultiWebLoader({shards}, processes=3) as loader:
                 try:
@@ -177,6 +177,23 @@ def test_ctrl_c_while_workers_start_leaves_none(shards, tmp_path):
         print(psutil.wait_procs(psutil.Process().children(), 2)[1])
     """
     assert run(*script(tmp_path, code)).stdout == "[]\n"
+
+
+def test_ctrl_c_while_a_socket_is_made_is_no_hang(shards, tmp_path):
+    code = f"""
+        import signal, zmq
+        from webloader import MultiWebLoader
+        make = zmq.Socket.__init__
+        def interrupted(*arguments, **options):
+            make(*arguments, **options)
+            signal.raise_signal(signal.SIGINT)
+        zmq.Socket.__init__ = interrupted
+        try:
+            list(MultiWebLoader({shards}))
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert run(*script(tmp_path, code)).stdout == "interrupted\n"
 
 
 def test_close_from_another_thread_never_raises_in_the_loop(shards):

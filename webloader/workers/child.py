@@ -9,9 +9,9 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import zmq
@@ -37,6 +37,22 @@ def environment() -> dict[str, str]:
     return {**os.environ, **_ONE_THREAD, "OPENCV_FOR_THREADS_NUM": "1"}
 
 
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back. Nobody would end a half-started process, and ZeroMQ waits for ever for a half-made socket."""
+    held: list[int] = []
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if in_main and callable(signal.getsignal(n))]
+    handlers: dict[int, Any] = {n: signal.signal(n, lambda number, _: held.append(number)) for n in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in held:
+            handlers[number](number, None)
+
+
 class Child:
     """A fresh interpreter in a process group of its own, so that Ctrl-C reaches only the parent."""
 
@@ -54,8 +70,6 @@ class Child:
                 shared = [file.fileno(), *([arena.descriptor] if arena else [])]
                 self._process, self._keeper = _start([address, str(os.getpid()), *map(str, shared)], shared)
         except BaseException:
-            if hasattr(self, "_process"):
-                self.kill()
             self.close()
             raise
 
@@ -102,7 +116,6 @@ def _start(arguments: list[str], descriptors: list[int]) -> tuple[subprocess.Pop
     command = [sys.executable, "-P", "-u", "-m", "webloader.workers", *arguments]
     path = os.pathsep.join(map(os.path.abspath, sys.path))
     variables = {**_ONE_WARM_HEAP, **environment(), "PYTHONPATH": path}
-    abandoned = threading.Event()
 
     def keep() -> None:
         try:
@@ -113,18 +126,10 @@ def _start(arguments: list[str], descriptors: list[int]) -> tuple[subprocess.Pop
             started.set_exception(WorkerError(f"A worker cannot be started: {error}. Use fewer processes."))
             return
         started.set_result(process)
-        if abandoned.is_set():
-            process.kill()
         process.wait()
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)  # whatever a user's function started
 
     keeper = threading.Thread(target=keep, name="webloader-keeper", daemon=True)
-    try:
-        keeper.start()
-        return started.result(), keeper
-    except BaseException:  # Ctrl-C, perhaps, before anybody else knows of the process
-        abandoned.set()
-        if started.done() and not started.exception():
-            started.result().kill()
-        raise
+    keeper.start()
+    return started.result(), keeper

@@ -21,7 +21,7 @@ import zmq
 from ..errors import LoaderError, WorkerError
 from . import protocol
 from .arena import Arena, Lease
-from .child import Child, environment
+from .child import Child, environment, uninterrupted
 from .pickling import dumps
 from .wire import Packer, unpack
 
@@ -89,7 +89,7 @@ class Pool:
         self._job = next(self._numbers)
         self._queue.clear()
         while len(self._workers) < self._size:
-            self._workers.append(_Worker(Child(self._context, self._arena)))
+            self._hire()
         for worker in self._workers:
             worker.child.send(protocol.JOB, self._job, self._job_frames)
             worker.moved = time.monotonic()
@@ -139,6 +139,11 @@ class Pool:
             worker.tickets.clear()  # a traceback may keep the worker, and must not keep its slots
         self._queue.clear()
         self._context.destroy()
+
+    def _hire(self) -> _Worker:
+        with uninterrupted():
+            self._workers.append(_Worker(Child(self._context, self._arena)))
+        return self._workers[-1]
 
     def _assign(self, ticket: _Ticket) -> None:
         worker = min(self._workers, key=lambda worker: len(worker.tickets))
@@ -206,8 +211,7 @@ class Pool:
             self.restarts += 1
             log.warning("A worker %s, and is being replaced.", cause)
             self._blame(tickets, number, mark, cause)
-        self._workers.append(fresh := _Worker(Child(self._context, self._arena)))
-        fresh.child.send(protocol.JOB, self._job, self._job_frames)
+        self._hire().child.send(protocol.JOB, self._job, self._job_frames)
         for ticket in tickets.values():
             self._assign(ticket)
 
