@@ -187,3 +187,8 @@ def test_kills_at_random_moments_change_nothing(shards):
         while loader.stats().restarts < 12:
             loader.set_epoch(0)
             assert stream(loader) == expected
+
+
+def test_a_shard_that_always_ends_the_reader_is_named():
+    with pytest.raises(ShardError, match=r"pipe:kill.*ended the reader 3 times.*signal 9"):
+        list(MultiWebLoader("pipe:kill -9 $PPID", processes=1))

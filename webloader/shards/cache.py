@@ -14,6 +14,7 @@ import logging
 import os
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from io import FileIO
@@ -50,7 +51,7 @@ class CacheEntry:
             try:
                 with FileIO(self._path) as file:
                     with suppress(OSError):  # a read-only cache still serves
-                        os.utime(self._path)
+                        _mark_used(self._path)
                     for chunk in read_file(file, start, transfer):
                         start += len(chunk)
                         yield chunk
@@ -72,6 +73,7 @@ class CacheEntry:
                 try:
                     self._part.truncate()
                     os.fsync(self._part.fileno())
+                    _mark_used(self._part_name)
                     with self._folder_lock():
                         os.replace(self._part_name, self._path)
                 except OSError as error:
@@ -147,6 +149,11 @@ class CacheEntry:
 
     def _warn(self, error: OSError) -> None:
         log.warning("%s is streamed without the cache: %s", label(self._url), error)
+
+
+def _mark_used(path: Path | str) -> None:
+    now = time.time_ns()  # the file system's own clock ticks too slowly to tell small shards' uses apart
+    os.utime(path, ns=(now, now))
 
 
 def _live_size(part: Path) -> int:
