@@ -12,8 +12,12 @@ from numpy.typing import DTypeLike
 
 Allocate = Callable[[tuple[int, ...], DTypeLike], np.ndarray]
 
-
 _SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
+_WHITE = np.float32(255)
+
+
+class Unscaled(np.ndarray):
+    """Bytes that stand for floats from 0 to 1. Scaling a whole batch is cheaper than scaling each image."""
 
 
 class UnequalShapes(ValueError):
@@ -33,6 +37,11 @@ def stack(values: Sequence[Any], allocate: Allocate = np.empty, *, planar: bool 
     `planar` lays images out channels first in memory, which makes moving the axis free later.
     """
     kinds = set(map(type, values))
+    if kinds == {Unscaled}:
+        pixels = _stack_arrays(values, np.empty, planar)
+        return np.divide(pixels, _WHITE, _empty_batch(len(values), values[0].shape, np.float32, allocate, planar))
+    if Unscaled in kinds:
+        return stack(as_list(values), allocate, planar=planar)
     if all(issubclass(kind, np.ndarray) for kind in kinds):
         return _stack_arrays(values, allocate, planar)
     if all(issubclass(kind, int | float | np.number | np.bool_) for kind in kinds):
@@ -61,11 +70,13 @@ def stack_nested(samples: Sequence[Any]) -> Any:
 
 
 def as_list(values: Sequence[Any]) -> list[Any]:
-    return [writable(value) for value in values]
+    return [for_user(value) for value in values]
 
 
-def writable(value: Any) -> Any:
-    """Decoders return read-only views to save a copy. Users must never meet one."""
+def for_user(value: Any) -> Any:
+    """Decoders return read-only views and unscaled pixels to save a copy. Users must never meet those."""
+    if type(value) is Unscaled:
+        return np.asarray(value) / _WHITE
     return value.copy() if type(value) is np.ndarray and not value.flags.writeable else value
 
 
@@ -76,16 +87,19 @@ def _check_shapes(values: Sequence[Any]) -> None:
         raise UnequalShapes(row, tuple(shapes[0]), tuple(shapes[row]))
 
 
+def _empty_batch(count: int, shape: tuple[int, ...], dtype: DTypeLike, allocate: Allocate, planar: bool) -> np.ndarray:
+    if planar and len(shape) == 3 and shape[2] in (3, 4):
+        return allocate((count, shape[2], *shape[:2]), dtype).transpose(0, 2, 3, 1)
+    return allocate((count, *shape), dtype)
+
+
 def _stack_arrays(values: Sequence[np.ndarray], allocate: Allocate, planar: bool) -> np.ndarray:
     _check_shapes(values)
     shape, dtype = values[0].shape, np.result_type(*set(map(_DTYPE, values)))
-    if planar and len(shape) == 3 and shape[2] in (3, 4):
-        batch = allocate((len(values), shape[2], *shape[:2]), dtype).transpose(0, 2, 3, 1)
-    else:
-        batch = allocate((len(values), *shape), dtype)
-        if shape:  # one call, where a loop would cost more than the copying of small rows
-            np.concatenate(values, out=batch.reshape(len(values) * shape[0], *shape[1:]))
-            return batch
+    batch = _empty_batch(len(values), shape, dtype, allocate, planar)
+    if shape and batch.flags.c_contiguous:  # one call, where a loop would cost more than the copying of small rows
+        np.concatenate(values, out=batch.reshape(len(values) * shape[0], *shape[1:]))
+        return batch
     for row, value in enumerate(values):
         batch[row] = value if shape else value[()]
     return batch

@@ -5,13 +5,14 @@ from __future__ import annotations
 import io
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import pyspng
 from PIL import Image, ImageFile, UnidentifiedImageError
 
+from .collate import Unscaled
 from .crops import Crop, cut, plan, reduction
 from .jpeg import decode_jpeg, jpeg_header
 
@@ -22,7 +23,6 @@ _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _PNG_HEADER = struct.Struct(">16xIIBB")
 # Left to itself, Pillow would also hand PostScript to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "PPM", "BMP", "GIF", "TIFF", "AVIF")
-_SCALE = np.float32(255)
 
 
 def decode_image(mode: str, max_pixels: int, crop: Crop | None, data: bytes) -> Any:
@@ -39,9 +39,7 @@ def decode_image(mode: str, max_pixels: int, crop: Crop | None, data: bytes) -> 
             pixels = np.array(_converted(_load(data, max_pixels), target))
         if crop is not None:
             pixels = cut(crop, pixels, plan(crop, *pixels.shape[:2]))
-    if mode[-1] != "8":
-        return np.divide(pixels, _SCALE, dtype=np.float32)
-    return pixels
+    return pixels if mode[-1] == "8" else pixels.view(Unscaled)
 
 
 def _check_size(height: int, width: int, max_pixels: int) -> None:
@@ -69,9 +67,11 @@ def _fast_png(data: bytes, target: str, max_pixels: int) -> np.ndarray | None:
     _check_size(height, width, max_pixels)
     # In other formats than these, pyspng and Pillow disagree on transparency or on scaling.
     if depth <= 8 and (target == "RGB" or (target, colour, depth) in (("L", 0, 8), ("RGBA", 6, 8))):
-        with suppress(RuntimeError):  # Pillow has the last word, and the better message
+        try:
             pixels: np.ndarray = pyspng.load(data, target)
-            return pixels
+        except RuntimeError:  # Pillow has the last word, and the better message
+            return None
+        return pixels
     return None
 
 

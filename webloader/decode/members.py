@@ -18,7 +18,7 @@ from ..shards.compression import detect, inflate
 from ..shards.fields import extension, is_image, member_type
 from . import images
 from .arrays import NEEDS_PICKLE, array_decoder
-from .collate import writable
+from .collate import for_user
 from .crops import Crop
 
 Decoder = Callable[[bytes], Any]
@@ -57,7 +57,7 @@ class Codecs:
             transform = None if crop else transform
         if field.endswith(".gz") and (self.mode or choice):
             decode = _chain(partial(_gunzip, self.max_member_size), decode)
-        return _chain(_chain(decode, writable), transform) if transform else decode
+        return _chain(_chain(decode, for_user), transform) if transform else decode
 
     def _by_type(self, field: str) -> Decoder:
         decoders: dict[str | None, Decoder] = {
@@ -122,7 +122,7 @@ def _open_zip(limit: int, data: bytes) -> zipfile.ZipFile:
 def _npz(allow_pickle: bool, limit: int, data: bytes) -> dict[str, np.ndarray]:
     with _open_zip(limit, data) as archive:
         arrays = {name: array_decoder(allow_pickle)(archive.read(name)) for name in archive.namelist()}
-    return {name.removesuffix(".npy"): writable(array) for name, array in arrays.items()}
+    return {name.removesuffix(".npy"): for_user(array) for name, array in arrays.items()}
 
 
 def _tensors(limit: int, data: bytes) -> Any:

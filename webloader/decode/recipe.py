@@ -13,7 +13,7 @@ from .. import checks
 from ..errors import SampleError
 from ..shards.fields import KEY, URL, Field, is_image
 from ..shards.samples import text
-from .collate import Allocate, UnequalShapes, as_list, stack, writable
+from .collate import Allocate, UnequalShapes, as_list, for_user, stack
 from .members import Codecs
 
 Function = Callable[[Any], Any]
@@ -97,8 +97,8 @@ class Recipe:
 
 def owned(row: Any) -> Any:
     if isinstance(row, dict):
-        return {field: writable(value) for field, value in row.items()}
-    return tuple(map(writable, row))
+        return {field: for_user(value) for field, value in row.items()}
+    return tuple(map(for_user, row))
 
 
 def map_fields(functions: PerField, item: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import LoaderError, MissingField, SampleError, ShardError
 from ..shards.fields import KEY, URL
 from ..shards.samples import Files, Layout, Sample, text
-from .collate import writable
+from .collate import for_user
 from .members import Decoder
 from .recipe import Function, Name, Recipe, blame
 
@@ -89,7 +89,7 @@ class Rows:
                     if field not in self._decoders:
                         self._decoders[field] = self._recipe.codecs.decoder(field)
                     data = member if isinstance(member, bytes) else self._files.read(layout, *member)
-                    decoded[field] = writable(self._decoders[field](data))
+                    decoded[field] = for_user(self._decoders[field](data))
                 field = None
                 result = self._recipe.decode(decoded) if self._recipe.decode else decoded
             except Exception as error:

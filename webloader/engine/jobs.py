@@ -101,7 +101,7 @@ class DecodeJob:
         made = Rows(self.recipe, samples, progress)
         progress(-1)
         rows, names = made.rows, made.names
-        weight = len(rows) * _weight(rows[0]) if rows else 0
+        weight = len(rows) * _weight(owned(rows[0])) if rows else 0
         if len(rows) == self.recipe.batch_size:
             if self.recipe.exact:
                 return [len(rows), self.recipe.finish(rows, names, allocate), None, b"", made.errors, weight]
