@@ -22,7 +22,7 @@ Stamp = tuple[int, int]  # a file's size and modification time
 
 _TICK = 0.1  # how often a waiting reader shows that it is alive
 _LOCAL_AHEAD = CHUNK  # there is no latency to hide on a disk, only the inflating to overlap
-_DENSE_READ = 1 << 21
+_DENSE_READ = 1 << 22
 _SPARSE_READ = 1 << 12
 _LONG_JUMP = 1 << 14  # past members this large, copying everything costs more than a read per header
 _ADVICE_STEP = 1 << 20  # the kernel ignores much of any larger request
@@ -81,7 +81,7 @@ def open_source(
     path = os.path.join(access.folder, url)
     with suppress(OSError):
         if stat.S_ISREG(os.stat(path).st_mode):
-            source = FileSource(path, progress)
+            source = FileSource(path, progress, ahead)
             if not source.compressed():
                 return source
             source.close()
@@ -96,13 +96,13 @@ def stamp(descriptor: int) -> Stamp:
 class FileSource(Source):
     """A local plain tar. Only its headers and small members are read here."""
 
-    def __init__(self, path: str, progress: Callable[[], None]) -> None:
+    def __init__(self, path: str, progress: Callable[[], None], ahead: int = _DENSE_READ) -> None:
         super().__init__(0)
         self._file, self._progress = FileIO(path), progress
         self.file = path, stamp(self._file.fileno())
         self.size = self.file[1][0]
         self._advised = 0
-        self._amount = _SPARSE_READ
+        self._amount, self._most = _SPARSE_READ, min(max(ahead, _SPARSE_READ), _DENSE_READ)
 
     def compressed(self) -> bool:
         return detect(os.pread(self._file.fileno(), MAGIC_SIZE, 0)) is not None
@@ -110,7 +110,7 @@ class FileSource(Source):
     def _load(self, offset: int, need: int) -> bytes:
         self._progress()
         jumped = offset - self._base - len(self._buffer) > _LONG_JUMP
-        self._amount = _SPARSE_READ if jumped else min(2 * self._amount, _DENSE_READ)
+        self._amount = _SPARSE_READ if jumped else min(2 * self._amount, self._most)
         try:
             if self._amount < _DENSE_READ:
                 self._advise(offset)
