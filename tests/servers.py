@@ -77,7 +77,7 @@ class Handler(BaseHTTPRequestHandler):
         extent = {"Content_Range": f"bytes {start}-{size - 1}/{size}"} if asked else {}
         self.answer(206 if asked else 200, Content_Length=size - start, ETag=f'"{tag}"', **extent)
         end = size if fault is None else min(size, start + (3000 if fault == "stall" else fault))
-        began, step = time.monotonic(), 1 << 18
+        began, step = time.monotonic(), 1 << 20
         with open(path, "rb") as file:
             for offset in range(start, end, step):
                 self.connection.sendfile(file, offset, min(step, end - offset))
@@ -92,14 +92,14 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Cutter(socketserver.ThreadingTCPServer):
-    """Relays to a local port, and cuts some answers at a random byte."""
+    """Relays to a local port, and cuts each connection at a random byte below `most`."""
 
     daemon_threads = True
     block_on_close = False
 
-    def __init__(self, port):
+    def __init__(self, port, most):
         super().__init__(("127.0.0.1", 0), Relay)
-        self.port, self.rng, self.cuts = port, random.Random(0), 0
+        self.port, self.most, self.rng, self.cuts = port, most, random.Random(0), 0
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
 
 
@@ -110,7 +110,7 @@ class Relay(socketserver.BaseRequestHandler):
                 while data := self.request.recv(1 << 16):
                     upstream.sendall(data)
 
-        left = self.server.rng.randrange(1000, 60_000)
+        left = self.server.rng.randrange(1000, self.server.most)
         with suppress(OSError), socket.create_connection(("127.0.0.1", self.server.port)) as upstream:
             threading.Thread(target=forward, daemon=True).start()
             while left > 0 and (data := upstream.recv(1 << 16)):

@@ -232,7 +232,7 @@ class TestS3:
             numbers(f"{root}/nope.tar", storage_options=options)
 
     def test_connections_cut_at_random_bytes_change_nothing(self, s3, bucket, local):
-        with serving(Cutter(s3[1])) as cutter:
+        with serving(Cutter(s3[1], most=os.path.getsize(local[0]))) as cutter:
             loader = MultiWebLoader(
                 on(bucket[0], local), processes=1, storage_options={"endpoint_url": cutter.url}, **OPTIONS
             )
