@@ -9,6 +9,8 @@ from . import corpus
 from .contenders import webdataset, webloader_for
 from .measure import in_turns, rate, run_table
 
+COPIES = 3  # of the corpus in webloader's epochs, which would otherwise last four seconds
+
 
 def rows(rounds):
     os.environ["no_proxy"] = "127.0.0.1"
@@ -19,10 +21,10 @@ def rows(rounds):
         epochs = {
             "theirs local": webdataset("photos", paths),
             "theirs remote": webdataset("photos", urls),
-            "shuffled local": webloader_for("photos", paths).__iter__,
-            "shuffled remote": webloader_for("photos", urls).__iter__,
-            "in order local": webloader_for("photos", paths, shuffle=0).__iter__,
-            "in order remote": webloader_for("photos", urls, shuffle=0).__iter__,
+            "shuffled local": webloader_for("photos", paths * COPIES).__iter__,
+            "shuffled remote": webloader_for("photos", urls * COPIES).__iter__,
+            "in order local": webloader_for("photos", paths * COPIES, shuffle=0).__iter__,
+            "in order remote": webloader_for("photos", urls * COPIES, shuffle=0).__iter__,
         }
         for epoch in epochs.values():
             rate(epoch())

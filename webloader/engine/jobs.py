@@ -16,7 +16,7 @@ from ..decode.rows import Numbered, Rows
 from ..errors import LoaderError, SampleError
 from ..order.seeds import Identity, seeded
 from ..order.stream import Plan, Position, Stream
-from ..shards.samples import pack, pack_samples, unpack, unpack_samples
+from ..shards.samples import SamplePacker, pack, unpack, unpack_samples
 from ..workers.wire import LARGE
 
 
@@ -54,6 +54,7 @@ class ReadJob:
         first, count, position = request
         if self._stream is None:
             self._stream = Stream(self._plan, Position(*unpack(position)), progress)
+            self._packer = SamplePacker()
         replies: list[Any] = []
         started = time.perf_counter()
         while len(replies) < count:
@@ -64,8 +65,8 @@ class ReadJob:
             if task is None:
                 return [*replies, None]
             if task.before.task >= first:
-                packed = pack_samples(task.samples)
-                samples = packed if len(packed) < LARGE else np.frombuffer(packed, np.uint8)
+                with self._packer.pack(task.samples) as packed:
+                    samples = _for_the_wire(packed, allocate)
                 now = time.perf_counter()
                 replies.append([samples, task.errors, pack(task.before), pack(task.after), now - started])
                 started = now
@@ -115,6 +116,14 @@ class DecodeJob:
             return None if self.recipe.collate else self.recipe.stacked(rows, names, allocate)
         except SampleError:
             return None
+
+
+def _for_the_wire(packed: memoryview, allocate: Allocate) -> bytes | np.ndarray:
+    if len(packed) < LARGE:
+        return bytes(packed)
+    array = allocate((len(packed),), np.uint8)
+    array[:] = packed
+    return array
 
 
 def _weight(row: Any) -> int:

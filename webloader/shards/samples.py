@@ -41,11 +41,21 @@ def unpack(packed: Any) -> Any:
     return msgpack.unpackb(packed, use_list=False, unicode_errors="surrogatepass")
 
 
-def pack_samples(samples: Sequence[Sample]) -> bytes:
-    layouts, keys, members = zip(*samples, strict=True) if samples else ((), (), ())
-    numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
-    table = [(layout.url, layout.file, layout.fields) for layout in numbers]
-    return pack((table, list(map(numbers.__getitem__, layouts)), keys, members))
+class SamplePacker:
+    """Keeps its buffer. Growing a new one for each task would copy the members twice more."""
+
+    def __init__(self) -> None:
+        self._packer = msgpack.Packer(autoreset=False, unicode_errors="surrogatepass")
+
+    def pack(self, samples: Sequence[Sample]) -> memoryview:
+        """The view must be released before the next call."""
+        layouts, keys, members = zip(*samples, strict=True) if samples else ((), (), ())
+        numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
+        table = [(layout.url, layout.file, layout.fields) for layout in numbers]
+        self._packer.reset()
+        self._packer.pack((table, list(map(numbers.__getitem__, layouts)), keys, members))
+        packed: memoryview = self._packer.getbuffer()
+        return packed
 
 
 def unpack_samples(packed: Any) -> list[Sample]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from io import FileIO
 from itertools import chain
+from typing import cast
 
 from .access import CHUNK, Access, Transfer, Unreadable
 from .cache import CacheEntry
@@ -184,7 +185,21 @@ class StreamSource(Source):
         whole = chain([head] if head else [], stored)
         return whole if kind is None else inflate(whole, kind)
 
+    def read(self, offset: int, size: int) -> bytes:
+        if offset + size <= self._taken:
+            return super().read(offset, size)
+        parts = self._gather(offset, size)
+        if parts:  # the last chunk serves as the buffer as it is, which saves copying the stream twice
+            self._buffer = cast(bytes, parts[-1].obj)
+            self._base = self._taken - len(self._buffer)
+            parts[-1] = parts[-1][: len(parts[-1]) + offset + size - self._taken]
+        return b"".join(parts)
+
     def _load(self, offset: int, need: int) -> bytes:
+        return b"".join(self._gather(offset, need))
+
+    def _gather(self, offset: int, need: int) -> list[memoryview]:
+        """The bytes from `offset` to the end of the last chunk taken."""
         parts = [memoryview(self._buffer)[offset - self._base :]]
         while self._taken < offset + need and (chunk := self._take()):
             parts.append(memoryview(chunk)[max(offset - self._taken, 0) :])
@@ -192,7 +207,7 @@ class StreamSource(Source):
             if self._taken <= offset:
                 parts.clear()  # even an empty view would keep a skipped chunk in memory
         self.size = self._transfer.size
-        return b"".join(parts)
+        return parts
 
     def _take(self) -> bytes:
         self._transfer.alive()
