@@ -5,6 +5,7 @@ import sys
 import pytest
 from helpers import make_shards, workers
 from hypothesis import HealthCheck, settings
+from servers import Web, serving
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
@@ -48,6 +49,12 @@ def no_worker_is_left():
 def shards(tmp_path_factory):
     """Samples 0 to 99 in five plain shards, one of them empty."""
     return make_shards(tmp_path_factory.mktemp("shards"), [30, 7, 0, 41, 22])
+
+
+@pytest.fixture
+def web(tmp_path):
+    with serving(Web(tmp_path)) as server:
+        yield server
 
 
 @pytest.fixture(params=[".tar", ".tgz"])

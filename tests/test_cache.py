@@ -9,15 +9,8 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, eventually, labels, make_shards, run, script
-from servers import Web, serving
 
 from webloader import ShardError, WebLoader
-
-
-@pytest.fixture
-def web(tmp_path):
-    with serving(Web(tmp_path)) as server:
-        yield server
 
 
 @pytest.fixture

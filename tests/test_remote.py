@@ -21,12 +21,6 @@ OPTIONS = {"fields": "png cls", "batch_size": 8, "shuffle": 20}
 
 
 @pytest.fixture
-def web(tmp_path):
-    with serving(Web(tmp_path)) as server:
-        yield server
-
-
-@pytest.fixture
 def local(tmp_path, suffix):
     return make_shards(tmp_path, [40, 3, 30], suffix)
 
