@@ -36,5 +36,6 @@ $(BIN)/python:
 
 .PRECIOUS: .venv/has-%
 .venv/has-%: pyproject.toml | $(BIN)/python
+	@echo "Installing into .venv. With torch, that can take minutes."
 	$(BIN)/python -m pip install -q -e ".$(if $(filter base,$*),,[$*])"
 	touch $@

@@ -101,6 +101,29 @@ def test_info_describes_fields_and_its_call_runs():
     assert (images.shape, arrays.shape, set(texts)) == ((4, 3, 224, 224), (4, 5), {"rare", None})
 
 
+def test_info_suggests_a_folders_manifest_and_does_not_hide_that_there_are_two():
+    folder(["0.txt", "1.txt"])
+    facts("pack", "in", "out/train-%d.tar")
+    Path("out/notes.json").write_text("[]")
+    exec(facts("info", "out")["code"], scope := {})
+    assert len(scope["loader"]) == 1
+    facts("pack", "in", "out/val-%d.tar")
+    assert "pass one of ['out/train.json', 'out/val.json']" in facts("info", "out")["code"]
+
+
+def test_a_damaged_picture_is_a_warning_to_info_show_and_bench():
+    write_tar("x.tar", [("bad.png", b"?"), ("bad.cls", b"9"), *numbered(range(3))])
+    info, sheet = facts("info", "x.tar"), facts("show", "x.tar", "-o", "new/sheet.png")
+    (timed,) = facts("bench", "x.tar", "--processes", 0, "--seconds", 0.05, "--batch-size", 2)["runs"]
+    for report in info, sheet, timed:
+        (error,) = report["errors"]
+        assert error.startswith("x.tar, key 'bad', field 'png'") and "errors=" not in error
+    exec(info["code"], scope := {})
+    with scope["loader"] as loader:
+        assert sorted(labels(loader)) == [0, 1, 2]
+    assert len(sheet["keys"]) == 3 and Path("new/sheet.png").exists()
+
+
 def test_index_writes_the_manifest_that_gives_len(tmp_path):
     make_shards(tmp_path, [300, 0, 5], members=lambda ids: numbered(ids, 2))
     write_tar("unsorted.tgz", sorted(numbered(range(305, 310)), key=lambda member: member[0][-3:]))
@@ -145,6 +168,7 @@ def test_bench_tries_each_process_count():
         ["check", "*.tgz"],
         ["index", "nope.tar", "-o", "x.json"],
         ["index", SAMPLE, "-o", "x.txt"],
+        ["check", SAMPLE, "--fields", "png,cls"],
         ["show", SAMPLE],
         ["show", SAMPLE, "-o", "x.what"],
         ["pack", ".", "out.tar"],

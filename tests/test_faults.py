@@ -5,6 +5,7 @@ import random
 import signal
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import pytest
@@ -59,7 +60,9 @@ def test_an_exception_in_a_worker_comes_with_its_sample_and_traceback(shards):
     with pytest.raises(SampleError, match="ZeroDivisionError") as caught:
         list(MultiWebLoader(shards, fields="cls", transforms=picky, processes=2))
     assert (caught.value.url, caught.value.key, caught.value.field) == (shards[3], "00042", "cls")
-    assert "in picky" in caught.value.traceback
+    *before, last = traceback.format_exception(caught.value)
+    assert "in picky" in caught.value.traceback and "in picky" in "".join(before)
+    assert "key '00042'" in last and last.endswith('use errors="skip".\n')
 
 
 def test_a_pipeline_that_reads_ahead_loses_only_the_culprit(shards):

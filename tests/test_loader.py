@@ -12,7 +12,7 @@ from helpers import IMAGENET, ROOT, SAMPLE, by_tarfile, labels, noise, npy, run,
 from PIL import Image
 
 import webloader
-from webloader import LoaderError, MultiWebLoader, SampleError, WebLoader, WorkerError, loader_test
+from webloader import LoaderError, MultiWebLoader, SampleError, WebLoader, WorkerError, loader_test, normalize
 
 
 def test_the_demo_gives_tensors():
@@ -237,6 +237,8 @@ def test_work_in_this_process_restores_the_callers_generators(shards):
         ({"fields": "png cls", "transforms": [str]}, ["1 entries", "2", "None"]),
         ({"transforms": "flip"}, ["'flip'", "function"]),
         ({"fields": "png;"}, ["'png;'", "empty"]),
+        ({"fields": "png,cls"}, ["'png,cls'", "jpg;png cls"]),
+        ({"fields": "png cls", "transforms": [normalize(0, 1), None]}, ["normalize", "multi_pipe"]),
         ({"batch_size": 0}, ["batch_size=0", "at least 1"]),
         ({"batch_size": 2.5}, ["2.5", "whole"]),
         ({"shuffle": True}, ["shuffle=True", "number"]),
@@ -253,7 +255,7 @@ def test_a_wrong_argument_raises_in_the_constructor(options, words):
 
 @pytest.mark.parametrize("options", [{}, {"errors": "skip"}, {"errors": "skip", "epochs": None}, {"pipeline": iter}])
 def test_a_field_that_no_sample_has_is_an_error(options):
-    with pytest.raises(SampleError, match=r"no field 'jpg' \(it has 'cls', 'png'\).*jpg\?"):
+    with pytest.raises(SampleError, match=r"no field 'jpg' \(it has 'cls', 'png'\).*jpg;png.*jpg\?"):
         list(MultiWebLoader(SAMPLE, fields="jpg cls", batch_size=8, processes=1, **options))
 
 

@@ -98,6 +98,11 @@ def test_refusals_raise_at_once_and_keep_secrets(web, one, status, caplog):
     assert "SECRET" not in caplog.text + "".join(traceback.format_exception(caught.value, limit=0))
 
 
+def test_a_glob_on_a_web_server_says_what_to_write_instead(web, one):
+    with pytest.raises(ShardError, match="write a range"):
+        numbers(f"{web.url}/*.tar")
+
+
 def test_signed_urls_credentials_and_headers_reach_the_server(web, one):
     loader = WebLoader(one.replace("//", "//me:p%40ss@") + "?a=%2F&b=1", storage_options={"headers": {"X-Key": "k"}})
     assert {sample["__url__"] for sample in loader} == {one}

@@ -25,8 +25,8 @@ class SampleError(LoaderError):
     def __init__(self, url: str, key: str, field: str | None, problem: str, traceback: str | None = None) -> None:
         super().__init__(url, key, field, problem, traceback)
         self.url, self.key, self.field, self.traceback = url, key, field, traceback
-        if traceback:
-            self.add_note(traceback)
+        if traceback:  # as a cause it is printed first, so the last line names the sample
+            self.__cause__ = Exception(f"\n{traceback.rstrip()}")
 
     def __str__(self) -> str:
         field = "" if self.field is None else f", field {self.field!r}"
@@ -53,9 +53,9 @@ def missing_extra(purpose: str, extra: str) -> LoaderError:
     return LoaderError(f"{purpose} needs the {extra!r} extra. In webloader's folder, run: pip install '.[{extra}]'")
 
 
-def restated(error: LoaderError, preface: str) -> LoaderError:
-    """The same error, of the same class, with a sentence before its problem."""
+def restated(error: LoaderError, template: str) -> LoaderError:
+    """The same error, of the same class, with its problem put into the template's braces."""
     arguments = list(error.args)
     problem = 3 if isinstance(error, SampleError) else 1 if isinstance(error, ShardError) else 0
-    arguments[problem] = f"{preface} {arguments[problem]}"
+    arguments[problem] = template.format(arguments[problem])
     return type(error)(*arguments)

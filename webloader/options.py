@@ -13,6 +13,7 @@ from .decode.members import DECODER_NAMES
 from .decode.recipe import Recipe, Stage
 from .device.convert import NAMED
 from .device.fields import Converters
+from .device.normalize import is_normalize
 from .device.transfer import async_gpu_transfer, sync_gpu_transfer
 from .order.deal import share
 from .order.state import digest
@@ -94,6 +95,8 @@ def decoder_overrides(decoders: Any) -> dict[str, Any]:
 def per_field(name: str, value: Any, fields: tuple[Field, ...] | None) -> Any:
     """None, a lone entry, or a tuple with an entry for each field."""
     for entry in checks.as_list(value):
+        if is_normalize(entry):  # where torchvision's would go
+            raise ValueError(f"normalize(...) is a stage. Move it from {name} to multi_pipe.")
         if entry is not None and name == "converters":
             checks.one_of(name, entry, NAMED, or_function=True)
         elif entry is not None:

@@ -10,7 +10,7 @@ import click
 from ..decode.crops import RandomResizedCrop
 from ..engine.crew import default_processes
 from ..loader import MultiWebLoader
-from .output import json_option, progress, report, table, urls_argument
+from .output import json_option, progress, report, table, urls_argument, warnings
 from .survey import survey
 
 
@@ -25,7 +25,7 @@ from .survey import survey
 def bench(urls: tuple[str, ...], processes: tuple[int, ...], seconds: float, batch_size: int, as_json: bool) -> None:
     """Time the loader for several process counts, and name the bottleneck.
 
-    It loads the fields that `info` suggests, with images as uint8.
+    It loads the fields that `info` suggests, with images as uint8, and skips bad samples.
     """
     suggested, cores = survey(urls, 200).arguments(), default_processes()
     options = {
@@ -33,15 +33,20 @@ def bench(urls: tuple[str, ...], processes: tuple[int, ...], seconds: float, bat
         "transforms": [RandomResizedCrop(224) if crop else None for crop in suggested["cropped"]] or None,
         "tensor_batches": suggested["tensor_batches"],
         "batch_size": batch_size,
+        "errors": "skip",
     }
     counts = processes or sorted({0, cores, *(2**n for n in range(cores.bit_length()))})
     runs = [_run(urls, count, seconds, options) for count in progress(counts, "Timing", len(counts))]
     rows = [[run["processes"], f"{run['samples_per_second']:,.0f}", run["bottleneck"]] for run in runs]
     best = max(runs, key=lambda run: run["samples_per_second"])
+    exhausted = best["bottleneck"] == "decode" and max(counts) >= cores
+    advice = "Decoding fills the cores: add more, or store smaller images." if exhausted else best["advice"]
+    errors = list(dict.fromkeys(error for run in runs for error in run["errors"]))
     lines = [
         *table([["processes", "samples/s", "bottleneck"], *rows]),
         "",
-        f"Fastest with {best['processes']}. {best['advice']}",
+        f"Fastest with {best['processes']}. {advice}",
+        *warnings(errors),
     ]
     report(as_json, {"fields": suggested["fields"], "runs": runs}, lines)
 
@@ -63,4 +68,5 @@ def _run(urls: tuple[str, ...], processes: int, seconds: float, options: dict[st
         "samples_per_second": samples / elapsed,
         "bottleneck": stats.bottleneck,
         "advice": stats.advice,
+        "errors": list(dict.fromkeys(map(str, stats.skipped))),
     }

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import math
+import os
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
 
+from ..errors import ShardError
+from ..shards.access import Access
+from ..shards.manifest import read_manifest
+from ..shards.specs import find_shards
 from ..shards.urls import label
-from .output import counted, json_option, report, table, urls_argument
+from .output import counted, json_option, report, table, urls_argument, warnings
 from .survey import FieldSurvey, Survey, survey
 
 
@@ -21,7 +28,7 @@ def info(urls: tuple[str, ...], samples: int, as_json: bool) -> None:
     found = survey(urls, samples)
     fields = {name: _facts(field) for name, field in found.fields.items()}
     rows = [
-        [name, f"{facts['count']:,}", ", ".join(facts["types"]), _range(facts["shapes"]), _bytes(facts["bytes"])]
+        [name, f"{facts['count']:,}", _types(facts["types"]), _range(facts["shapes"]), _bytes(facts["bytes"])]
         for name, facts in fields.items()
     ]
     call = _call(urls, found)
@@ -30,7 +37,7 @@ def info(urls: tuple[str, ...], samples: int, as_json: bool) -> None:
         f"{'The first' if found.samples == samples else 'All'} {counted(found.samples, 'sample')}:",
         "",
         *table([["field", "count", "type", "shape", "bytes"], *rows]),
-        *[f"warning: {error}" for error in errors[:3]],
+        *warnings(errors),
         "",
         *call,
     ]
@@ -47,6 +54,10 @@ def _facts(field: FieldSurvey) -> dict[str, Any]:
     }
 
 
+def _types(counts: dict[str, int]) -> str:
+    return ", ".join(f"{kind} ({count:,})" if len(counts) > 1 else kind for kind, count in counts.items())
+
+
 def _range(shapes: list[tuple[int, ...]]) -> str:
     return " to ".join("×".join(map(str, shape)) or "scalar" for shape in shapes)
 
@@ -56,16 +67,32 @@ def _bytes(sizes: dict[str, int]) -> str:
 
 
 def _call(urls: tuple[str, ...], found: Survey) -> list[str]:
-    suggested, names = found.arguments(), list(map(label, urls))
+    suggested = found.arguments()
     crops = ", ".join("RandomResizedCrop(224)" if crop else "None" for crop in suggested["cropped"])
     arguments = [
-        repr(names[0] if len(names) == 1 else names),
         *[f"fields={suggested['fields']!r}"] * bool(suggested["fields"]),
         *[f"transforms=[{crops}]"] * any(suggested["cropped"]),
         *["tensor_batches=False"] * (not suggested["tensor_batches"]),
+        *["errors='skip'"] * bool(found.errors),
         "shuffle=10_000",
         "batch_size=64",
         "converters='torch'",
     ]
     imports = "from webloader import MultiWebLoader" + ", RandomResizedCrop" * any(suggested["cropped"])
-    return [imports, "", "loader = MultiWebLoader(", *[f"    {argument}," for argument in arguments], ")"]
+    lines = [_source(urls), *[f"{argument}," for argument in arguments]]
+    return [imports, "", "loader = MultiWebLoader(", *[f"    {line}" for line in lines], ")"]
+
+
+def _source(urls: tuple[str, ...]) -> str:
+    """A folder's manifest gives a length too. Several are likely to be sets that must stay apart."""
+    if len(urls) > 1:
+        return f"{list(map(label, urls))!r},"
+    manifests = {}
+    for path in sorted(map(str, Path(urls[0]).glob("*.json"))) if os.path.isdir(urls[0]) else ():
+        with suppress(ShardError):
+            manifests[path] = {os.path.abspath(shard) for shard, _ in read_manifest(path, Access())}
+    if not manifests:
+        return f"{label(urls[0])!r},"
+    if list(manifests.values()) == [set(map(os.path.abspath, find_shards(urls, Access()).urls))]:
+        return f"{min(manifests)!r},"
+    return f"{urls[0]!r},  # every shard in it; for one set, pass one of {list(manifests)[:4]!r}"

@@ -24,6 +24,11 @@ def report(as_json: bool, facts: dict[str, Any], lines: Iterable[str]) -> None:
     click.echo(json.dumps(facts, indent=2) if as_json else "\n".join(map(plain, lines)))
 
 
+def warnings(errors: Sequence[object]) -> list[str]:
+    lines = [f"warning: {error}" for error in errors[:3]]
+    return [*lines, "`webloader check` lists every bad sample."] if lines else []
+
+
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
     cells = [list(map(plain, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

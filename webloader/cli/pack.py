@@ -75,11 +75,12 @@ def pack(
 
     fields = Counter(field for _, files in samples for field in [*files, *["cls"] * by_class])
     left_out = sorted(map(str, set(found) - set(paths)))
+    some = ", ".join([*classes][:5] + ["..."] * (len(classes) > 5))
     facts = {"samples": len(samples), "shards": list(writer.counts), "manifest": str(manifest), "fields": fields}
     lines = [
         f"{counted(len(samples), 'sample')} in {counted(len(writer.counts), 'shard')}, listed in {manifest}",
         "fields: " + ", ".join(f"{field} ({count:,})" for field, count in fields.most_common(12)),
-        *[f"{counted(len(classes), 'class')}, named in {class_list}"] * by_class,
+        *[f"{counted(len(classes), 'class')} ({some}), named in {class_list}"] * by_class,
         *[f"left out, with no extension or no class: {', '.join(left_out[:5])} ({len(left_out):,} in all)"]
         * bool(left_out),
     ]

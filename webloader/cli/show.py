@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from ..loader import WebLoader
 from ..shards.fields import KEY, is_image, member_type
-from .output import counted, json_option, plain, report, urls_argument
+from .output import counted, json_option, plain, report, urls_argument, warnings
 from .survey import survey
 
 _SIDE, _MARGIN, _LINE = 160, 8, 15
@@ -26,6 +26,8 @@ _SIDE, _MARGIN, _LINE = 160, 8, 15
 @json_option
 def show(urls: tuple[str, ...], output: str, samples: int, field: str | None, overwrite: bool, as_json: bool) -> None:
     """Draw the first samples with their keys and labels."""
+    if os.path.splitext(output)[1].lower() not in Image.registered_extensions():
+        raise ValueError(f"{output} must end in a picture's extension, such as .png.")
     if os.path.exists(output) and not overwrite:
         raise ValueError(f"{output} exists. Pass --overwrite, or choose another name.")
     found = survey(urls, samples).fields
@@ -34,13 +36,18 @@ def show(urls: tuple[str, ...], output: str, samples: int, field: str | None, ov
         raise ValueError(f"There is no image field to show among {list(found)}.")
     labels = [name for kind in ("integer", "text", "json") for name in found if member_type(name) == kind]
     fields = [KEY, ";".join(images), ";".join(labels or ["cls"]) + "?"]
-    loader = WebLoader(urls, samples, fields=fields, decode="PIL", transforms=[None, _thumbnail, None], world_size=1)
-    tiles = list(loader)
+    loader = WebLoader(
+        urls, samples, fields=fields, decode="PIL", transforms=[None, _thumbnail, None], errors="skip", world_size=1
+    )
+    tiles, skipped = list(loader), loader.stats().skipped
+    if not tiles:
+        raise skipped[0]
+    os.makedirs(os.path.dirname(output) or ".", exist_ok=True)
     _sheet(tiles).save(output)
     report(
         as_json,
-        {"output": output, "keys": [key for key, _, _ in tiles]},
-        [f"{counted(len(tiles), 'sample')} in {output}"],
+        {"output": output, "keys": [key for key, _, _ in tiles], "errors": list(map(str, skipped))},
+        [f"{counted(len(tiles), 'sample')} in {output}", *warnings(skipped)],
     )
 
 
@@ -67,6 +74,7 @@ def _sheet(tiles: list[Any]) -> Image.Image:
 
 
 def _fitted(draw: ImageDraw.ImageDraw, text: str, *, keep_end: bool = False) -> str:
+    text = text.encode("ascii", "backslashreplace").decode()  # Pillow's own font has no other letters
     shown, length = text[:200], min(len(text), 80)
     while draw.textlength(shown) > _SIDE:
         length -= 1

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..decode.members import Codecs
-from ..errors import LoaderError
+from ..errors import LoaderError, SampleError
 from ..loader import WebLoader
 from ..shards.fields import KEY, URL, is_image, member_type
 
@@ -47,6 +47,7 @@ def survey(urls: Sequence[str], samples: int) -> Survey:
     loader = WebLoader(urls, samples, decode=False, errors="skip", max_errors=None, world_size=1)
     codecs = Codecs("rgb8", {})
     fields: defaultdict[str, FieldSurvey] = defaultdict(FieldSurvey)
+    errors: list[LoaderError] = []
     for sample in loader:
         for name, data in sample.items():
             if name in (KEY, URL):
@@ -54,8 +55,11 @@ def survey(urls: Sequence[str], samples: int) -> Survey:
             fields[name].sizes.append(len(data))
             try:
                 value = codecs.decoder(name)(data)
-            except Exception:
-                fields[name].types["pickle" if member_type(name) == "pickle" else "unreadable"] += 1
+            except Exception as error:
+                pickled = member_type(name) == "pickle"
+                fields[name].types["pickle" if pickled else "unreadable"] += 1
+                if not pickled:
+                    errors.append(SampleError(sample[URL], sample[KEY], name, str(error)))
                 continue
             kind = "image" if is_image(name) else getattr(value, "dtype", type(value).__name__)
             fields[name].types[str(kind)] += 1
@@ -64,4 +68,4 @@ def survey(urls: Sequence[str], samples: int) -> Survey:
     stats = loader.stats()
     if not stats.samples:
         raise stats.skipped[0] if stats.skipped else LoaderError("The shards hold no samples.")
-    return Survey(stats.samples, dict(fields), stats.skipped)
+    return Survey(stats.samples, dict(fields), stats.skipped + errors)

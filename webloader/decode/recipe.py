@@ -82,14 +82,14 @@ class Recipe:
             try:
                 batch = self.collate([owned(row) for row in rows])
             except Exception as error:
-                raise blame(names[0], None, error, "collate failed on the batch that starts here: ") from None
+                raise blame(names[0], None, error, "collate failed on the batch that starts here: ") from error
         return self.transformed(batch, names)
 
     def transformed(self, batch: Any, names: Sequence[Name]) -> Any:
         try:
             return map_fields(self.batch_transforms, batch)
         except Exception as error:
-            raise blame(names[0], None, error, "batch_transforms failed on the batch that starts here: ") from None
+            raise blame(names[0], None, error, "batch_transforms failed on the batch that starts here: ") from error
 
     def field_name(self, field: int | str) -> str:
         return str(self.fields[field] if self.fields and isinstance(field, int) else field)
@@ -115,6 +115,4 @@ def map_fields(functions: PerField, item: Any) -> Any:
 
 def blame(name: Name, field: str | None, error: Exception, prefix: str = "") -> SampleError:
     problem = f"{prefix}{type(error).__name__}: {str(error).rstrip('.')}."
-    if not prefix:
-        problem += ' To pass over such samples, use errors="skip".'
     return SampleError(name[0], text(name[1]), field, problem, "".join(traceback.format_exception(error)))

@@ -31,6 +31,10 @@ def normalize(
     return partial(_stage, moments, dtype, field)
 
 
+def is_normalize(function: object) -> bool:
+    return isinstance(function, partial) and function.func is _stage
+
+
 def _stage(moments: Any, dtype: torch.dtype | None, field: int | str, batches: Iterable[Any]) -> Iterator[Any]:
     import torch
 

@@ -6,11 +6,13 @@ import logging
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from ..errors import LoaderError, MissingField, restated
+from ..errors import LoaderError, MissingField, SampleError, restated
 from ..order.stream import IDLE_PASSES, Plan
 from .flow import Result
 
 log = logging.getLogger("webloader")
+
+_SKIP_ADVICE = '{} To pass over bad samples, use errors="skip".'
 
 
 def police(
@@ -22,12 +24,13 @@ def police(
     for result in results:
         if result.errors and not plan.skip:
             yield result  # the rows before the error
-            raise result.errors[0]
+            error = result.errors[0]
+            raise restated(error, _SKIP_ADVICE) if isinstance(error, SampleError) else error
         for error in result.errors:
             if max_errors is not None:
                 counted.add(tuple(getattr(error, name, None) for name in ("url", "key", "field")))
                 if len(counted) > max_errors:
-                    raise restated(error, f"more than max_errors={max_errors} errors. The last:")
+                    raise restated(error, f"more than max_errors={max_errors} errors. The last: {{}}")
             log.warning("skipped %s", error)
             skipped.append(error)
         if result.chunk.size:
@@ -44,5 +47,5 @@ def police(
 
 def _nothing_to_give(skipped: deque[LoaderError]) -> LoaderError:
     if skipped:
-        return restated(skipped[-1], "no sample at all can be delivered. The last:")
+        return restated(skipped[-1], "no sample at all can be delivered. The last: {}")
     return LoaderError("Pass after pass gave no sample, so epochs=None would spin. Check the shards and pipeline.")

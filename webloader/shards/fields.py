@@ -48,12 +48,15 @@ class Field(NamedTuple):
         problem = f"no field {str(self)!r} (it has {found})."
         if any(name.endswith(f".{wanted}") for name in present for wanted in self.names):
             problem += f" A key ends at the first dot, here after {key!r}: rename files with more dots."
-        return f'{problem} Write "{self}?" in fields if it is optional, or pass errors="skip".'
+        pictures = [name for name in present if is_image(name) and "." not in name]
+        if pictures and is_image(self.names[0]):
+            return f'{problem} Write "{self};{pictures[0]}" in fields to take either, or "{self}?" if it is optional.'
+        return f'{problem} Write "{self}?" in fields if it is optional.'
 
 
 def parse_fields(fields: str | Iterable[str]) -> tuple[Field, ...]:
     specs = fields.split() if isinstance(fields, str) else list(fields)
-    if not specs or not all(isinstance(spec, str) for spec in specs):
+    if not specs or not all(isinstance(spec, str) for spec in specs) or (isinstance(fields, str) and "," in fields):
         raise ValueError(f'fields={fields!r} must name members, as in "jpg;png cls" or ["png", "txt?"].')
     parsed = tuple(
         Field(tuple(name.lstrip(".") for name in spec.removesuffix("?").lower().split(";")), spec[-1:] == "?")

@@ -105,7 +105,7 @@ def _matches(url: str, access: Access) -> list[str]:
     else:
         return [url]
     if not matches:
-        raise ShardError(label(url), "no shard matches. Check the pattern, or the folder's .tar files.")
+        raise ShardError(label(url), "no shard matches. Check the pattern, or make shards with `webloader pack`.")
     return sorted(matches)
 
 

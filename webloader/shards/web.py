@@ -94,4 +94,6 @@ def _refusal(answer: HTTPError) -> Exception:
         return Interrupted(f"HTTP {answer.code}", float(wait) if wait.isdecimal() else 0.0)
     if answer.code == 416:
         return changed()
+    if answer.code == 404 and "*" in urlsplit(answer.url).path:
+        return Unreadable("HTTP 404. A web server cannot be searched with *: write a range, such as {000..099}.")
     return Unreadable(f"HTTP {answer.code}. {_REMEDIES.get(answer.code, 'Check the URL and the server.')}")
