@@ -102,17 +102,22 @@ def rows(rounds):
         "100 MB",
     )
 
-    tokens = corpus.shards("tokens")
+    yield from scaling("16 shards open in both", shuffle=256)
+    yield from scaling("62 shards open against 16", shuffle=1000)
+
+
+def scaling(label, shuffle):
+    loaders = [webloader_for("tokens", corpus.shards("tokens") * copies, shuffle=shuffle) for copies in (1, 10)]
     peaks = []
-    for copies in 1, 10:
-        with webloader_for("tokens", tokens * copies) as loader:
+    for loader in loaders:
+        with loader:
             peaks.append(peak_memory(loader))
-    with webloader_for("tokens", tokens) as once, webloader_for("tokens", tokens * 10) as tenfold:
+    with loaders[0] as once, loaders[1] as tenfold:
         # The long epoch is timed a tenth at a time, in turns with whole short ones.
         long, steps = iter(tenfold), corpus.SAMPLES["tokens"] // BATCH["tokens"]
         rates = in_turns(9, once=lambda: rate(once), tenfold=lambda: rate(islice(long, steps)))
-    yield "time a sample at ten times the data, tokens", f"{rates['once'] / rates['tenfold']:.2f}×", "1×"
-    yield "peak memory at ten times the data, tokens", f"{peaks[1] / peaks[0]:.2f}×", "1×"
+    figures = f"time a sample {rates['once'] / rates['tenfold']:.2f}×, peak memory {peaks[1] / peaks[0]:.2f}×"
+    yield f"tokens at ten times the data, {label}", figures, "1×"
 
 
 if __name__ == "__main__":

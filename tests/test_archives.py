@@ -9,8 +9,10 @@ import tarfile
 import zipfile
 from pathlib import Path
 
+import numpy as np
+import psutil
 import pytest
-from helpers import by_tarfile, entry, labels, numbered, run, tar_bytes, write_tar
+from helpers import by_tarfile, entry, labels, npy, numbered, run, tar_bytes, write_tar
 
 from webloader import MultiWebLoader, SampleError, ShardError, WebLoader
 from webloader.shards.compression import zstd
@@ -246,6 +248,18 @@ def test_endless_names_and_header_chains_are_refused(tmp_path):
         read(write_tar(tmp_path / "x.tar", [("n" * 5000 + ".cls", b"1")]))
     with pytest.raises(ShardError, match="1,048,576 bytes of extended headers"):
         read(saved(tmp_path, tar_bytes(CLEAN, mtime=1.5)[:1024] * 2000))
+
+
+@pytest.mark.parametrize("batch_size", [70, 200])
+def test_batches_may_span_more_shards_than_stay_open_and_none_is_left_open(tmp_path, batch_size):
+    paths = [write_tar(tmp_path / f"{n}.tar", [(f"{n}.npy", npy(np.full(300, n)))]) for n in range(200)]
+    before = psutil.Process().num_fds()
+    loader = WebLoader(paths, fields="npy", batch_size=batch_size, epochs=2)
+    found = []
+    for (batch,) in loader:
+        found += batch[:, -1].tolist()
+        assert psutil.Process().num_fds() < before + 100
+    assert found == list(range(200)) * 2 and psutil.Process().num_fds() <= before
 
 
 def test_a_file_replaced_during_the_epoch_is_noticed(tmp_path):

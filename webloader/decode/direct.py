@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -27,23 +26,22 @@ def applies(recipe: Recipe) -> bool:
     return bool(plain and names and numeric and recipe.tensor_batches)
 
 
-def direct_batch(recipe: Recipe, samples: Sequence[Sample], allocate: Allocate) -> tuple[Any, ...] | None:
+def direct_batch(recipe: Recipe, samples: Sequence[Sample], files: Files, allocate: Allocate) -> tuple[Any, ...] | None:
     layouts, _, members = zip(*samples, strict=True)
     distinct, present = set(layouts), layouts[0].fields
     if len(distinct) > MOST_OPEN or any(layout.fields != present for layout in distinct):
         return None
     columns = dict(zip(present, zip(*members, strict=True), strict=True))
     batch = []
-    with closing(Files()) as files:
-        try:
-            for field in recipe.fields or ():
-                name = next(name for name in field.names if name in columns)
-                if type(columns[name][0]) is bytes:
-                    batch.append(stack(list(map(recipe.codecs.decoder(name), columns[name])), allocate))
-                else:
-                    batch.append(_read_arrays(layouts, columns[name], files, allocate))
-        except Exception:
-            return None
+    try:
+        for field in recipe.fields or ():
+            name = next(name for name in field.names if name in columns)
+            if type(columns[name][0]) is bytes:
+                batch.append(stack(list(map(recipe.codecs.decoder(name), columns[name])), allocate))
+            else:
+                batch.append(_read_arrays(layouts, columns[name], files, allocate))
+    except Exception:
+        return None
     return tuple(batch)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -20,20 +19,19 @@ Numbered = list[tuple[int, Sample]]
 class Rows:
     """The rows of one task, with their names and the errors met. Without `skip`, the first error ends it."""
 
-    def __init__(self, recipe: Recipe, samples: Numbered, progress: Callable[[int], None]) -> None:
-        self._recipe, self._progress, self._files = recipe, progress, Files()
+    def __init__(self, recipe: Recipe, samples: Numbered, files: Files, progress: Callable[[int], None]) -> None:
+        self._recipe, self._progress, self._files = recipe, progress, files
         self._decoders: dict[str, Decoder] = {}
         self.rows: list[Any] = []
         self.names: list[Name] = []
         self.errors: list[LoaderError] = []
-        with closing(self._files):
-            if recipe.pipeline and samples:
-                self._through_pipeline(samples)
-            elif recipe.sees_everything:
-                for name, decoded in self._decoded(samples):
-                    self._add(name, decoded)
-            else:
-                self._selected(samples)
+        if recipe.pipeline and samples:
+            self._through_pipeline(samples)
+        elif recipe.sees_everything:
+            for name, decoded in self._decoded(samples):
+                self._add(name, decoded)
+        else:
+            self._selected(samples)
 
     @property
     def _halted(self) -> bool:

@@ -16,7 +16,7 @@ from ..decode.rows import Numbered, Rows
 from ..errors import LoaderError, SampleError
 from ..order.seeds import Identity, seeded
 from ..order.stream import Plan, Position, Stream
-from ..shards.samples import SamplePacker, pack, unpack, unpack_samples
+from ..shards.samples import Files, SamplePacker, pack, unpack, unpack_samples
 from ..workers.wire import LARGE
 
 
@@ -82,13 +82,15 @@ class DecodeJob:
         self.recipe, self._identity = recipe, identity
         self._random = any(recipe.functions())
         self._direct = direct.applies(recipe)
+        self._files = Files()
 
     def __call__(self, task: list[Any], allocate: Allocate, progress: Callable[[int], None]) -> Any:
         started = time.perf_counter()
         number, packed, excluded = task
+        self._files.check_again()
         samples, recipe = unpack_samples(packed), self.recipe
         full = len(samples) == recipe.batch_size and not excluded
-        if self._direct and full and (batch := direct.direct_batch(recipe, samples, allocate)):
+        if self._direct and full and (batch := direct.direct_batch(recipe, samples, self._files, allocate)):
             names = b"" if recipe.exact else pack([(layout.url, key) for layout, key, _ in samples])
             return [len(samples), batch, None, names, [], _weight(batch), time.perf_counter() - started]
         numbered = [sample for sample in enumerate(samples) if sample[0] not in excluded]
@@ -98,8 +100,11 @@ class DecodeJob:
             time.perf_counter() - started,
         ]
 
+    def close(self) -> None:
+        self._files.close()
+
     def _decode(self, samples: Numbered, allocate: Allocate, progress: Callable[[int], None]) -> list[Any]:
-        made = Rows(self.recipe, samples, progress)
+        made = Rows(self.recipe, samples, self._files, progress)
         progress(-1)
         rows, names = made.rows, made.names
         weight = len(rows) * _weight(owned(rows[0])) if rows else 0

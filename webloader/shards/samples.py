@@ -65,16 +65,17 @@ def unpack_samples(packed: Any) -> list[Sample]:
 
 
 class Files:
-    """Reads the members that the reader only located."""
+    """Reads the members that the reader only located. Files stay open, since every batch draws on dozens."""
 
     def __init__(self) -> None:
-        self._open: dict[Layout, int] = {}
+        self._open: dict[tuple[str, Stamp], int] = {}  # the least recently used first
+        self._checked: dict[Layout, int] = {}
 
     def read(self, layout: Layout, size: int, offset: int) -> bytes:
         try:
             data = os.pread(self.descriptor(layout), size, offset)
             while len(data) < size:  # one call returns at most 2 GiB
-                if not (more := os.pread(self._open[layout], size - len(data), offset + len(data))):
+                if not (more := os.pread(self._checked[layout], size - len(data), offset + len(data))):
                     raise _changed(layout)
                 data += more
         except OSError as error:
@@ -82,20 +83,34 @@ class Files:
         return data
 
     def descriptor(self, layout: Layout) -> int:
-        if layout in self._open:
-            return self._open[layout]
-        assert layout.file is not None
-        path, expected = layout.file
+        """Valid until `MOST_OPEN` other files have been asked for."""
+        if layout in self._checked:
+            return self._checked[layout]
+        file = layout.file
+        assert file is not None
+        if file not in self._open:
+            self._add(file, layout)
+        elif stamp(file[0]) != file[1]:
+            raise _changed(layout)
+        self._checked[layout] = self._open[file] = self._open.pop(file)
+        return self._checked[layout]
+
+    def _add(self, file: tuple[str, Stamp], layout: Layout) -> None:
         if len(self._open) >= MOST_OPEN:
-            self.close()
-        descriptor = os.open(path, os.O_RDONLY)
-        if stamp(descriptor) != expected:
+            self.check_again()
+            os.close(self._open.pop(next(iter(self._open))))
+        descriptor = os.open(file[0], os.O_RDONLY)
+        if stamp(descriptor) != file[1]:
             os.close(descriptor)
             raise _changed(layout)
-        self._open[layout] = descriptor
-        return descriptor
+        self._open[file] = descriptor
+
+    def check_again(self) -> None:
+        """Make sure, at each file's next use, that it has not changed."""
+        self._checked.clear()
 
     def close(self) -> None:
+        self.check_again()
         while self._open:
             os.close(self._open.popitem()[1])
 

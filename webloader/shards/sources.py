@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from io import FileIO
-from itertools import chain
+from itertools import chain, cycle
 from typing import cast
 
 from .access import CHUNK, Access, Transfer, Unreadable
@@ -28,6 +28,9 @@ _SPARSE_READ = 1 << 12
 _LONG_JUMP = 1 << 14  # past members this large, copying everything costs more than a read per header
 _ADVICE_STEP = 1 << 20  # the kernel ignores much of any larger request
 _ADVICE_AHEAD = 8 * _ADVICE_STEP
+
+# With reads of one size, look-alike shards would all run dry at once, and the workers with them.
+_stagger = cycle(n / 32 for n in range(17, 33))
 
 
 class Source:
@@ -89,8 +92,8 @@ def open_source(
     return StreamSource(url, access, offset, False, min(ahead, _LOCAL_AHEAD), progress)
 
 
-def stamp(descriptor: int) -> Stamp:
-    status = os.fstat(descriptor)
+def stamp(file: int | str) -> Stamp:
+    status = os.stat(file)
     return status.st_size, status.st_mtime_ns
 
 
@@ -103,7 +106,7 @@ class FileSource(Source):
         self.file = path, stamp(self._file.fileno())
         self.size = self.file[1][0]
         self._advised = 0
-        self._amount, self._most = _SPARSE_READ, min(max(ahead, _SPARSE_READ), _DENSE_READ)
+        self._amount, self._most = _SPARSE_READ, max(int(min(ahead, _DENSE_READ) * next(_stagger)), 2 * _SPARSE_READ)
 
     def compressed(self) -> bool:
         return detect(os.pread(self._file.fileno(), MAGIC_SIZE, 0)) is not None
@@ -113,7 +116,7 @@ class FileSource(Source):
         jumped = offset - self._base - len(self._buffer) > _LONG_JUMP
         self._amount = _SPARSE_READ if jumped else min(2 * self._amount, self._most)
         try:
-            if self._amount < _DENSE_READ:
+            if self._amount < self._most:
                 self._advise(offset)
             return os.pread(self._file.fileno(), max(need, self._amount), offset)
         except OSError as error:
