@@ -45,7 +45,8 @@ def test_links_and_named_tests_exist(page):
     for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
         assert (page.parent / path).exists()
         if anchor:
-            assert anchor in re.findall(r"^#+-(.*)", (page.parent / path).read_text().lower().replace(" ", "-"), re.M)
+            headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
     tests = "".join(path.read_text() for path in ROOT.glob("tests/test_*.py"))
     assert [name for name in re.findall(r"`(test_\w+)`", page.read_text()) if f"def {name}(" not in tests] == []
 
