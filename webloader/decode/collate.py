@@ -80,6 +80,14 @@ def for_user(value: Any) -> Any:
     return value.copy() if type(value) is np.ndarray and not value.flags.writeable else value
 
 
+def size_for_user(value: Any) -> int:
+    """About how many bytes `for_user(value)` takes, without making it."""
+    if type(value) is Unscaled:
+        return value.size * _WHITE.itemsize
+    size = len(value) if isinstance(value, bytes | str) else getattr(value, "nbytes", 0)
+    return size if isinstance(size, int) else 0
+
+
 def _check_shapes(values: Sequence[Any]) -> None:
     shapes = list(map(_SHAPE, values))
     if shapes.count(shapes[0]) < len(shapes):

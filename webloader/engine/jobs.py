@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..decode import direct
-from ..decode.collate import Allocate
+from ..decode.collate import Allocate, size_for_user
 from ..decode.recipe import Name, Recipe, owned
 from ..decode.rows import Numbered, Rows
 from ..errors import LoaderError, SampleError
@@ -107,7 +107,7 @@ class DecodeJob:
         made = Rows(self.recipe, samples, self._files, progress)
         progress(-1)
         rows, names = made.rows, made.names
-        weight = len(rows) * _weight(owned(rows[0])) if rows else 0
+        weight = len(rows) * _weight(rows[0]) if rows else 0
         if len(rows) == self.recipe.batch_size:
             if self.recipe.exact:
                 return [len(rows), self.recipe.finish(rows, names, allocate), None, b"", made.errors, weight]
@@ -132,6 +132,4 @@ def _for_the_wire(packed: memoryview, allocate: Allocate) -> bytes | np.ndarray:
 
 
 def _weight(row: Any) -> int:
-    values = row.values() if isinstance(row, dict) else row
-    sizes = (len(value) if isinstance(value, bytes | str) else getattr(value, "nbytes", 0) for value in values)
-    return sum(size for size in sizes if isinstance(size, int))
+    return sum(map(size_for_user, row.values() if isinstance(row, dict) else row))
