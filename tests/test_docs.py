@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, SAMPLE, encoded, picture, run
-from servers import Web, serving
 
 import webloader
 
@@ -23,7 +22,7 @@ LAYERS = (
 
 @pytest.mark.filterwarnings("ignore:No GPU was found")
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch):
+def test_the_code_runs(page, web, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     shutil.copytree(ROOT / "testdata", "testdata")
@@ -31,12 +30,11 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_bytes(encoded(picture(70, 90), "JPEG") if n < 2 else Path(SAMPLE).read_bytes())
     scope = {"__name__": "__main__"}
-    with serving(Web(tmp_path)) as web:
-        for language, code in BLOCK.findall(page.read_text()):
-            if language == "python":
-                exec(code.replace("https://example.com", web.url), scope)
-            elif code.startswith("webloader"):
-                run("sh", "-ec", code)
+    for language, code in BLOCK.findall(page.read_text()):
+        if language == "python":
+            exec(code.replace("https://example.com", web.url), scope)
+        elif code.startswith("webloader"):
+            run("sh", "-ec", code)
     scope.clear()
 
 
