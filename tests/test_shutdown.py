@@ -17,9 +17,6 @@ from webloader import MultiWebLoader, WebLoader
 
 OPTIONS = {"fields": "png cls", "batch_size": 10}
 
-# A shell starts background jobs with SIGINT ignored, and their children inherit that.
-HEED_CTRL_C = "signal.signal(signal.SIGINT, signal.default_int_handler)"
-
 
 def clean():
     return not workers() and not arenas()
@@ -122,9 +119,8 @@ def test_dropping_the_loader_needs_no_garbage_collector(shards):
 def test_the_parents_end(shards, tmp_path, ending):
     (temporary := tmp_path / "tmp").mkdir()
     code = f"""
-        import os, re, signal, sys, time
+        import os, re, sys, time
         from webloader import MultiWebLoader
-        {HEED_CTRL_C}
         def stuck(n):  # the regular expression holds the interpreter
             return n if n < 20 else re.match("(a*)*b", "a" * 99)
         urls = "pipe:cat {shards[0]} {shards[3]}; sleep 99"
@@ -169,7 +165,6 @@ def test_ctrl_c_while_workers_start_leaves_none(shards, tmp_path):
     code = f"""
         import signal, time, psutil
         from webloader import MultiWebLoader
-        {HEED_CTRL_C}
         signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         for delay in range(1, 15):
             with MultiWebLoader({shards}, processes=3) as loader:
@@ -187,7 +182,6 @@ def test_ctrl_c_while_a_socket_is_made_is_no_hang(shards, tmp_path):
     code = f"""
         import signal, zmq
         from webloader import MultiWebLoader
-        {HEED_CTRL_C}
         make = zmq.Socket.__init__
         def interrupted(*arguments, **options):
             make(*arguments, **options)
