@@ -1,0 +1,141 @@
+"""The loaders whose streams and states are pinned. `python tests/released.py FILE` records them, once a release."""
+
+import hashlib
+import inspect
+import itertools
+import json
+import logging
+import lzma
+import os
+import random
+import struct
+import sys
+import tempfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+from helpers import make_manifest, tar_bytes
+
+import webloader
+from webloader import RandomResizedCrop, WebLoader
+from webloader.cli import group
+
+# More shards than are ever open, and shards longer than one turn at them.
+COUNTS = {"many": [1 + 7 * n % 31 for n in range(71)], "long": [170, 0, 90, 135]}
+
+
+def members(ids, damaged):
+    """No codec writes these, so that their sizes, which the states hold, never change."""
+    for n in ids:
+        pixels = bytes((n + at) % 256 for at in range(16 * 16 * 3))
+        if not (damaged and n % 53 == 9):
+            yield f"{n:05d}.cls", b"%d" % n
+        yield f"{n:05d}.ppm", b"?" if damaged and n % 41 == 5 else b"P6 16 16 255 " + pixels
+        yield f"{n:05d}.bin", bytes(n % 5 * 700)
+
+
+def stored_gzip(data):
+    blocks = [data[at : at + 60_000] for at in range(0, len(data), 60_000)]
+    body = b"".join(struct.pack("<BHH", 0, len(block), len(block) ^ 0xFFFF) + block for block in blocks)
+    return b"\x1f\x8b\x08" + bytes(7) + body + b"\x01\0\0\xff\xff" + struct.pack("<II", zlib.crc32(data), len(data))
+
+
+def write_shards():
+    for (name, counts), form, damaged in itertools.product(COUNTS.items(), ("tar", "tgz"), (False, True)):
+        (folder := Path(f"{name}-{'damaged' if damaged else 'sound'}-{form}")).mkdir()
+        paths = [folder / f"{n:02d}.{form}" for n in range(len(counts))]
+        for path, (start, stop) in zip(paths, itertools.pairwise(np.cumsum([0, *counts])), strict=True):
+            data = tar_bytes(members(range(start, stop), damaged))
+            path.write_bytes(stored_gzip(data) if form == "tgz" else data)
+        make_manifest(paths, counts)
+
+
+def draws(value):
+    import torch
+
+    return value + random.random() + np.random.rand() + torch.rand(1).item()
+
+
+def thinned(samples):
+    return (sample for sample in samples for _ in range(random.choice([0, 1, 1, 2])))
+
+
+def collate(items):
+    return np.stack([image for image, _ in items]), np.array([draws(label) for _, label in items])
+
+
+CROP = RandomResizedCrop(8, scale=(0.25, 0.25), ratio=(1, 1), flip=0.5)  # it moves pixels, and resamples none
+KINDS = {
+    "plain": {},
+    "unbatched": {"batch_size": None},
+    "crop": {"transforms": [CROP, None]},
+    "random": {"transforms": [CROP, draws], "batch_transforms": [None, draws]},
+    "collate": {"collate": collate, "epochs": 2},
+    "pipeline": {"pipeline": thinned, "collate": collate},
+    "skip": {"errors": "skip", "transforms": [None, draws], "batch_transforms": [None, draws]},
+    "tight": {"fields": "bin cls", "max_memory": 1 << 17, "epochs": 2},
+    "endless": {"epochs": None, "batches": 70, "shardshuffle": True},
+}
+
+
+def cases():
+    """Every pair of choices occurs, at a fraction of the whole grid's time."""
+    choices = [list(COUNTS), ["tar", "tgz", "manifest"], [0, 40, 300, 1100], list(KINDS), ["0of1", "1of3"]]
+    grid, seen = list(itertools.product(*choices)), set()
+    for case in sorted(grid, key=lambda case: hashlib.sha1(repr(case).encode()).digest()):
+        if not (pairs := set(itertools.combinations(case, 2))) <= seen:
+            seen |= pairs
+            yield "-".join(map(str, case))
+
+
+def loader_for(case, make=WebLoader, **more):
+    name, form, shuffle, kind, ranks = case.split("-")
+    folder = f"{name}-{'damaged' if kind == 'skip' else 'sound'}-{'tgz' if form == 'tgz' else 'tar'}"
+    rank, world_size = map(int, ranks.split("of"))
+    options = {"fields": "ppm cls", "decode": "rgb8", "batch_size": 7, "shuffle": int(shuffle), "seed": 5}
+    options |= {"rank": rank, "world_size": world_size}
+    options["uneven"] = "pad" if form == "manifest" and kind not in ("pipeline", "skip") else "allow"
+    return make(f"{folder}/sizes.json" if form == "manifest" else folder, **options | KINDS[kind] | more)
+
+
+def digest(items):
+    whole = hashlib.sha256()
+    for part in map(np.asarray, itertools.chain.from_iterable(items)):
+        whole.update(repr((part.dtype.str, part.shape)).encode() + part.tobytes())
+    return whole.hexdigest()[:16]
+
+
+def surface():
+    """Each public name, member, argument with its place and default, and flag."""
+    found = {f"{name} {flag}" for name, command in group.commands.items() for p in command.params for flag in p.opts}
+    things = {name: getattr(webloader, name) for name in set(webloader.__all__) - {"loader"}}
+    for name, thing in list(things.items()):
+        if isinstance(thing, type) and not issubclass(thing, Exception | tuple):
+            things |= {f"{name}.{member}": getattr(thing, member) for member in dir(thing) if member[0] != "_"}
+    for name, thing in things.items():
+        found.add(name)
+        if callable(thing) and not (isinstance(thing, type) and issubclass(thing, Exception)):
+            for place, p in enumerate(inspect.signature(thing).parameters.values()):
+                default = "" if p.default is p.empty else f"={p.default!r}"
+                found.add(f"{name}({'*' if p.kind == p.KEYWORD_ONLY else place}, {p.name}{default})")
+    return found
+
+
+def record(case):
+    loader = loader_for(case)
+    loader.set_epoch(2)
+    items, states = [], [loader.state_dict()]
+    for item in loader:
+        items.append(item)
+        states.append(loader.state_dict())
+    return [{"state": states[step], "rest": digest(items[step:])} for step in (0, len(items) // 2, len(items) - 1)]
+
+
+if __name__ == "__main__":
+    logging.disable()
+    target = Path(sys.argv[1]).absolute()
+    with tempfile.TemporaryDirectory() as folder, lzma.open(target, "xt") as file:
+        os.chdir(folder)
+        write_shards()
+        json.dump({"surface": sorted(surface()), "streams": {case: record(case) for case in cases()}}, file)

@@ -1,0 +1,44 @@
+"""What a release published or stored still holds."""
+
+import contextlib
+import json
+import lzma
+
+import pytest
+from helpers import ROOT
+from released import digest, loader_for, surface, write_shards
+
+from webloader import MultiWebLoader
+
+RELEASE = json.loads(lzma.decompress((ROOT / "tests/fixtures/release-1.json.xz").read_bytes()))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def among_the_shards(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("released")):
+        write_shards()
+        yield
+
+
+def test_every_released_name_argument_and_flag_is_still_there():
+    assert sorted(set(RELEASE["surface"]) - surface()) == []
+
+
+@pytest.mark.parametrize("case", RELEASE["streams"])
+def test_released_streams_and_states_give_the_same_bits(case):
+    for point in RELEASE["streams"][case]:
+        loader = loader_for(case)
+        if point["state"]["step"] == 0 and case.endswith("0of1"):
+            loader.set_epoch(point["state"]["epoch"])
+        else:
+            loader.load_state_dict(point["state"])
+        assert digest(loader) == point["rest"]
+
+
+@pytest.mark.parametrize("kind", ["pipeline", "skip"])
+def test_workers_give_the_released_bits_for_regrouped_batches(kind):
+    case = next(case for case in RELEASE["streams"] if kind in case)
+    point = RELEASE["streams"][case][1]
+    with loader_for(case, MultiWebLoader, processes=1) as loader:
+        loader.load_state_dict(point["state"])
+        assert digest(loader) == point["rest"]
