@@ -68,7 +68,7 @@ def collate(items):
 CROP = RandomResizedCrop(8, scale=(0.25, 0.25), ratio=(1, 1), flip=0.5)  # it moves pixels, and resamples none
 KINDS = {
     "plain": {},
-    "unbatched": {"batch_size": None},
+    "unbatched": {"batch_size": None, "transforms": [None, draws]},
     "crop": {"transforms": [CROP, None]},
     "random": {"transforms": [CROP, draws], "batch_transforms": [None, draws]},
     "collate": {"collate": collate, "epochs": 2},
