@@ -11,8 +11,8 @@ import psutil
 from webloader import MultiWebLoader
 from webloader.engine.jobs import ReadJob
 from webloader.order.stream import Position
-from webloader.shards.samples import pack
 from webloader.stats import Tally
+from webloader.tar.table import pack
 from webloader.workers.pool import Pool
 
 from . import corpus

@@ -15,7 +15,7 @@ import pytest
 from helpers import by_tarfile, entry, labels, npy, numbered, run, tar_bytes, write_tar
 
 from webloader import MultiWebLoader, SampleError, ShardError, WebLoader
-from webloader.shards.compression import zstd
+from webloader.storage.compression import zstd
 
 CLEAN = [("0.cls", b"0"), ("0.txt", b"zero"), ("1.cls", b"1"), ("1.txt", b"one")]
 EXPECTED = [("0", 0, "zero"), ("1", 1, "one")]

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from walking import Memory, groups, with_checksums
 
-from webloader.shards import grouping
-from webloader.shards.tar import walk
+from webloader.tar import grouping
+from webloader.tar.walk import walk
 
 formats = st.sampled_from([tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
 times = st.sampled_from([0, 1.5])

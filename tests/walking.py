@@ -2,13 +2,13 @@
 
 from unittest import mock
 
-from webloader.shards import grouping
-from webloader.shards.access import Unreadable
-from webloader.shards.fields import Selection, parse_fields
-from webloader.shards.sources import Source
+from webloader.storage.access import Unreadable
+from webloader.storage.buffers import Buffer
+from webloader.tar import grouping
+from webloader.tar.fields import Selection, parse_fields
 
 
-class Memory(Source):
+class Memory(Buffer):
     def __init__(self, data):
         super().__init__(0)
         self.data = data

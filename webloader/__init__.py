@@ -15,7 +15,7 @@ from .feeds.pipeline import Pipeline
 from .feeds.sources import SampleInfo
 from .feeds.timer import EasyTimer
 from .loader import MultiWebLoader, WebLoader
-from .shards.writer import ShardWriter, TarWriter
+from .tar.writer import ShardWriter, TarWriter
 from .trial import loader_test
 
 __all__ = [

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import errno
+
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
 
 class LoaderError(Exception):
     """The root of webloader's errors."""
@@ -43,6 +47,19 @@ class WorkerError(LoaderError):
 
 class StateError(LoaderError):
     """A saved state is damaged, or belongs to another loader."""
+
+
+class Shortage(LoaderError):
+    """The process is out of descriptors or memory. That is no fault of the data, so it is never skipped."""
+
+
+def raise_if_shortage(error: BaseException) -> None:
+    if isinstance(error, Shortage):
+        raise error
+    if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno in _SHORTAGES):
+        remedy = "`ulimit -n`" if getattr(error, "errno", None) in _SHORTAGES[:2] else "the memory limit"
+        cause = getattr(error, "strerror", None) or "Out of memory"
+        raise Shortage(f"{cause}. Raise {remedy}, or lower shuffle, max_memory or processes.") from error
 
 
 def forked() -> LoaderError:

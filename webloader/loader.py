@@ -21,15 +21,17 @@ from .device.transfer import async_gpu_transfer, sync_gpu_transfer
 from .engine.crew import Crew, Run, Stopped
 from .engine.epoch import Epoch, Step
 from .errors import LoaderError, StateError
+from .habits import DataLoaderHabits
 from .iterators import Guarded, with_last
 from .order import state
 from .order.ranks import find_rank
 from .order.state import Progress
 from .order.stream import Plan
-from .shards.access import DEFAULT_TIMEOUT, Access
-from .shards.fields import Selection, parse_fields
-from .shards.specs import Urls, find_shards
 from .stats import Stats, Tally
+from .storage.access import DEFAULT_TIMEOUT, Access
+from .storage.specs import Urls
+from .tar.fields import Selection, parse_fields
+from .tar.manifest import find_shards
 from .trial import loader_test
 
 __all__ = [
@@ -46,7 +48,7 @@ _UNBATCHED_TASK = 16  # samples; it decides the order, like a batch size
 _MOST_IN_STAGES = 1 << 16  # steps that `multi_pipe` may hold before they are no longer told apart
 
 
-class WebLoader:
+class WebLoader(DataLoaderHabits):
     """Batches from tar shards, made in the calling process. docs/reference.md explains each argument."""
 
     _has_workers = False
@@ -161,9 +163,13 @@ class WebLoader:
         self._ranks: tuple[int, int] | None = None  # for which `_progress` holds
         self._tally = Tally()
         self._padding = 0
+        self._before = self._progress, 0
+        # Set by a trainer that has taken the latest batch ahead: its loop is still at the one before.
+        self._taken_ahead = False
 
     def __iter__(self) -> Iterator[Any]:
         def iterate() -> Generator[Any, None, None]:
+            self._check_caller()
             self._end_iteration()
             self._iteration = this
             yield from self._iterate()
@@ -196,7 +202,7 @@ class WebLoader:
     @property
     def padding(self) -> int:
         """How many trailing rows of the batch just received are repeats."""
-        return self._padding
+        return self._before[1] if self._taken_ahead else self._padding
 
     @property
     def sampler(self) -> Any:
@@ -212,7 +218,8 @@ class WebLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the loop received."""
-        return state.save(self._progress, self._options.setup, *(self._ranks or self._find_rank()))
+        progress = self._before[0] if self._taken_ahead else self._progress
+        return state.save(progress, self._options.setup, *(self._ranks or self._find_rank()))
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on from this rank's state, a list of all ranks' states, or another rank's."""
@@ -233,6 +240,15 @@ class WebLoader:
         self._end_iteration()
 
     terminate = close
+
+    @property
+    def _at_last_batch(self) -> bool:
+        """Whether the latest batch taken is known to end the iteration."""
+        return self._progress.finished
+
+    @property
+    def _batch_size(self) -> int | None:
+        return self._options.recipe.batch_size
 
     def _find_rank(self) -> tuple[int, int]:
         return find_rank(self._options.rank, self._options.world_size)
@@ -290,6 +306,7 @@ class WebLoader:
             if entered:
                 step, last = entered.popleft()
                 progress = Progress(progress.epoch, progress.step + 1, last, step.place)
+                self._before = self._progress, self._padding
                 self._progress, self._padding = progress, step.padding
                 tally.samples += step.size
                 tally.padded += step.padding

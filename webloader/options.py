@@ -18,8 +18,8 @@ from .device.transfer import async_gpu_transfer, sync_gpu_transfer
 from .order.deal import share
 from .order.state import digest
 from .order.stream import Plan
-from .shards.fields import Field
-from .shards.urls import label
+from .storage.urls import label
+from .tar.fields import Field
 
 _PIPES = {"sync_gpu_transfer": sync_gpu_transfer, "async_gpu_transfer": async_gpu_transfer}
 

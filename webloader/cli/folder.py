@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..shards.fields import is_image
+from ..tar.fields import is_image
 
 Files = dict[str, Path]  # a sample's fields, and their paths within the folder
 

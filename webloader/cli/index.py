@@ -12,12 +12,11 @@ import click
 
 from ..engine.crew import default_processes
 from ..errors import LoaderError
-from ..shards.access import CHUNK, Access
-from ..shards.fields import Selection
-from ..shards.manifest import write_manifest
-from ..shards.reader import Cursor, Entry, Piece, Reading, ShardReader
-from ..shards.specs import find_shards
-from ..shards.urls import scheme
+from ..storage.access import CHUNK, Access
+from ..storage.urls import scheme
+from ..tar.fields import Selection
+from ..tar.manifest import find_shards, write_manifest
+from ..tar.reader import Cursor, Entry, Piece, Reading, ShardReader
 from ..workers.pool import Pool
 from .output import counted, json_option, progress, report, urls_argument
 

@@ -11,10 +11,9 @@ from typing import Any
 import click
 
 from ..errors import ShardError
-from ..shards.access import Access
-from ..shards.manifest import read_manifest
-from ..shards.specs import find_shards
-from ..shards.urls import label
+from ..storage.access import Access
+from ..storage.urls import label
+from ..tar.manifest import find_shards, read_manifest
 from .output import counted, json_option, report, table, urls_argument, warnings
 from .survey import FieldSurvey, Survey, survey
 

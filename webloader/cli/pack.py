@@ -10,8 +10,8 @@ from pathlib import Path
 import click
 
 from ..order.seeds import permutation
-from ..shards.manifest import write_manifest
-from ..shards.writer import ShardWriter
+from ..tar.manifest import write_manifest
+from ..tar.writer import ShardWriter
 from .folder import group_files, list_files
 from .output import counted, json_option, progress, report
 

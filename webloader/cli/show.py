@@ -10,7 +10,7 @@ import click
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from ..loader import WebLoader
-from ..shards.fields import KEY, is_image, member_type
+from ..tar.fields import KEY, is_image, member_type
 from .output import counted, json_option, plain, report, urls_argument, warnings
 from .survey import survey
 

@@ -10,7 +10,7 @@ from typing import Any
 from ..decode.members import Codecs
 from ..errors import LoaderError, SampleError
 from ..loader import WebLoader
-from ..shards.fields import KEY, URL, is_image, member_type
+from ..tar.fields import KEY, URL, is_image, member_type
 
 
 @dataclass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ Size = int | tuple[int, int]
 
 # The decoder's own reduction is a cruder filter than ours, so leave ours at least this factor to do.
 _REDUCING_GAP = 2
+
+# Where crops are a task's only functions they draw from a generator of their own, and leave the program's alone.
+generator: ContextVar[Any] = ContextVar("generator", default=random)
 
 
 class Crop:
@@ -38,6 +42,11 @@ class Crop:
         if not isinstance(image, np.ndarray) or image.ndim not in (2, 3):
             raise TypeError(f"{type(self).__name__} needs a decoded image, not {type(image).__name__}.")
         return np.array(cut(self, image, self._plan(*image.shape[:2])))
+
+
+def fusable(transform: object) -> Crop | None:
+    """The transform, if it is a crop whose call a subclass has not changed."""
+    return transform if isinstance(transform, Crop) and type(transform).__call__ is Crop.__call__ else None
 
 
 def plan(crop: Crop, height: int, width: int) -> Box:
@@ -81,6 +90,7 @@ class RandomResizedCrop(Crop):
 
     def _plan(self, height: int, width: int) -> Box:
         low, high = self._ratio
+        random = generator.get()
         for _ in range(10):
             area = height * width * random.uniform(*self._scale)
             ratio = low * (high / low) ** random.random()

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ..shards.fields import member_type
-from ..shards.samples import MOST_OPEN, Files, Layout, Sample
+from ..tar.fields import member_type
+from ..tar.table import MOST_OPEN, Files, Layout, Sample
 from .arrays import npy_layout
 from .collate import Allocate, stack
 from .recipe import Recipe

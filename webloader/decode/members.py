@@ -6,20 +6,20 @@ import io
 import json
 import pickle
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import msgpack
 import numpy as np
 
-from ..shards.compression import detect, inflate
-from ..shards.fields import extension, is_image, member_type
+from ..storage.compression import detect, inflate
+from ..tar.fields import extension, is_image, member_type
 from . import images
 from .arrays import NEEDS_PICKLE, array_decoder
 from .collate import for_user
-from .crops import Crop
+from .crops import fusable
 
 Decoder = Callable[[bytes], Any]
 
@@ -38,8 +38,8 @@ class Codecs:
     max_member_size: int = MAX_MEMBER_SIZE
     max_pixels: int = MAX_PIXELS
 
-    def decoder(self, field: str, transform: Callable[[Any], Any] | None = None) -> Decoder:
-        """The function from a member's bytes to its value, with `transform` applied."""
+    def decoder(self, field: str, transforms: Sequence[Callable[[Any], Any]] = ()) -> Decoder:
+        """The function from a member's bytes to its value, with `transforms` applied in turn."""
         choice = self.overrides.get(field) or self.overrides.get(extension(field))
         if choice is None and is_image(field):
             choice = self.mode
@@ -50,14 +50,16 @@ class Codecs:
             decode = self._by_type(field) if choice is None and self.mode else bytes
         else:
             assert choice is not None
-            # A subclass may have changed what calling it does.
-            fused = choice in images.ARRAY_MODES and type(transform).__call__ is Crop.__call__
-            crop = transform if fused and isinstance(transform, Crop) else None
+            crop = fusable(transforms[0]) if transforms and choice in images.ARRAY_MODES else None
             decode = partial(images.decode_image, choice, self.max_pixels, crop)
-            transform = None if crop else transform
+            transforms = transforms[1:] if crop else transforms
         if field.endswith(".gz") and (self.mode or choice):
             decode = _chain(partial(_gunzip, self.max_member_size), decode)
-        return _chain(_chain(decode, for_user), transform) if transform else decode
+        return reduce(_chain, [for_user, *transforms], decode) if transforms else decode
+
+    def shape(self, field: str, data: bytes) -> tuple[int, ...]:
+        """An image's height and width, or an array's shape, from the header at the start of `data`."""
+        return tuple(self.decoder(field)(data).shape[: 2 if is_image(field) else None])
 
     def _by_type(self, field: str) -> Decoder:
         decoders: dict[str | None, Decoder] = {

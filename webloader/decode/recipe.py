@@ -11,8 +11,8 @@ import numpy as np
 
 from .. import checks
 from ..errors import SampleError
-from ..shards.fields import KEY, URL, Field, is_image
-from ..shards.samples import text
+from ..tar.fields import KEY, URL, Field, is_image
+from ..tar.table import text
 from .collate import Allocate, UnequalShapes, as_list, for_user, stack
 from .members import Codecs
 

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from ..errors import LoaderError, MissingField, SampleError, ShardError
-from ..shards.fields import KEY, URL
-from ..shards.samples import Files, Layout, Sample, text
+from ..tar.fields import KEY, URL
+from ..tar.table import Files, Layout, Sample, text
 from .collate import for_user
 from .members import Decoder
 from .recipe import Function, Name, Recipe, blame
@@ -70,7 +70,12 @@ class Rows:
         for n, field in enumerate(self._recipe.fields or ()):
             name = next((name for name in field.names if name in layout.fields or name in (KEY, URL)), None)
             if name in layout.fields:
-                plan.append((layout.fields.index(name), self._recipe.codecs.decoder(name, self._transform(n))))
+                plan.append(
+                    (
+                        layout.fields.index(name),
+                        self._recipe.codecs.decoder(name, [*filter(None, [self._transform(n)])]),
+                    )
+                )
             else:
                 plan.append((-1, partial(_from_name, name, self._transform(n))))
         return plan

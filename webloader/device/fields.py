@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..shards.fields import Field, is_image
+from ..tar.fields import Field, is_image
 from .convert import NAMED, Converter
 from .nested import map_leaves
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from ..errors import LoaderError, SampleError, ShardError, WorkerError
 from ..order.state import Place
 from ..order.stream import Plan, Position
-from ..shards.samples import pack, text, unpack, unpack_samples
-from ..shards.urls import label
+from ..storage.urls import label
+from ..tar.table import pack, text, unpack, unpack_samples
 from ..workers.inline import InlinePool
 from ..workers.pool import STRIKES, Crash, Pool
 from .jobs import Chunk, Cut

@@ -16,7 +16,7 @@ from ..decode.rows import Numbered, Rows
 from ..errors import LoaderError, SampleError
 from ..order.seeds import Identity, seeded
 from ..order.stream import Plan, Position, Stream
-from ..shards.samples import Files, SamplePacker, pack, unpack, unpack_samples
+from ..tar.table import Files, SamplePacker, pack, unpack, unpack_samples
 from ..workers.wire import LARGE
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..decode.collate import unstack
 from ..decode.recipe import Name
 from ..order.state import Place
-from ..shards.samples import unpack
+from ..tar.table import unpack
 from .flow import Result
 
 

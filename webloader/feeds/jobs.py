@@ -15,7 +15,7 @@ from ..decode.collate import stack_nested
 from ..device.devices import Device
 from ..device.transfer import Mover
 from ..errors import WorkerError
-from ..shards.access import DEFAULT_TIMEOUT
+from ..storage.access import DEFAULT_TIMEOUT
 from ..workers.arena import Arena
 from ..workers.inline import InlinePool
 from ..workers.pool import TICK, Crash, Pool

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..shards.reader import Piece
+from ..tar.reader import Piece
 
 
 def deal(order: Sequence[int], counts: Sequence[int] | None, rank: int, world_size: int) -> list[Piece]:

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..errors import LoaderError
-from ..shards.access import Access
-from ..shards.fields import Selection
-from ..shards.reader import Cursor, Entry, Piece, Reading, ShardReader
-from ..shards.samples import Sample
-from ..shards.specs import Shards
+from ..storage.access import Access
+from ..tar.fields import Selection
+from ..tar.manifest import Shards
+from ..tar.reader import Cursor, Entry, Piece, Reading, ShardReader
+from ..tar.table import Sample
 from .deal import deal
 from .seeds import permutation
 

@@ -8,12 +8,13 @@ from itertools import repeat
 from typing import Any
 
 from ..errors import MissingField, SampleError
+from ..storage.buffers import Buffer
+from ..storage.files import FileBuffer
 from .bulk import Stretch, find_stretch
 from .fields import Selection
 from .links import Links
-from .samples import Layout, Member, Sample, text
-from .sources import FileSource, Source
-from .tar import Link, walk
+from .table import Layout, Member, Sample, text
+from .walk import Link, walk
 
 # A sample or what is wrong with it, its weight in bytes, and an offset from which the rest of the
 # shard can be read with nothing lost, if there is one. None is part of a loss already reported.
@@ -48,7 +49,7 @@ class Grouper:
     """A sample is complete when the key changes and its required fields are there. Others are held."""
 
     def __init__(
-        self, url: str, source: Source, selection: Selection, max_held: int, progress: Callable[[], None]
+        self, url: str, source: Buffer, selection: Selection, max_held: int, progress: Callable[[], None]
     ) -> None:
         self._url, self._source, self._selection = url, source, selection
         self._max_held, self._progress = max_held, progress
@@ -176,7 +177,7 @@ class Grouper:
         limit = self._selection.max_member_size
         if link is not None:
             if self._source.file and self._links is None:
-                self._links = Links(FileSource(self._source.file[0], self._progress))
+                self._links = Links(FileBuffer(self._source.file[0], self._progress))
             found = self._links.resolve(name, link, self.offset) if self._links else None
             if found is None:
                 return (

@@ -1,4 +1,4 @@
-"""Turn the `urls` argument into a list of shards."""
+"""Turn the `urls` argument into names of shards and manifests."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ import glob
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from ..errors import ShardError
 from .access import Access
-from .manifest import read_manifest
 from .stores import list_store
 from .urls import is_archive, is_shard, is_web, label, scheme
 
@@ -27,29 +25,15 @@ _WILDCARD = re.compile(r"[*?[]")
 _SPECIAL = re.compile(r"[*?[{@]|^~|^file:")
 
 
-@dataclass(frozen=True)
-class Shards:
-    urls: list[str]
-    counts: list[int] | None  # known only when every shard came from a manifest
-
-
-def find_shards(urls: Urls, access: Access) -> Shards:
+def expand(urls: Urls) -> list[str]:
+    """The names that braces and counts stand for. Globs and folders are left to `matches`."""
     specs = list(urls) if isinstance(urls, Iterable) and not isinstance(urls, str) else [urls]
     if not specs:
         raise ValueError("urls is empty. Pass a path, URL, glob, directory or manifest.")
-    found: list[str] = []
-    counts: list[int] = []
     for spec in specs:
         if not isinstance(spec, str | os.PathLike):
             raise TypeError(f"urls must be paths or URLs, not {type(spec).__name__}.")
-        for url in _resolve(os.fspath(spec) if isinstance(spec, str) else _as_path(os.fspath(spec))):
-            if _is_manifest(url):
-                listed = read_manifest(url, access)
-                found += [shard for shard, _ in listed]
-                counts += [count for _, count in listed]
-            else:
-                found += _matches(url, access)
-    return Shards(found, counts if len(counts) == len(found) else None)
+    return [url for spec in specs for url in _resolve(spec if isinstance(spec, str) else _as_path(os.fspath(spec)))]
 
 
 def _resolve(spec: str) -> list[str]:
@@ -84,29 +68,23 @@ def _numbers(first: str, last: str) -> list[str]:
     return [str(number).zfill(width) for number in range(int(first), int(last) + step, step)]
 
 
-def _is_manifest(url: str) -> bool:
-    if ".json" not in url or scheme(url) == "pipe":
-        return False
-    return (urlsplit(url).path if is_web(url) else url).endswith(".json")
-
-
-def _matches(url: str, access: Access) -> list[str]:
+def matches(url: str, access: Access) -> list[str]:
     """The shards behind one name. A plain shard name costs no look-up: there may be a million."""
     wild = _WILDCARD.search(url) is not None
     if (not wild and is_archive(url)) or is_web(url) or scheme(url) == "pipe":
         return [url]
     if scheme(url):
-        matches = list_store(url, access, wild=wild)
+        found = list_store(url, access, wild=wild)
     elif os.path.isdir(url):
         names = [name for name in os.listdir(url) if is_shard(name)]
-        matches = [_as_path(os.path.join(url, name)) for name in names]
+        found = [_as_path(os.path.join(url, name)) for name in names]
     elif wild and not os.path.lexists(url):
-        matches = [_as_path(path) for path in _glob(url) if not os.path.isdir(path)]
+        found = [_as_path(path) for path in _glob(url) if not os.path.isdir(path)]
     else:
         return [url]
-    if not matches:
+    if not found:
         raise ShardError(label(url), "no shard matches. Check the pattern, or make shards with `webloader pack`.")
-    return sorted(matches)
+    return sorted(found)
 
 
 def _glob(pattern: str) -> list[str]:

@@ -15,11 +15,11 @@ from functools import partial
 from typing import IO, Any, Self
 
 from .. import checks
-from .compression import zstd
+from ..storage.compression import zstd
+from ..storage.urls import label, scheme
 from .encoders import encode
 from .fields import KEY, URL
-from .tar import BLOCK
-from .urls import label, scheme
+from .walk import BLOCK
 
 Members = list[tuple[str, bytes]]
 

@@ -6,18 +6,45 @@ import json
 import os
 import posixpath
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
-from urllib.parse import quote, urljoin
+from urllib.parse import quote, urljoin, urlsplit
 
 from ..errors import ShardError
-from .access import Access, Transfer, Unreadable
-from .fetch import fetch
-from .urls import is_web, label, scheme
+from ..storage.access import Access, Transfer, Unreadable
+from ..storage.fetch import fetch
+from ..storage.specs import Urls, expand, matches
+from ..storage.urls import is_web, label, scheme
 
 WIDS_VERSION = 1
 MAX_MANIFEST_SIZE = 1 << 28  # over a million shards
 
 _EXPECTED = "Expected wids's shardindex.json or open_clip's sizes.json; `webloader index` writes one."
+
+
+@dataclass(frozen=True)
+class Shards:
+    urls: list[str]
+    counts: list[int] | None  # known only when every shard came from a manifest
+
+
+def find_shards(urls: Urls, access: Access) -> Shards:
+    found: list[str] = []
+    counts: list[int] = []
+    for url in expand(urls):
+        if _is_manifest(url):
+            listed = read_manifest(url, access)
+            found += [shard for shard, _ in listed]
+            counts += [count for _, count in listed]
+        else:
+            found += matches(url, access)
+    return Shards(found, counts if len(counts) == len(found) else None)
+
+
+def _is_manifest(url: str) -> bool:
+    if ".json" not in url or scheme(url) == "pipe":
+        return False
+    return (urlsplit(url).path if is_web(url) else url).endswith(".json")
 
 
 def read_manifest(url: str, access: Access) -> list[tuple[str, int]]:

@@ -1,139 +1,26 @@
-"""The uncompressed bytes of an open shard: a file to jump around in, or a stream read ahead."""
+"""A shard that is fetched and inflated ahead of its reader."""
 
 from __future__ import annotations
 
-import os
-import stat
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
-from io import FileIO
-from itertools import chain, cycle
+from contextlib import closing
+from itertools import chain
 from typing import cast
 
-from .access import CHUNK, Access, Transfer, Unreadable
+from .access import Access, Transfer, Unreadable
+from .buffers import Buffer
 from .cache import CacheEntry
 from .compression import MAGIC_SIZE, detect, inflate
-from .fetch import Chunks, can_seek, fetch
+from .fetch import Chunks, fetch
 from .urls import scheme
 
-Stamp = tuple[int, int]  # a file's size and modification time
-
 _TICK = 0.1  # how often a waiting reader shows that it is alive
-_LOCAL_AHEAD = CHUNK  # there is no latency to hide on a disk, only the inflating to overlap
-_DENSE_READ = 1 << 22
-_SPARSE_READ = 1 << 12
-_LONG_JUMP = 1 << 14  # past members this large, copying everything costs more than a read per header
-_ADVICE_STEP = 1 << 20  # the kernel ignores much of any larger request
-_ADVICE_AHEAD = 8 * _ADVICE_STEP
-
-# With reads of one size, look-alike shards would all run dry at once, and the workers with them.
-_stagger = cycle(n / 32 for n in range(17, 33))
 
 
-class Source:
-    """Bytes read at offsets that never decrease."""
-
-    file: tuple[str, Stamp] | None = None  # set when others can read members straight from the disk
-    size: int | None = None  # as stored
-    plain = True
-
-    def __init__(self, start: int) -> None:
-        self._buffer, self._base = b"", start
-
-    def window(self, offset: int, need: int) -> tuple[bytes, int]:
-        """A buffer and its own offset. It reaches `offset + need`, unless the shard ends before."""
-        if offset + need > self._base + len(self._buffer):
-            self._buffer, self._base = self._load(offset, need), offset
-        return self._buffer, self._base
-
-    def buffered(self, offset: int) -> int:
-        """How many bytes from `offset` on are at hand."""
-        return self._base + len(self._buffer) - offset if offset >= self._base else 0
-
-    def read(self, offset: int, size: int) -> bytes:
-        start = offset - self._base
-        if start + size > len(self._buffer):
-            start = offset - self.window(offset, size)[1]
-        return self._buffer[start : start + size]
-
-    def _load(self, offset: int, need: int) -> bytes:
-        raise NotImplementedError
-
-    def passed(self, offset: int) -> None:
-        """Let go of what lies before `offset`, so that the next buffer can have the same memory."""
-        self._buffer, self._base = self._buffer[offset - self._base :], offset
-
-    def judge(self, *, sound: bool) -> None:
-        """Called when the shard has been read to its end, or has failed."""
-
-    def close(self) -> None:
-        raise NotImplementedError
-
-
-def open_source(
-    url: str, access: Access, offset: int, *, plain: bool, ahead: int, progress: Callable[[], None]
-) -> Source:
-    """Start reading at `offset`. `plain` says that the shard is known not to be compressed.
-
-    Nothing is raised before the first read, so a failure keeps its place in the order.
-    """
-    if scheme(url):
-        return StreamSource(url, access, offset, plain and can_seek(url), ahead, progress)
-    path = os.path.join(access.folder, url)
-    with suppress(OSError):
-        if stat.S_ISREG(os.stat(path).st_mode):
-            source = FileSource(path, progress, ahead)
-            if not source.compressed():
-                return source
-            source.close()
-    return StreamSource(url, access, offset, False, min(ahead, _LOCAL_AHEAD), progress)
-
-
-def stamp(file: int | str) -> Stamp:
-    status = os.stat(file)
-    return status.st_size, status.st_mtime_ns
-
-
-class FileSource(Source):
-    """A local plain tar. Only its headers and small members are read here."""
-
-    def __init__(self, path: str, progress: Callable[[], None], ahead: int = _DENSE_READ) -> None:
-        super().__init__(0)
-        self._file, self._progress = FileIO(path), progress
-        self.file = path, stamp(self._file.fileno())
-        self.size = self.file[1][0]
-        self._advised = 0
-        self._amount, self._most = _SPARSE_READ, max(int(min(ahead, _DENSE_READ) * next(_stagger)), 2 * _SPARSE_READ)
-
-    def compressed(self) -> bool:
-        return detect(os.pread(self._file.fileno(), MAGIC_SIZE, 0)) is not None
-
-    def _load(self, offset: int, need: int) -> bytes:
-        self._progress()
-        jumped = offset - self._base - len(self._buffer) > _LONG_JUMP
-        self._amount = _SPARSE_READ if jumped else min(2 * self._amount, self._most)
-        try:
-            if self._amount < self._most:
-                self._advise(offset)
-            return os.pread(self._file.fileno(), max(need, self._amount), offset)
-        except OSError as error:
-            raise Unreadable(f"{error.strerror}. Check the disk or the mount.") from None
-
-    def _advise(self, offset: int) -> None:
-        """Jumping from header to header would otherwise turn a cold disk's work into random reads."""
-        while self._advised < offset + _ADVICE_AHEAD and hasattr(os, "posix_fadvise"):
-            self._advised = max(self._advised, offset)
-            os.posix_fadvise(self._file.fileno(), self._advised, _ADVICE_STEP, os.POSIX_FADV_WILLNEED)
-            self._advised += _ADVICE_STEP
-
-    def close(self) -> None:
-        self._file.close()
-
-
-class StreamSource(Source):
+class StreamBuffer(Buffer):
     """A thread fetches and inflates into a bounded buffer. It decides nothing, so timing cannot matter."""
 
     def __init__(

@@ -10,7 +10,8 @@ from typing import Any
 import msgpack
 
 from ..errors import ShardError
-from .sources import Stamp, stamp
+from ..storage.buffers import Stamp
+from ..storage.files import stamp
 
 MOST_OPEN = 80  # a batch may span any number of tiny shards
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import adler32
 
-from .access import Unreadable
-from .sources import Source
+from ..storage.access import Unreadable
+from ..storage.buffers import Buffer
 
 BLOCK = 512
 MAX_NAME = 4096
@@ -54,7 +54,7 @@ class Damaged(Unreadable):
         self.offset = offset
 
 
-def walk(source: Source, offset: int = 0) -> Iterator[Member]:
+def walk(source: Buffer, offset: int = 0) -> Iterator[Member]:
     """Yield the files and links from `offset` on. The caller may read a member before taking the next."""
     start = offset
     buffer, base = b"", offset
@@ -168,7 +168,7 @@ def _apply(extended: dict[bytes, bytes], name: bytes, size: int, start: int) -> 
     return name, size
 
 
-def _next_archive(source: Source, end: int) -> int | None:
+def _next_archive(source: Buffer, end: int) -> int | None:
     """Pass the zeros that end an archive. Return where the next starts, if tars were joined.
 
     Zeros are also what a torn write or an unfinished download leaves, so they must look like padding.

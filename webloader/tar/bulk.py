@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .tar import BLOCK, has_useful_record
+from .walk import BLOCK, has_useful_record
 
 _MAGIC = int.from_bytes(b"usta", "little")
 _FILE, _PAX = b"0x"

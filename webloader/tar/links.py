@@ -6,9 +6,9 @@ import bisect
 import posixpath
 from contextlib import closing, suppress
 
-from .access import Unreadable
-from .sources import FileSource
-from .tar import Link, walk
+from ..storage.access import Unreadable
+from ..storage.files import FileBuffer
+from .walk import Link, walk
 
 _MAX_HOPS = 40
 
@@ -16,7 +16,7 @@ _MAX_HOPS = 40
 class Links:
     """Indexes the whole archive, which is why it is built only when a selected link turns up."""
 
-    def __init__(self, source: FileSource) -> None:
+    def __init__(self, source: FileBuffer) -> None:
         self._archives: list[dict[bytes, Link | tuple[int, int]]] = [{}]  # joined tars may reuse names
         self._ends: list[int] = []
         # Damage is reported by the main walk when it gets there.

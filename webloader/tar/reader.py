@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import logging
+import os
+import stat
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
 from ..errors import SampleError, ShardError, StateError
-from .access import Access, Unreadable
+from ..storage.access import CHUNK, Access, Unreadable
+from ..storage.buffers import Buffer
+from ..storage.fetch import can_seek
+from ..storage.files import FileBuffer
+from ..storage.streams import StreamBuffer
+from ..storage.urls import label, scheme
 from .fields import Selection
 from .grouping import LATE, OVERHEAD, Group, Grouper, NeedsHistory
-from .samples import Sample
-from .sources import open_source
-from .tar import Damaged
-from .urls import label
+from .table import Sample
+from .walk import Damaged
 
 log = logging.getLogger("webloader")
-
+_LOCAL_AHEAD = CHUNK  # there is no latency to hide on a disk, only the inflating to overlap
 
 Entry = Sample | SampleError | ShardError
 
@@ -52,6 +58,25 @@ class Reading:
     verbose: bool = False
 
 
+def open_buffer(
+    url: str, access: Access, offset: int, *, plain: bool, ahead: int, progress: Callable[[], None]
+) -> Buffer:
+    """Start reading at `offset`. `plain` says that the shard is known not to be compressed.
+
+    Nothing is raised before the first read, so a failure keeps its place in the order.
+    """
+    if scheme(url):
+        return StreamBuffer(url, access, offset, plain and can_seek(url), ahead, progress)
+    path = os.path.join(access.folder, url)
+    with suppress(OSError):
+        if stat.S_ISREG(os.stat(path).st_mode):
+            source = FileBuffer(path, progress, ahead)
+            if not source.compressed():
+                return source
+            source.close()
+    return StreamBuffer(url, access, offset, False, min(ahead, _LOCAL_AHEAD), progress)
+
+
 class ShardReader:
     def __init__(
         self,
@@ -72,7 +97,7 @@ class ShardReader:
 
     def _open(self, cursor: Cursor) -> None:
         reading, progress = self._reading, self._progress
-        self._source = open_source(
+        self._source = open_buffer(
             self._address,
             reading.access,
             cursor.offset,

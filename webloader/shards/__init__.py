@@ -1,1 +1,0 @@
-"""From names of shards to samples that are still encoded, and back."""

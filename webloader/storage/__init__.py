@@ -1,0 +1,1 @@
+"""From names to bytes: patterns, HTTP, object stores, commands, retries and the cache."""

@@ -1,0 +1,1 @@
+"""From bytes to tables of samples that are still encoded, and back."""
