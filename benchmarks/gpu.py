@@ -4,10 +4,10 @@ import itertools
 import time
 
 import torch
+from webloader.engine.crew import default_processes
 
 from webloader import async_gpu_transfer, normalize, sync_gpu_transfer
 from webloader.device.transfer import wait_for_gpu
-from webloader.engine.crew import default_processes
 
 from . import contenders, corpus
 from .measure import in_turns, run_table

@@ -24,6 +24,7 @@ def test_every_released_name_argument_and_flag_is_still_there():
     assert sorted(set(RELEASE["surface"]) - surface()) == []
 
 
+@pytest.mark.filterwarnings("ignore:max_memory closes")
 @pytest.mark.parametrize("case", RELEASE["streams"])
 def test_released_streams_and_states_give_the_same_bits(case):
     for point in RELEASE["streams"][case]:

@@ -1,37 +1,49 @@
-"""Feed PyTorch from tar shards. Importing this package does not import torch."""
+"""Feed PyTorch from tar shards. Each name is imported when it is first used, so workers load only what they run."""
 
-from . import loader
-from .decode.crops import CenterCrop, RandomResizedCrop
-from .device.convert import tonumpy, totorch
-from .device.normalize import normalize
-from .device.transfer import async_gpu_transfer, sync_gpu_transfer
-from .errors import LoaderError, SampleError, ShardError, StateError, WorkerError
-from .feeds.arrays import batched_recycle, inner_map, to_tensor_generator
-from .feeds.graph import fn
-from .feeds.hdf5 import H5Dataset
-from .feeds.indexed import DistributedDataLoader
-from .feeds.jobs import AsyncDataLoader
-from .feeds.pipeline import Pipeline
-from .feeds.sources import SampleInfo
-from .feeds.timer import EasyTimer
-from .loader import MultiWebLoader, WebLoader
-from .tar.writer import ShardWriter, TarWriter
-from .trial import loader_test
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import loader
+    from .dataset import ShardDataset
+    from .decode.crops import CenterCrop, RandomResizedCrop
+    from .device.convert import tonumpy, totorch
+    from .device.normalize import normalize
+    from .device.transfer import async_gpu_transfer, sync_gpu_transfer
+    from .errors import LoaderError, SampleError, ShardError, StateError, WorkerError
+    from .feeds.arrays import batched_recycle, inner_map, to_tensor_generator
+    from .feeds.graph import fn
+    from .feeds.hdf5 import H5Dataset
+    from .feeds.indexed import DistributedDataLoader
+    from .feeds.jobs import AsyncDataLoader
+    from .feeds.pipeline import Pipeline
+    from .feeds.sources import SampleInfo
+    from .feeds.timer import EasyTimer
+    from .loader import MultiWebLoader, WebLoader
+    from .order.batching import Buckets, Budget, Pack
+    from .order.source import Source
+    from .tar.writer import ShardWriter, TarWriter
+    from .trial import loader_test
 
 __all__ = [
     "AsyncDataLoader",
+    "Buckets",
+    "Budget",
     "CenterCrop",
     "DistributedDataLoader",
     "EasyTimer",
     "H5Dataset",
     "LoaderError",
     "MultiWebLoader",
+    "Pack",
     "Pipeline",
     "RandomResizedCrop",
     "SampleError",
     "SampleInfo",
+    "ShardDataset",
     "ShardError",
     "ShardWriter",
+    "Source",
     "StateError",
     "TarWriter",
     "WebLoader",
@@ -48,3 +60,39 @@ __all__ = [
     "tonumpy",
     "totorch",
 ]
+
+_HOMES = {
+    "dataset": "ShardDataset",
+    "decode.crops": "CenterCrop RandomResizedCrop",
+    "device.convert": "tonumpy totorch",
+    "device.normalize": "normalize",
+    "device.transfer": "async_gpu_transfer sync_gpu_transfer",
+    "errors": "LoaderError SampleError ShardError StateError WorkerError",
+    "feeds.arrays": "batched_recycle inner_map to_tensor_generator",
+    "feeds.graph": "fn",
+    "feeds.hdf5": "H5Dataset",
+    "feeds.indexed": "DistributedDataLoader",
+    "feeds.jobs": "AsyncDataLoader",
+    "feeds.pipeline": "Pipeline",
+    "feeds.sources": "SampleInfo",
+    "feeds.timer": "EasyTimer",
+    "loader": "MultiWebLoader WebLoader",
+    "order.batching": "Buckets Budget Pack",
+    "order.source": "Source",
+    "tar.writer": "ShardWriter TarWriter",
+    "trial": "loader_test",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "loader":
+        return importlib.import_module(".loader", __name__)
+    for module, names in _HOMES.items():
+        if name in names.split():
+            globals()[name] = getattr(importlib.import_module(f".{module}", __name__), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

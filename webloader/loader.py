@@ -4,35 +4,45 @@ from __future__ import annotations
 
 import logging
 import os
-import time
+import threading
+import warnings
 import weakref
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Literal, Self
 
-from . import checks, options
-from .decode.members import MAX_MEMBER_SIZE, MAX_PIXELS, Codecs
-from .decode.recipe import Function, Recipe, Stage
+from . import arguments, cautions, checks
+from .decode.functions import Function, Stage
+from .decode.members import MAX_MEMBER_SIZE, MAX_PIXELS
+from .decode.recipe import Recipe
+from .delivery import Delivery, Receipt
 from .device.convert import tonumpy, totorch
 from .device.fields import Converters
 from .device.transfer import async_gpu_transfer, sync_gpu_transfer
-from .engine.crew import Crew, Run, Stopped
-from .engine.epoch import Epoch, Step
+from .engine.counting import Counts
+from .engine.epoch import Epoch
+from .engine.indexes import check_local, indexed
+from .engine.messages import origins
+from .engine.workers import Cancelled, WorkerGroup
 from .errors import LoaderError, StateError
 from .habits import DataLoaderHabits
-from .iterators import Guarded, with_last
-from .order import state
-from .order.ranks import find_rank
-from .order.state import Progress
-from .order.stream import Plan
+from .iterators import Guarded
+from .options import Options
+from .order import formats
+from .order.batching import Batching, Pack
+from .order.plan import Plan
+from .order.positions import EpochState
+from .order.ranks import find_rank, warn_if_unranked
+from .order.resume import resume
+from .order.source import Source
+from .order.turns import Turns
 from .stats import Stats, Tally
 from .storage.access import DEFAULT_TIMEOUT, Access
 from .storage.specs import Urls
-from .tar.fields import Selection, parse_fields
-from .tar.manifest import find_shards
 from .trial import loader_test
+from .workers.cores import default_processes
 
 __all__ = [
     "MultiWebLoader",
@@ -44,8 +54,8 @@ __all__ = [
     "totorch",
 ]
 
-_UNBATCHED_TASK = 16  # samples; it decides the order, like a batch size
-_MOST_IN_STAGES = 1 << 16  # steps that `multi_pipe` may hold before they are no longer told apart
+_Entry = Function | Sequence[Function] | None  # a sequence is a chain
+_Transforms = Function | Sequence[_Entry] | Mapping[str, _Entry] | None
 
 
 class WebLoader(DataLoaderHabits):
@@ -55,24 +65,27 @@ class WebLoader(DataLoaderHabits):
 
     def __init__(
         self,
-        urls: Urls,
+        urls: Urls | Source | Mapping[str, Urls | Source],
         batches: int | None = None,
         *,
         epochs: int | None = 1,
-        fields: str | Iterable[str] | None = None,
+        select: Callable[[Any], object] | None = None,
+        map: Function | None = None,
+        fields: str | Iterable[str] | Mapping[str, str] | None = None,
         decode: bool | str | Function = True,
         decoders: Mapping[str, str | Callable[[bytes], Any]] | None = None,
         pipeline: Stage | Sequence[Stage] | None = None,
-        transforms: Function | Sequence[Function | None] | None = None,
-        batch_transforms: Function | Sequence[Function | None] | None = None,
+        transforms: _Transforms = None,
+        batch_transforms: _Transforms = None,
         collate: Function | None = None,
         batch_size: int | None = None,
+        batching: Batching | None = None,
         tensor_batches: bool = True,
         partial_batches: bool = True,
-        shuffle: int = 0,
+        shuffle: int | Literal["all"] = 0,
         shardshuffle: bool | None = None,
         seed: int = 0,
-        converters: str | Function | Sequence[str | Function | None] | None = None,
+        converters: str | Function | Sequence[Any] | Mapping[str, Any] | None = None,
         multi_pipe: str | Stage | Sequence[str | Stage] | None = None,
         processes: int | None = None,
         queue_size: int | None = None,
@@ -82,41 +95,46 @@ class WebLoader(DataLoaderHabits):
         max_memory: int = 4 << 30,
         max_member_size: int = MAX_MEMBER_SIZE,
         max_pixels: int = MAX_PIXELS,
-        errors: Literal["raise", "skip"] = "raise",
-        max_errors: int | None = 1000,
+        errors: Literal["raise", "skip", "replace"] = "raise",
+        max_errors: float | None = 1000,
         timeout: float | None = DEFAULT_TIMEOUT,
         rank: int | None = None,
         world_size: int | None = None,
+        streams: int | None = None,
+        group: Any = None,
         uneven: Literal["pad", "drop", "allow"] = "pad",
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int = 100 << 30,
         storage_options: Mapping[str, Any] | None = None,
         allow_pickle: bool = False,
     ) -> None:
-        parsed = None if fields is None else parse_fields(fields)
+        parts, sources = arguments.outputs(fields), arguments.sources(urls)
         batch_size = checks.whole_or_none("batch_size", batch_size)
-        if batch_size is None and (collate or batch_transforms):
+        batching = arguments.batching(batching, batch_size, parts.fields)
+        batched, packs = bool(batch_size or batching), isinstance(batching, Pack)
+        if not batched and (collate or batch_transforms):
             raise ValueError("collate and batch_transforms work on batches. Pass a batch_size.")
-        member_limit = checks.whole("max_member_size", max_member_size)
-        convert = Converters(options.per_field("converters", converters, parsed), parsed, batch_size is not None)
+        if group is not None and not (hasattr(group, "rank") and hasattr(group, "size")):
+            raise TypeError(f"group={group!r} must be a process group that this process belongs to.")
+        for name, function in {"select": select, "map": map, "collate": collate}.items():
+            if function is not None:
+                checks.function(name, function)
+        batch_parts, collated = arguments.PACKED if packs else parts, collate is not None
+        convert = Converters(
+            arguments.per_field("converters", converters, batch_parts, collated=collated), *batch_parts, batched
+        )
         recipe = Recipe(
-            fields=parsed,
-            codecs=Codecs(
-                mode=options.image_mode(decode),
-                overrides=options.decoder_overrides(decoders),
-                allow_pickle=allow_pickle,
-                max_member_size=member_limit,
-                max_pixels=checks.whole("max_pixels", max_pixels),
-            ),
+            *parts,
+            codecs=arguments.codecs(decode, decoders, allow_pickle, max_member_size, max_pixels),
             decode=decode if callable(decode) else None,
+            maps={name or None: tuple(f for f in (s.map, map) if f is not None) for name, s in sources.items()},
             pipeline=tuple(checks.function("pipeline", stage) for stage in checks.as_list(pipeline)),
-            transforms=options.per_field("transforms", transforms, parsed),
-            batch_transforms=options.per_field("batch_transforms", batch_transforms, parsed),
-            collate=collate and checks.function("collate", collate),
-            batch_size=batch_size,
+            transforms=arguments.per_field("transforms", transforms, parts),
+            batch_transforms=arguments.per_field("batch_transforms", batch_transforms, batch_parts, collated=collated),
+            collate=collate,
             tensor_batches=tensor_batches,
             planar=not batch_transforms and convert.channels_first(),
-            skip=checks.one_of("errors", errors, ("raise", "skip")) == "skip",
+            halts=checks.one_of("errors", errors, ("raise", "skip", "replace")) == "raise",
         )
         access = Access(
             timeout=checks.seconds("timeout", timeout),
@@ -124,68 +142,102 @@ class WebLoader(DataLoaderHabits):
             cache_dir=None if cache_dir is None else os.path.expanduser(cache_dir),
             cache_size=checks.whole("cache_size", cache_size),
         )
+        one_for_one = not (recipe.pipeline or packs)
+        needed = None if recipe.reshapes or (batching and not packs) else parts.fields
         plan = Plan(
             access=access,
-            selection=Selection(None if recipe.sees_everything else parsed, member_limit),
+            codecs=recipe.codecs,
             passes=checks.whole_or_none("epochs", epochs),
-            shuffle=options.shuffle_window(shuffle),
+            shuffle=arguments.shuffle_window(shuffle),
+            permutes=shuffle == "all",
             shardshuffle=bool(shuffle if shardshuffle is None else shardshuffle),
             seed=checks.whole("seed", seed, -(1 << 63)),
-            task_size=batch_size or _UNBATCHED_TASK,
+            batching=batching,
             max_memory=checks.whole("max_memory", max_memory, 1 << 12),
-            skip=recipe.skip,
+            errors="skip" if errors == "replace" and not one_for_one else errors,
+            exact=one_for_one and errors != "skip",
             verbose=verbose,
-            shards=find_shards(urls, access),
+            turns=Turns(1, batch_size),
+            sources=arguments.source_plans(sources, select, needed, recipe.codecs.max_member_size, access),
         )
         processes = checks.whole_or_none("processes", processes, 0)
-        self._options = options.Options(
+        self._options = Options(
             plan=plan,
             recipe=recipe,
             converters=convert,
-            stages=tuple(map(options.pipe_stage, checks.as_list(multi_pipe))),
+            stages=tuple(arguments.pipe_stage(stage) for stage in checks.as_list(multi_pipe)),
             batches=checks.whole_or_none("batches", batches, 0),
             partial_batches=bool(partial_batches),
-            max_errors=checks.whole_or_none("max_errors", max_errors, 0),
+            errors=errors,
+            max_errors=arguments.max_errors(max_errors),
             uneven=checks.one_of("uneven", uneven, ("pad", "drop", "allow")),
             rank=checks.whole_or_none("rank", rank, 0),
             world_size=checks.whole_or_none("world_size", world_size),
+            streams=checks.whole_or_none("streams", streams),
+            group=group,
             processes=processes if self._has_workers else 0,
             queue_size=checks.whole_or_none("queue_size", queue_size),
+            manifests=tuple(arguments.manifest(source) for source in sources.values()),
         )
         if rank is not None and world_size is not None:
             self._find_rank()
+        for source in plan.sources:
+            check_local([*source.urls, *(source.partners or ())] if plan.permutes else ())
+            if source.table:
+                weakref.finalize(self, source.table.forget)
         if verbose:
             _show_log()
-        self._crew: Crew | None = None
-        self._iteration: weakref.ref[Guarded[Any]] | None = None
-        self._next = self._progress = Progress()  # where the next iteration starts, and where the loop is
+        self._sources = plan.sources  # with their indexes, once those are needed
+        self._workers: WorkerGroup | None = None
+        self._iteration: weakref.ref[_Iteration] | None = None
+        self._next = EpochState()  # where the next iteration starts
+        self._delivery = Delivery(self._next)  # where the loop is
         self._named = False  # whether set_epoch() has chosen the next epoch
-        self._ranks: tuple[int, int] | None = None  # for which `_progress` holds
+        self._ranks: tuple[int, int] | None = None  # for which those places hold
         self._tally = Tally()
-        self._padding = 0
-        self._before = self._progress, 0
+        self._promised: int | None = None  # what len() said
+        self._home = threading.get_ident()
         # Set by a trainer that has taken the latest batch ahead: its loop is still at the one before.
         self._taken_ahead = False
 
     def __iter__(self) -> Iterator[Any]:
         def iterate() -> Generator[Any, None, None]:
             self._check_caller()
+            if (outer := self._iteration and self._iteration()) and not self._delivery.receipt.last:
+                outer.displaced = True
             self._end_iteration()
             self._iteration = this
             yield from self._iterate()
 
-        iteration = Guarded(iterate())
+        iteration = _Iteration(iterate())
         this = weakref.ref(iteration)
         return iteration
 
     def __len__(self) -> int:
-        steps = self._options.counted_steps(*self._find_rank())
-        if steps is None and (steps := self._options.batches) is None:
+        options, plan = self._options, self._options.plan
+        if plan.passes is None and options.batches is not None:
+            return options.batches
+        # Released programs get an estimate. With anything newer, a length is exact or there is none.
+        newer = plan.permutes or options.streams or plan.sources[0].name or any(options.recipe.maps.values())
+        newer = newer or options.errors == "replace" or any(source.table or source.partners for source in plan.sources)
+        if plan.filters or plan.batching or (newer and not plan.exact):
+            raise TypeError(
+                'This loader\'s length is unknown, since select, subset, batching, pipeline and errors="skip" make it '
+                'depend on the data. Pass batches=N with epochs=None, or for bad samples errors="replace".'
+            )
+        rank, world_size = self._find_rank()
+        plan = self._plan(EpochState(streams=self._next.streams), world_size)
+        if counts := Counts.of(plan):
+            steps = counts.steps(options.uneven_for(plan.turns.streams, world_size), 0, rank, world_size)
+            self._promised = steps if options.batches is None else min(steps, options.batches)
+        elif options.batches is not None and not newer:
+            self._promised = options.batches
+        else:
             raise TypeError(
                 "This loader's length is unknown. Pass a manifest as urls (`webloader index` writes one), "
                 "or batches=N with epochs=None."
             )
-        return steps
+        return self._promised
 
     def __bool__(self) -> bool:
         return True
@@ -197,12 +249,19 @@ class WebLoader(DataLoaderHabits):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_crew": None, "_iteration": None}
+        return {**self.__dict__, "_workers": None, "_iteration": None}
 
     @property
     def padding(self) -> int:
         """How many trailing rows of the batch just received are repeats."""
-        return self._before[1] if self._taken_ahead else self._padding
+        step = self._receipt.step
+        return step.padding if step else 0
+
+    @property
+    def origins(self) -> list[tuple[str, str]]:
+        """The `(url, key)` of each sample in the batch just received, its padding included."""
+        step = self._receipt.step
+        return origins(step.batch.names) if step else []
 
     @property
     def sampler(self) -> Any:
@@ -213,113 +272,109 @@ class WebLoader(DataLoaderHabits):
         """Choose the next iteration's epoch. Naming the epoch of a loaded state keeps its position."""
         epoch = checks.whole("epoch", epoch, 0)
         if epoch != self._next.epoch:
-            self._next = Progress(epoch)
-        self._progress, self._named = self._next, True
+            self._next = EpochState(epoch, self._next.streams)
+        self._delivery, self._named = Delivery(self._next), True
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the loop received."""
-        progress = self._before[0] if self._taken_ahead else self._progress
-        return state.save(progress, self._options.setup, *(self._ranks or self._find_rank()))
+        self._delivery.warn_of_drift()
+        (rank, world_size), state = self._ranks or self._find_rank(), self._receipt.state
+        state = replace(state, streams=self._options.streams_for(state, world_size))
+        return formats.encode(formats.Saved(self._options.setup, rank, world_size, state))
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Go on from this rank's state, a list of all ranks' states, or another rank's."""
-        ranks = self._find_rank()
-        progress = state.restore(state_dict, self._options.setup, *ranks)
+        """Go on from the list of all ranks' states, on any number of ranks, or from one rank's."""
+        options, ranks = self._options, self._find_rank()
+        state = resume(state_dict, options.setup, *ranks, None if options.one_sequence else options.streams)
         self._end_iteration()
-        self._next = self._progress = progress
+        self._next, self._delivery = state, Delivery(state)
         self._ranks, self._named = ranks, False
 
     def stats(self) -> Stats:
-        crew = self._crew
-        return self._tally.report(crew.restarts if crew else 0, crew.size if crew else 0)
+        workers, names = self._workers, [source.name for source in self._sources]
+        return self._tally.report(workers.restarts if workers else 0, workers.size if workers else 0, names)
 
     def close(self) -> None:
         """End the iteration and stop the workers. Iterating again starts new ones."""
-        if self._crew is not None:
-            self._crew.close()
+        if self._workers is not None:
+            self._workers.close()
         self._end_iteration()
 
     terminate = close
 
     @property
+    def _receipt(self) -> Receipt:
+        return self._delivery.before if self._taken_ahead else self._delivery.receipt
+
+    @property
     def _at_last_batch(self) -> bool:
         """Whether the latest batch taken is known to end the iteration."""
-        return self._progress.finished
+        return self._delivery.receipt.last or self._delivery.receipt.start.finished
 
     @property
     def _batch_size(self) -> int | None:
-        return self._options.recipe.batch_size
+        return self._options.plan.turns.batch_size
 
     def _find_rank(self) -> tuple[int, int]:
-        return find_rank(self._options.rank, self._options.world_size)
+        return find_rank(self._options.rank, self._options.world_size, self._options.group)
+
+    def _plan(self, state: EpochState, world_size: int) -> Plan:
+        options, plan = self._options, self._options.plan
+        if plan.permutes:
+            processes = default_processes() if options.processes is None else options.processes
+            self._sources = tuple(
+                indexed(source, manifest, plan.access, processes, halts=plan.errors == "raise")
+                for source, manifest in zip(self._sources, options.manifests, strict=True)
+            )
+        return options.plan_for(state, self._sources, world_size)
 
     def _end_iteration(self) -> None:
         if self._iteration is not None and (iteration := self._iteration()) is not None:
-            iteration.close()  # if it is running, it will find that it has been stopped
+            iteration.close()  # if it is running, it will find that it has been cancelled
 
-    def _start_of_epoch(self) -> tuple[Progress, tuple[int, int]]:
-        start, ranks = self._next, self._find_rank()
-        if start.finished and not self._named:
-            start = Progress(start.epoch + 1)
-        if start.step and not start.finished and ranks != self._ranks:
+    def _iterate(self) -> Iterator[Any]:
+        start, ranks, named = self._next, self._find_rank(), self._named
+        if start.finished and not named:
+            start = EpochState(start.epoch + 1, start.streams)
+        if start.slot is not None and ranks != self._ranks:
             raise StateError(
                 f"The state was loaded for (rank, world size) {self._ranks}, but now they are {ranks}. "
                 "Load it after the process group has started."
             )
-        self._progress, self._next, self._named = start, Progress(start.epoch + 1), False
-        self._ranks, self._tally, self._padding = ranks, Tally(), 0
-        return start, ranks
-
-    def _hire(self) -> Crew:
-        if self._crew is None or self._crew.pid != os.getpid():
-            self._crew = Crew(self._options.processes, self._options.queue_size, self._options.plan.access.timeout)
-            weakref.finalize(self, self._crew.close)
-        return self._crew
-
-    def _iterate(self) -> Iterator[Any]:
-        start, ranks = self._start_of_epoch()
+        if ranks[1] == 1 and self._options.rank is self._options.world_size is self._options.group is None:
+            warn_if_unranked()
+        self._next, self._named, self._ranks = EpochState(start.epoch + 1, start.streams), False, ranks
+        self._tally, self._delivery = tally, delivery = Tally(), Delivery(start)
         if start.finished:
             return
-        crew = self._hire()
-        run = crew.claim()
-        steps = Guarded(Epoch(self._options, crew, run, start, *ranks, self._tally).steps())
+        plan = self._plan(start, ranks[1])
+        delivery.receipt = delivery.before = Receipt(replace(start, streams=plan.turns.streams))
+        cautions.before_epoch(self._options, plan, ranks[1])
+        yield from self._epoch(plan, start, ranks, delivery)
+        if start.maybe_finished and not tally.batches and not named and delivery.receipt.last:
+            yield from self._iterate()
+        elif delivery.receipt.last and not delivery.drifted:
+            cautions.after_epoch(self._options, tally, self._promised if start.slot is None else None)
+
+    def _epoch(self, plan: Plan, start: EpochState, ranks: tuple[int, int], delivery: Delivery) -> Iterator[Any]:
+        options = self._options
+        if self._workers is None or self._workers.pid != os.getpid():
+            self._workers = WorkerGroup(options.processes, options.queue_size, plan.access.timeout)
+            weakref.finalize(self, self._workers.close)
+        workers, token = self._workers, self._workers.claim()
+        epoch = Epoch(options, plan, start, ranks, workers, token, self._tally).steps()
+        steps = Guarded(epoch if workers.size else cautions.in_this_process(epoch, options, self._home))
         failure = None
         try:
-            with suppress(Stopped):
-                yield from self._deliver(steps, start, run)
+            with suppress(Cancelled):
+                yield from delivery.items(steps, options, token, self._tally)
         except Exception as error:
             failure = LoaderError(f"{type(error).__name__}: {error}")  # for the other ranks to hear
             raise
         finally:
-            if crew.pid == os.getpid() and not steps.close(failure):  # a stage runs it in a thread of its own
-                crew.close(run)
+            if workers.pid == os.getpid() and not steps.close(failure):  # a stage runs it in a thread of its own
+                workers.close(token)
                 steps.close(failure, wait=True)
-
-    def _deliver(self, steps: Iterator[Step], progress: Progress, run: Run) -> Iterator[Any]:
-        """Run the converters and stages. The k-th item out of them is taken for the k-th step in."""
-        entered: deque[tuple[Step, bool]] = deque(maxlen=_MOST_IN_STAGES)
-        stream = _entering(steps, self._options.converters, entered)
-        for stage in self._options.stages:
-            stream = iter(stage(stream))
-        tally, asked = self._tally, time.perf_counter()
-        for item in stream:
-            if entered:
-                step, last = entered.popleft()
-                progress = Progress(progress.epoch, progress.step + 1, last, step.place)
-                self._before = self._progress, self._padding
-                self._progress, self._padding = progress, step.padding
-                tally.samples += step.size
-                tally.padded += step.padding
-            tally.batches += 1
-            given = time.perf_counter()
-            tally.inside += given - asked
-            yield item
-            run.check()
-            asked = time.perf_counter()
-            tally.consumer += asked - given
-        run.check()
-        if not progress.finished:
-            self._progress = progress._replace(finished=True)
 
 
 class MultiWebLoader(WebLoader):
@@ -328,11 +383,18 @@ class MultiWebLoader(WebLoader):
     _has_workers = True
 
 
-def _entering(steps: Iterator[Step], convert: Converters, entered: deque[tuple[Step, bool]]) -> Iterator[Any]:
-    # Looking one step ahead lets a state that is saved at the last batch know that the epoch is over.
-    for step, last in with_last(steps):
-        entered.append((Step(None, *step[1:]), last))
-        yield convert(step.item)
+class _Iteration(Guarded[Any]):
+    displaced = False  # by a later iteration of the same loader
+
+    def __next__(self) -> Any:
+        if self.displaced:
+            self.displaced = False
+            warnings.warn(
+                "This loop ends early, since the same loader was iterated again inside it. Build a second loader.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return super().__next__()
 
 
 def _show_log() -> None:

@@ -1,27 +1,20 @@
-"""A loader's arguments once they are checked, and the checks that take more than a line."""
+"""A loader's arguments once they are checked, and what follows from them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from . import checks
-from .decode import images
-from .decode.members import DECODER_NAMES
-from .decode.recipe import Recipe, Stage
-from .device.convert import NAMED
+from .decode.functions import Stage
+from .decode.recipe import Recipe
 from .device.fields import Converters
-from .device.normalize import is_normalize
-from .device.transfer import async_gpu_transfer, sync_gpu_transfer
-from .order.deal import share
-from .order.state import digest
-from .order.stream import Plan
+from .order.batching import Buckets, Budget, Pack
+from .order.formats import digest
+from .order.plan import Plan, SourcePlan
+from .order.positions import EpochState
 from .storage.urls import label
-from .tar.fields import Field
-
-_PIPES = {"sync_gpu_transfer": sync_gpu_transfer, "async_gpu_transfer": async_gpu_transfer}
 
 
 @dataclass(frozen=True)
@@ -32,95 +25,96 @@ class Options:
     stages: tuple[Stage, ...]
     batches: int | None
     partial_batches: bool
-    max_errors: int | None
+    errors: str
+    max_errors: float | None
     uneven: str
     rank: int | None
     world_size: int | None
+    streams: int | None
+    group: Any
     processes: int | None
     queue_size: int | None
+    manifests: tuple[str | None, ...]  # by source, beside which an index may lie
+    warned: set[str] = field(default_factory=set)  # the warnings that come only once
 
-    def counted_steps(self, rank: int, world_size: int) -> int | None:
-        """How many steps a rank takes, if sample counts say."""
-        counts, passes = self.plan.shards.counts, self.plan.passes
-        if counts is None or passes is None:
-            return None
-        decisive = {"pad": 0, "drop": world_size - 1, "allow": rank}[self.uneven]
-        samples = len(share(sum(counts), decisive, world_size)) * passes
-        steps, rest = divmod(samples, self.recipe.batch_size or 1)
-        if rest and self.partial_batches and (world_size == 1 or self.uneven != "drop"):
-            steps += 1
-        return steps if self.batches is None else min(steps, self.batches)
+    def uneven_for(self, streams: int, world_size: int) -> str:
+        return self.uneven if max(streams, world_size) > 1 else "allow"
+
+    @property
+    def one_sequence(self) -> bool:
+        """Whether ranks can share one stream at no cost, which makes its batches the same for any number of them."""
+        plan = self.plan
+        return plan.permutes and plan.task_is_batch and not plan.sorts and not plan.filters
+
+    def streams_for(self, state: EpochState, world_size: int) -> int:
+        if state.slot is not None and state.streams:
+            return state.streams
+        return 1 if self.one_sequence else state.streams or self.streams or world_size
+
+    def plan_for(self, state: EpochState, sources: tuple[SourcePlan, ...], world_size: int) -> Plan:
+        turns = replace(self.plan.turns, streams=self.streams_for(state, world_size), stops=state.stops)
+        short = self.partial_batches and self.uneven_for(turns.streams, world_size) != "drop"
+        facts = {"epoch": state.epoch, "version": state.version, "lanes": turns.sharing(world_size)[0]}
+        return replace(self.plan, sources=sources, turns=turns, keeps_short=short, **facts)  # type: ignore[arg-type]
+
+    def functions(self) -> Iterator[tuple[str, Any]]:
+        """All that is sent to other processes, each with the argument that it came in."""
+        yield from self.recipe.functions()
+        yield "batching", self.plan.batching
+        for source in self.plan.sources:
+            yield from (("select", function) for function in source.selects)
+            yield "on", source.table and source.table.on
 
     @cached_property
     def setup(self) -> dict[str, Any]:
-        """The arguments that decide the order, as a state records them."""
-        plan, recipe = self.plan, self.recipe
-        # Without their queries, so that a state outlives a URL's signature.
-        names = [label(url) for url in plan.shards.urls]
-        counts = plan.shards.counts
+        """The arguments that decide the order, as a state records them. Those that are not used are absent."""
+        plan, recipe, first = self.plan, self.recipe, self.plan.sources[0]
+        mix = {
+            "shards": "a mix",
+            "sources": {source.name: _source_setup(source) for source in plan.sources},
+            "weights": {source.name: source.weight for source in plan.sources},
+        }
         return {
-            "shards": f"{len(names)} from {names[0][-200:]} ({digest(names)})",
-            "counts": None if counts is None else f"{sum(counts)} ({digest(counts)})",
+            **(mix if first.name else _source_setup(first)),
+            **({"batching": _batching_setup(plan.batching)} if plan.batching else {}),
             "fields": recipe.fields and " ".join(f"{f}{'?' * f.optional}" for f in recipe.fields),
-            "every_member": recipe.sees_everything,
             "pipeline": len(recipe.pipeline),
             "epochs": plan.passes,
-            "batch_size": recipe.batch_size,
+            "batch_size": plan.turns.batch_size,
             "partial_batches": self.partial_batches,
-            "shuffle": plan.shuffle,
+            "shuffle": "all" if plan.permutes else plan.shuffle,
             "shardshuffle": plan.shardshuffle,
             "seed": plan.seed,
             "uneven": self.uneven,
-            "errors": "skip" if plan.skip else "raise",
+            "errors": self.errors,
             "max_memory": plan.max_memory,
-            "max_member_size": plan.selection.max_member_size,
+            "max_member_size": first.selection.max_member_size,
         }
 
 
-def image_mode(decode: Any) -> str | None:
-    checks.one_of("decode", decode, (True, False, *images.MODES), or_function=True)
-    return "rgb" if decode is True else decode if isinstance(decode, str) else None
-
-
-def decoder_overrides(decoders: Any) -> dict[str, Any]:
-    if decoders is not None and not isinstance(decoders, Mapping):
-        raise TypeError(f'decoders={decoders!r} must be a dict, such as {{"mask.png": "raw"}}.')
+def _source_setup(source: SourcePlan) -> dict[str, Any]:
+    joined = source.table.urls if source.table else source.partners
+    optional = {
+        "select": len(source.selects),
+        "subset": source.subset and list(map(float, source.subset)),
+        "join": joined and _names(joined),
+        "key": source.selection.last_dot and "last_dot",
+    }
     return {
-        name: checks.one_of(f"decoders[{names!r}]", choice, DECODER_NAMES, or_function=True)
-        for names, choice in (decoders or {}).items()
-        for name in names.lower().removesuffix("?").lstrip(".").split(";")
+        "shards": _names(source.urls),
+        "counts": None if source.counts is None else f"{sum(source.counts)} ({digest(source.counts)})",
+        "every_member": source.selection.fields is None,
+        **{name: value for name, value in optional.items() if value},
     }
 
 
-def per_field(name: str, value: Any, fields: tuple[Field, ...] | None) -> Any:
-    """None, a lone entry, or a tuple with an entry for each field."""
-    for entry in checks.as_list(value):
-        if is_normalize(entry):  # where torchvision's would go
-            raise ValueError(f"normalize(...) is a stage. Move it from {name} to multi_pipe.")
-        if entry is not None and name == "converters":
-            checks.one_of(name, entry, NAMED, or_function=True)
-        elif entry is not None:
-            checks.function(name, entry)
-    if not isinstance(value, list | tuple):
-        return value
-    if fields is None or len(value) != len(fields):
-        raise ValueError(
-            f"{name} has {len(value)} entries, but fields has {len(fields or ())}. "
-            "Give one entry for each field, with None for those to leave alone."
-        )
-    return tuple(value)
+def _names(urls: Any) -> str:
+    """Without their queries, so that a state outlives a URL's signature."""
+    names = [label(url) for url in urls]
+    return f"{len(names)} from {names[0][-200:]} ({digest(names)})"
 
 
-def pipe_stage(stage: Any) -> Stage:
-    checks.one_of("multi_pipe", stage, _PIPES, or_function=True)
-    for name, make in _PIPES.items():
-        if stage is make or stage == name:
-            return make()
-    checked: Stage = stage
-    return checked
-
-
-def shuffle_window(shuffle: Any) -> int:
-    if shuffle is True:
-        raise ValueError("shuffle=True must be a number of samples to shuffle at a time, such as 10_000.")
-    return checks.whole("shuffle", shuffle or 0, 0)
+def _batching_setup(batching: Buckets | Budget | Pack) -> str:
+    if isinstance(batching, Budget):
+        return f"Budget({float(batching.total):g})"
+    return "Buckets" if isinstance(batching, Buckets) else f"Pack({batching.length}, {batching.separator})"

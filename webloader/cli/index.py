@@ -10,13 +10,14 @@ from functools import partial
 
 import click
 
-from ..engine.crew import default_processes
-from ..errors import LoaderError
+from ..engine.indexes import beside, store_index
 from ..storage.access import CHUNK, Access
+from ..storage.files import OpenFiles
 from ..storage.urls import scheme
 from ..tar.fields import Selection
 from ..tar.manifest import find_shards, write_manifest
-from ..tar.reader import Cursor, Entry, Piece, Reading, ShardReader
+from ..tar.reader import Cursor, Piece, Reading, Shard, ShardReader
+from ..workers.cores import default_processes
 from ..workers.pool import Pool
 from .output import counted, json_option, progress, report, urls_argument
 
@@ -25,9 +26,12 @@ from .output import counted, json_option, progress, report, urls_argument
 @urls_argument
 @click.option("-o", "--output", required=True, type=click.Path(dir_okay=False), help="The manifest, ending in .json.")
 @click.option("--processes", type=click.IntRange(1), help="How many shards to count at a time.")
+@click.option("--offsets", is_flag=True, help='Also write the index of shuffle="all" beside the manifest.')
 @click.option("--overwrite", is_flag=True, help="Replace the manifest if it exists.")
 @json_option
-def index(urls: tuple[str, ...], output: str, processes: int | None, overwrite: bool, as_json: bool) -> None:
+def index(
+    urls: tuple[str, ...], output: str, processes: int | None, offsets: bool, overwrite: bool, as_json: bool
+) -> None:
     """Count samples and write the manifest that gives len()."""
     if not output.endswith(".json"):
         raise ValueError(f"{output} must end in .json, which is how the loader knows a manifest.")
@@ -38,9 +42,14 @@ def index(urls: tuple[str, ...], output: str, processes: int | None, overwrite: 
     if any(scheme(url) == "pipe" for url in shards):
         raise ValueError("A manifest cannot list pipe: commands. Index the shards under their URLs.")
     os.makedirs(os.path.dirname(output) or ".", exist_ok=True)
-    counts = list(progress(_counts(shards, access, processes or default_processes()), "Counting", len(shards)))
+    processes = processes or default_processes()
+    if offsets:
+        counts = store_index(beside(output), shards, access, processes).counts
+    else:
+        counts = list(progress(_counts(shards, access, processes), "Counting", len(shards)))
     write_manifest(output, zip(shards, counts, strict=True))
     facts = {"samples": sum(counts), "shards": len(shards), "manifest": output}
+    facts |= {"index": str(beside(output))} if offsets else {}
     report(as_json, facts, [f"{counted(sum(counts), 'sample')} in {counted(len(shards), 'shard')}, listed in {output}"])
 
 
@@ -56,11 +65,10 @@ def _counts(shards: list[str], access: Access, processes: int) -> Iterator[int]:
 
 
 def _count(access: Access, url: str, allocate: object, progress: Callable[[int], None]) -> int:
-    reading = Reading(access, Selection((), sys.maxsize), max_held=0, read_ahead=8 * CHUNK)
-    with closing(ShardReader(url, None, Piece(0), Cursor(), reading, partial(progress, 0))) as reader:
-        while not reader.done:
-            entries: list[Entry] = []
-            reader.take(entries, 4096, sys.maxsize)
-            if entries and isinstance(entries[-1], LoaderError):
-                raise entries[-1]
-        return reader.cursor.samples
+    with closing(OpenFiles()) as files:
+        reading = Reading(access, Selection((), sys.maxsize), files, max_held=0, read_ahead=8 * CHUNK)
+        with closing(ShardReader(Shard(url), Piece(0), Cursor(), reading, partial(progress, 0))) as reader:
+            while not reader.done:
+                for error in reader.take(4096, sys.maxsize)[0].errors():
+                    raise error
+            return reader.cursor.samples

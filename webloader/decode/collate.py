@@ -111,9 +111,3 @@ def _stack_arrays(values: Sequence[np.ndarray], allocate: Allocate, planar: bool
     for row, value in enumerate(values):
         batch[row] = value if shape else value[()]
     return batch
-
-
-def unstack(batch: tuple[Any, ...] | dict[str, Any]) -> list[Any]:
-    if isinstance(batch, dict):
-        return [dict(zip(batch, row, strict=True)) for row in unstack(tuple(batch.values()))]
-    return list(zip(*batch, strict=True))

@@ -1,182 +1,177 @@
-"""Turn the samples of one task into rows: tuples of the selected fields, or dicts."""
+"""The row builder: from a table's samples to tuples of the selected fields, or to dicts."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from ..errors import LoaderError, MissingField, SampleError, ShardError
-from ..tar.fields import KEY, URL
-from ..tar.table import Files, Layout, Sample, text
+from ..storage.files import OpenFiles
+from ..tar.fields import KEY, LABELS, URL, Field
+from ..tar.table import Table, encoded, text
 from .collate import for_user
-from .members import Decoder
-from .recipe import Function, Name, Recipe, blame
+from .crops import fusable
+from .functions import Chain, through
+from .recipe import Recipe
+from .sample import Members, Name, Sample, blame, getter, name_of, replaced
 
+Getter = Callable[[Sample], Any]
 Numbered = list[tuple[int, Sample]]
 
+_PLANS_KEPT = 1024
 
+
+@dataclass(slots=True)
 class Rows:
-    """The rows of one task, with their names and the errors met. Without `skip`, the first error ends it."""
+    rows: list[Any] = field(default_factory=list)
+    names: list[Name] = field(default_factory=list)
+    errors: list[LoaderError] = field(default_factory=list)
 
-    def __init__(self, recipe: Recipe, samples: Numbered, files: Files, progress: Callable[[int], None]) -> None:
-        self._recipe, self._progress, self._files = recipe, progress, files
-        self._decoders: dict[str, Decoder] = {}
-        self.rows: list[Any] = []
-        self.names: list[Name] = []
-        self.errors: list[LoaderError] = []
-        if recipe.pipeline and samples:
-            self._through_pipeline(samples)
-        elif recipe.sees_everything:
-            for name, decoded in self._decoded(samples):
-                self._add(name, decoded)
-        else:
-            self._selected(samples)
 
-    @property
-    def _halted(self) -> bool:
-        return bool(self.errors) and not self._recipe.skip
+class RowBuilder:
+    def __init__(self, recipe: Recipe, files: OpenFiles) -> None:
+        self._recipe, self._members = recipe, Members(recipe.codecs, files)
+        self._plans: dict[tuple[str, ...], list[tuple[str, Getter]]] = {}
 
-    def _transform(self, field: int | str) -> Function | None:
-        transforms = self._recipe.transforms
-        if isinstance(transforms, tuple):
-            return transforms[int(field)]
-        return None if field in (KEY, URL) else transforms
+    def build(self, table: Table, excluded: Collection[int], mark: Callable[[int], None], *, singly: bool) -> Rows:
+        """`mark` hears of each sample as it is begun. With `singly`, a pipeline gets one at a time."""
 
-    def _selected(self, samples: Numbered) -> None:
-        """The fast path: decode the selected members only, each fused with its transform."""
-        read, progress, rows, names = self._files.read, self._progress, self.rows, self.names
-        plans: dict[tuple[str, ...], list[tuple[int, Decoder]]] = {}
-        for number, (layout, key, members) in samples:
-            progress(number)
-            plan = plans.get(layout.fields) or plans.setdefault(layout.fields, self._plan(layout))
-            row: list[Any] = []
-            try:
-                for place, decode in plan:
-                    member: Any = members[place] if place >= 0 else (layout.url, key)
-                    row.append(decode(member if place < 0 or type(member) is bytes else read(layout, *member)))
-            except Exception as error:
-                field = layout.fields[place] if place >= 0 else self._recipe.field_name(len(row))
-                self._fail((layout.url, key), field, error)
-                if self._halted:
-                    return
-            else:
-                rows.append(tuple(row))
-                names.append((layout.url, key))
+        def samples() -> Numbered:
+            return [(n, s) for n, s in enumerate(self._members.samples(table)) if s is not None and n not in excluded]
 
-    def _plan(self, layout: Layout) -> list[tuple[int, Decoder]]:
-        """For each field, its member's place and decoder. At place -1, a function of the sample's name."""
-        plan: list[tuple[int, Decoder]] = []
-        for n, field in enumerate(self._recipe.fields or ()):
-            name = next((name for name in field.names if name in layout.fields or name in (KEY, URL)), None)
-            if name in layout.fields:
-                plan.append(
-                    (
-                        layout.fields.index(name),
-                        self._recipe.codecs.decoder(name, [*filter(None, [self._transform(n)])]),
-                    )
-                )
-            else:
-                plan.append((-1, partial(_from_name, name, self._transform(n))))
-        return plan
-
-    def _decoded(self, samples: Numbered) -> Iterator[tuple[Name, Any]]:
-        for number, (layout, key, members) in samples:
-            if self._halted:
-                return
-            self._progress(number)
-            decoded: dict[str, Any] = {KEY: text(key), URL: layout.url}
-            field = None
-            try:
-                for field, member in zip(layout.fields, members, strict=True):
-                    if field not in self._decoders:
-                        self._decoders[field] = self._recipe.codecs.decoder(field)
-                    data = member if isinstance(member, bytes) else self._files.read(layout, *member)
-                    decoded[field] = for_user(self._decoders[field](data))
-                field = None
-                result = self._recipe.decode(decoded) if self._recipe.decode else decoded
-            except Exception as error:
-                self._fail((layout.url, key), field, error)
-            else:
-                yield (layout.url, key), result
-
-    def _through_pipeline(self, samples: Numbered) -> None:
-        failure = self._piped(samples)
-        if failure is None:
-            return
+        made = Rows()
+        if not self._recipe.pipeline:
+            for sample in self._prepared(samples(), made, mark):
+                self._add(sample, made)
+            return made
+        if not singly and (failure := self._piped(samples(), made, mark)) is None:
+            return made
         # A stage may read ahead, so the sample that it took last need not be the culprit.
         # Giving it one sample at a time settles that, and loses none that it was holding.
-        self.rows, self.names, self.errors = [], [], []
-        for sample in samples:
-            if not self._halted and (error := self._piped([sample])):
-                self.errors.append(error)
-        if not self.errors:
-            raise failure
+        made = Rows()
+        for numbered in samples():
+            if not self._halted(made) and (error := self._piped([numbered], made, mark)):
+                made.errors.append(error)
+        if not singly and not made.errors:
+            raise failure or AssertionError
+        return made
 
-    def _piped(self, samples: Numbered) -> SampleError | None:
+    def _halted(self, made: Rows) -> bool:
+        return bool(made.errors) and self._recipe.halts
+
+    def _prepared(self, samples: Numbered, made: Rows, mark: Callable[[int], None]) -> Iterator[Sample]:
+        reshapes = self._recipe.reshapes
+        for number, sample in samples:
+            if made.errors and self._recipe.halts:
+                return
+            mark(number)
+            try:
+                prepared = self._reshaped(sample) if reshapes else sample
+            except Exception as error:
+                self._fail(sample, None, error, made)
+            else:
+                yield prepared
+
+    def _reshaped(self, sample: Sample) -> Sample:
+        recipe, layout = self._recipe, name_of(sample)[0]
+        if recipe.decode:
+            sample = _from_function("decode", sample, recipe.decode(dict(sample)))
+        for function in recipe.maps[layout.source]:
+            sample = _from_function("map", sample, function(sample))
+        return replaced(sample, dict(sample)) if recipe.pipeline else sample
+
+    def _piped(self, samples: Numbered, made: Rows, mark: Callable[[int], None]) -> LoaderError | None:
         """Run the pipeline once. Return the error if a stage raises."""
-        layout, key, _ = samples[0][1]
-        latest = layout.url, key
+        if not samples:
+            return None
+        latest = samples[0][1]
 
-        def inputs() -> Iterator[Any]:
+        def inputs() -> Iterator[dict[str, Any]]:
             nonlocal latest
-            for name, decoded in self._decoded(samples):
-                latest = name
-                yield decoded
+            for latest in self._prepared(samples, made, mark):
+                yield dict(latest)
 
         try:
             stream: Iterable[Any] = inputs()
             for stage in self._recipe.pipeline:
                 stream = stage(iter(stream))
             for output in stream:
-                self._add(_name_of(output, latest), output)
+                if not isinstance(output, Mapping):
+                    self._fail(latest, None, _no_dict("pipeline", latest, output), made)
+                elif not self._halted(made):
+                    self._add(replaced(latest, output, _name_given(output, name_of(latest))), made)
         except Exception as error:
-            return blame(latest, None, error)
+            return blame(name_of(latest), None, error)
         return None
 
-    def _add(self, name: Name, sample: Any) -> None:
-        if self._halted:
-            return
-        url, key = name[0], text(name[1])
-        if not isinstance(sample, dict):
-            problem = f"decode and pipeline must give dicts, not {type(sample).__name__}."
-            self.errors.append(SampleError(url, key, None, problem))
-            return
-        values: dict[Any, Any] = dict(sample)
-        if self._recipe.fields is not None:
-            present, values = {str(field).lower(): value for field, value in sample.items()}, {}
-            for n, field in enumerate(self._recipe.fields):
-                found = next((choice for choice in field.names if choice in present), None)
-                if found is None and not field.optional:
-                    self.errors.append(MissingField(url, key, str(field), field.absent_from(present, key)))
-                    return
-                values[n] = present[found] if found else None
-        for place, value in values.items():
-            if value is not None and (transform := self._transform(place)):
-                try:
-                    values[place] = transform(value)
-                except Exception as error:
-                    self._fail(name, self._recipe.field_name(place), error)
-                    return
-        self.rows.append(values if self._recipe.fields is None else tuple(values.values()))
-        self.names.append(name)
-
-    def _fail(self, name: Name, field: str | None, error: Exception) -> None:
-        # A skipped sample is listed under its key, even when the disk is to blame.
-        if isinstance(error, ShardError) and not self._recipe.skip:
-            self.errors.append(error)
+    def _add(self, sample: Sample, made: Rows) -> None:
+        row, name = [], None
+        try:
+            if self._recipe.fields is None:
+                values = dict(sample)
+                for name, value in values.items():
+                    values[name] = None if value is None else through(self._recipe.transforms[name], value)
+            else:
+                for name, get in self._plans.get(tuple(sample)) or self._plan(sample):  # noqa: B007
+                    row.append(get(sample))
+        except Exception as error:
+            self._fail(sample, name, error, made)
         else:
-            self.errors.append(blame(name, field, error))
+            made.rows.append(values if self._recipe.fields is None else tuple(row))
+            made.names.append(name_of(sample))
+
+    def _plan(self, sample: Sample) -> list[tuple[str, Getter]]:
+        """For each field, what to call it in an error and how to get it, from any sample with these names."""
+        recipe, plan = self._recipe, []
+        present = {label: label for label in LABELS} | {str(name).lower(): name for name in sample}
+        for place, wanted in enumerate(recipe.fields or ()):
+            found = [present[name] for name in wanted.find(present)]
+            if not found and not wanted.optional:
+                url, key = name_of(sample)[0].url, text(name_of(sample)[1])
+                raise MissingField(url, key, str(wanted), wanted.absent_from(present, key))
+            chain = recipe.transforms.chains.get(place, recipe.transforms[recipe.names[place] if recipe.names else ""])
+            plan.append((found[0] if len(found) == 1 else str(wanted), self._getter(wanted, found, chain)))
+        if len(self._plans) >= _PLANS_KEPT:
+            self._plans.clear()
+        self._plans[tuple(sample)] = plan
+        return plan
+
+    def _getter(self, wanted: Field, found: list[str], chain: Chain) -> Getter:
+        codecs = self._recipe.codecs
+        if not found:
+            return lambda sample: None
+        if not wanted.is_list:
+            return getter(codecs, found[0], chain)
+        crops = 1 if chain and fusable(chain[0]) else 0
+        return partial(_listed, [getter(codecs, name, chain[:crops]) for name in found], chain[crops:])
+
+    def _fail(self, sample: Sample, field: str | None, error: Exception, made: Rows) -> None:
+        blamed = blame(name := name_of(sample), field, error)
+        if isinstance(blamed, ShardError) and not self._recipe.halts:  # a loss is listed under its key
+            blamed = SampleError(blamed.url, text(name[1]), field, blamed.args[1])
+        made.errors.append(blamed)
 
 
-def _from_name(field: str | None, transform: Function | None, name: Any) -> Any:
-    if field is None:
-        return None
-    value = text(name[1]) if field == KEY else name[0]
-    return transform(value) if transform else value
+def _listed(getters: list[Getter], chain: Chain, sample: Sample) -> Any:
+    return through(chain, [for_user(get(sample)) for get in getters])
 
 
-def _name_of(output: Any, latest: Name) -> Name:
-    if isinstance(output, dict) and isinstance(output.get(KEY), str):
-        return str(output.get(URL, latest[0])), output[KEY].encode("utf-8", "surrogateescape")
-    return latest
+def _from_function(argument: str, sample: Sample, result: Any) -> Sample:
+    if not isinstance(result, Mapping):
+        raise _no_dict(argument, sample, result)
+    return replaced(sample, result)
+
+
+def _no_dict(argument: str, sample: Sample, result: Any) -> SampleError:
+    layout, key = name_of(sample)
+    advice = " Return the sample, and leave samples out with select." * (argument == "map" and result is None)
+    return SampleError(layout.url, text(key), None, f"{argument} must give dicts, not {type(result).__name__}.{advice}")
+
+
+def _name_given(output: Mapping[str, Any], latest: Name) -> Name:
+    if not isinstance(output.get(KEY), str):
+        return latest
+    layout, url = latest[0], str(output.get(URL, latest[0].url))
+    return layout if url == layout.url else replace(layout, url=url), encoded(output[KEY])

@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..tar.fields import Field, is_image
-from .convert import NAMED, Converter
+from ..decode.functions import PerField
+from ..tar.fields import Field, extension, is_image
+from .convert import NAMED
 from .nested import map_leaves
 
-Choice = str | Converter | None
+_LEFT_AS_BYTES = dict.fromkeys("avif jfif jpe pnm jp2".split(), "rgb8") | {"ten": "ten", "tb": "ten"}
 
 
 @dataclass(frozen=True)
 class Converters:
-    choices: Choice | tuple[Choice, ...]
+    choices: PerField
     fields: tuple[Field, ...] | None
+    names: tuple[str, ...] | None  # of the fields, if items are dicts
     batched: bool
 
     def __call__(self, item: Any) -> Any:
-        if self.choices is None:
+        if not self.choices:
             return item
-        by_field = self.fields is not None and type(item) in (tuple, list) and len(item) == len(self.fields)
-        if by_field:
+        if self.fields is not None and type(item) in (tuple, list) and len(item) == len(self.fields):
             return type(item)(self._convert(n, value) for n, value in enumerate(item))
-        if isinstance(self.choices, tuple):
-            raise ValueError("A list of converters needs a batch with one entry a field. Pass a lone converter.")
-        if type(item) is dict:
-            return {name: self._convert(str(name), value) for name, value in item.items()}
-        return self._convert("", item)
+        return (
+            self.choices.map(self._convert, item)
+            if type(item) is dict or self.choices.chains
+            else self._convert("", item)
+        )
 
     def channels_first(self) -> frozenset[int] | bool:
         """The fields whose images will go channels first; True for all of a dict's."""
@@ -38,22 +40,28 @@ class Converters:
         return frozenset(filter(self._moves_channels, range(len(self.fields))))
 
     def _moves_channels(self, field: int | str) -> bool:
-        choice = self._choice(field)
-        return isinstance(choice, str) and choice != "numpy" and self._is_image(field)
+        first = next(iter(self.choices[field]), None)
+        return isinstance(first, str) and first != "numpy" and any(map(is_image, self._members(field)))
 
-    def _choice(self, field: int | str) -> Choice:
-        return self.choices[int(field)] if isinstance(self.choices, tuple) else self.choices
-
-    def _is_image(self, field: int | str) -> bool:
-        names = self.fields[field].names if self.fields and isinstance(field, int) else (str(field),)
-        return any(map(is_image, names))
+    def _members(self, field: int | str) -> tuple[str, ...]:
+        place = self.names.index(field) if self.names and field in self.names else field
+        return self.fields[place].names if self.fields and isinstance(place, int) else (str(field),)
 
     def _convert(self, field: int | str, value: Any) -> Any:
-        choice = self._choice(field)
-        if isinstance(choice, str):
-            # A batch of grey images that happen to be three pixels wide has no channels to move.
-            grey = self.batched and getattr(value, "ndim", None) == 3
-            return map_leaves(partial(NAMED[choice], self._is_image(field) and not grey), value)
-        if choice is None:
-            return value
-        return choice(value) if isinstance(self.choices, tuple) else map_leaves(choice, value)
+        for choice in self.choices.chains.get(field, self.choices.lone):
+            if isinstance(choice, str):
+                members = self._members(field)
+                _warn_of_bytes(members[0], value)
+                # A batch of grey images that happen to be three pixels wide has no channels to move.
+                grey = self.batched and getattr(value, "ndim", None) == 3
+                value = map_leaves(partial(NAMED[choice], any(map(is_image, members)) and not grey), value)
+            else:
+                value = map_leaves(choice, value) if self.choices.lone else choice(value)
+        return value
+
+
+def _warn_of_bytes(field: str, value: Any) -> None:
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, bytes) and (decoder := _LEFT_AS_BYTES.get(extension(field))):
+        remedy = f"decoders={{{extension(field)!r}: {decoder!r}}}"
+        warnings.warn(f"Field {field!r} is still bytes, so it is not converted. Pass {remedy}.", RuntimeWarning, 2)

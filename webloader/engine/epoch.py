@@ -1,170 +1,255 @@
-"""One iteration of one rank: from results to the steps that the loop receives."""
+"""One iteration of one rank: from its streams' batches to the steps that the loop receives."""
 
 from __future__ import annotations
 
 import copy
 import itertools
 import time
-from collections.abc import Generator, Iterator
+import warnings
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
-from ..decode.recipe import Name
 from ..errors import LoaderError
 from ..options import Options
-from ..order.ranks import Agreement, can_agree, no_samples
-from ..order.seeds import seeded
-from ..order.state import Place, Progress
+from ..order.agreement import agreement_in
+from ..order.batching import Buckets, Pack
+from ..order.plan import Plan
+from ..order.positions import EpochState, StreamState
+from ..order.ranks import find_group
 from ..stats import Tally
-from .crew import Crew, Run, Stopped
-from .flow import Result
-from .jobs import DecodeJob
-from .losses import police
-from .pacing import Agreed, Counted, Pacing
-from .regroup import Group, regroup
+from .counting import Counts
+from .decoding import DecodeJob
+from .losses import ErrorPolicy
+from .messages import Batch, pack_names, unpack_names
+from .regroup import Group
+from .steps import AgreedDropping, AgreedPadding, Counted, StepPolicy, Turn
+from .streams import Engine, StreamBatches, no_samples
+from .workers import Cancelled, CancelToken, WorkerGroup
 
 
 class Step(NamedTuple):
-    item: Any
+    batch: Batch
     size: int  # rows that are not padding
     padding: int
-    place: Place
+    slot: int  # this rank's next
+    places: Mapping[int, StreamState]
 
 
 class Epoch:
     def __init__(
         self,
         options: Options,
-        crew: Crew,
-        run: Run,
-        start: Progress,
-        rank: int,
-        world_size: int,
+        plan: Plan,
+        start: EpochState,
+        ranks: tuple[int, int],
+        workers: WorkerGroup,
+        token: CancelToken,
         tally: Tally,
     ) -> None:
-        self._options, self._crew, self._run, self._start, self._tally = options, crew, run, start, tally
-        self._plan = replace(options.plan, epoch=start.epoch, rank=rank, world_size=world_size)
-        self._recipe = options.recipe
-        self._size = options.recipe.batch_size or 1
-        self._identity = (self._plan.seed, start.epoch, rank)
-        self._uneven = options.uneven if world_size > 1 else "allow"
-        self._random = bool(self._recipe.collate or self._recipe.batch_transforms)
+        self._options, self._plan, self._start = options, plan, start
+        self._workers, self._token, self._tally = workers, token, tally
+        self._rank, self._world_size = ranks
+        self._slot = self._rank if start.slot is None else start.slot
+        self._uneven = options.uneven_for(plan.turns.streams, self._world_size)
+        self._limit = None if options.batches is None else max(options.batches - start.step, 0)
+        self._unbatched = plan.turns.batch_size is None and not plan.sorts
+        self._named: tuple[bytes, list[tuple[object, bytes]]] = b"", []
 
     def steps(self) -> Generator[Step, None, None]:
         finished = False
         try:
-            with self._pacing() as pacing:
-                yield from self._paced(pacing)
+            with self._step_policy() as policy:
+                yield from self._steps(policy)
             finished = True
         finally:
-            self._crew.release(self._run, finished=finished)
+            self._workers.release(self._token, finished=finished)
 
-    def _paced(self, pacing: Pacing) -> Iterator[Step]:
-        place = self._start.place or self._place_of_step()
-        groups = pacing.watch(self._groups(place, pacing), self._start.step)
-        for step in itertools.count(self._start.step):
-            group = next(groups, None)
-            if not pacing.goes_on(step, group is not None):
-                break
-            group = group or Group(0, None, [], (), place)
-            place = group.place
-            padding = 0 if self._uneven == "allow" else self._size - group.size
-            yield Step(self._item(group, padding, step), group.size, padding, place)
-        if group is not None and pacing.drains:
-            rest = sum(other.size for other in groups) if self._plan.passes else 0
-            self._tally.dropped += group.size + rest
-
-    def _place_of_step(self) -> Place:
-        """Fast-forward. When each sample is one row the reader does it alone, with nothing decoded."""
-        rows = self._start.step * self._size
-        task, consumed = divmod(rows, self._plan.task_size) if self._recipe.exact else (0, rows)
-        return Place(task=task, consumed=consumed)
-
-    def _groups(self, place: Place, pacing: Pacing) -> Iterator[Group]:
-        options, plan = self._options, self._plan
-        results = self._timed(self._crew.results(self._run, plan, DecodeJob(self._recipe, self._identity), place))
-        results = police(results, plan, options.max_errors, self._tally.skipped, fresh=self._start.step == 0)
-        groups = regroup(results, self._size, place.consumed, skip=plan.skip)
-        limit = None if options.batches is None else max(options.batches - self._start.step, 0)
-        for group in itertools.islice(groups, limit):
-            if group.size == self._size or (options.partial_batches and self._uneven != "drop"):
-                yield group
-            else:
-                self._tally.dropped += group.size
-                pacing.saw_rows()
-
-    def _timed(self, results: Iterator[Result]) -> Iterator[Result]:
-        tally, asked = self._tally, time.perf_counter()
-        for result in results:
-            tally.wait += time.perf_counter() - asked
-            tally.read += result.read_seconds
-            tally.decode += result.chunk.seconds
-            yield result
+    def _steps(self, policy: StepPolicy) -> Iterator[Step]:
+        if self._limit == 0:
+            return
+        engine, tally = self._engine(), self._tally
+        streams = self._streams(engine)
+        turns = itertools.islice(self._turns(engine, streams, looks_ahead=policy.looks_ahead), self._limit)
+        turns = policy.watch(self._finishing(engine, turns))  # type: ignore[assignment]
+        for turn in turns:
             asked = time.perf_counter()
+            goes_on = policy.goes_on(turn)
+            tally.ranks += (time.perf_counter() - asked) * (self._world_size > 1)
+            if not goes_on:
+                return self._drop(policy, itertools.chain([turn], turns))
+            index, number = divmod(turn.slot, self._plan.turns.streams)
+            group = turn.group or self._begun(engine, number, streams[number].padding(index))
+            batch = self._made(engine, group)
+            yield Step(batch, group.size - group.padding, group.padding, turn.slot + self._world_size, turn.places)
+        engine.policy.conclude()
 
-    def _item(self, group: Group, padding: int, step: int) -> Any:
-        recipe = self._recipe
-        if group.rows is None:
-            if recipe.exact:
-                return group.batch
-            work = partial(recipe.transformed, group.batch, group.names)
-        else:
-            rows, names = group.rows, group.names
-            if padding:
-                rows = rows + [copy.deepcopy(row) for row in self._filler[0][:padding]]
-                names = [*names, *self._filler[1][:padding]]
-            if recipe.batch_size is None:
-                return rows[0]
-            work = partial(recipe.finish, rows, names)
-        return seeded((*self._identity, "step", step), work) if self._random else work()
+    def _engine(self) -> Engine:
+        plan, options, pads = self._plan, self._options, self._uneven == "pad"
+        job = DecodeJob(
+            recipe=options.recipe,
+            identity=(plan.seed, plan.epoch),
+            batch_size=plan.turns.batch_size,
+            pack=plan.batching if isinstance(plan.batching, Pack) else None,
+            exact=plan.exact,
+            sorts=plan.sorts,
+            replaces=plan.errors == "replace",
+            fills=pads and isinstance(plan.batching, Buckets),
+            mixed=bool(plan.sources[0].name),
+            in_worker=self._workers.size > 0,
+        )
+        dispatcher = self._workers.begin(self._token, plan, job, options.functions())
+        policy = ErrorPolicy(plan, options.max_errors, self._tally, fresh=self._start.slot is None)
+        until = partial(self._workers.until, self._token, dispatcher)
+        return Engine(plan, dispatcher, until, policy, self._tally, options.warned, pads)
 
-    @cached_property
-    def _filler(self) -> tuple[list[Any], list[Name]]:
-        """Rows to pad with: this rank's first in stored order. Unlike its last, a resume can get them too."""
-        plan = replace(self._plan, shuffle=0, skip=True, verbose=False)
-        job = DecodeJob(replace(self._recipe, batch_size=None, skip=True), (*self._identity, "padding"))
-        group = next(regroup(self._crew.results(self._run, plan, job, Place()), self._size, 0, skip=True), None)
-        if group is None or group.rows is None:
-            raise no_samples([plan.rank])
-        laps = -(-self._size // group.size)
-        return group.rows * laps, list(group.names) * laps
+    def _streams(self, engine: Engine) -> dict[int, StreamBatches]:
+        turns, streams = self._plan.turns, {}
+        count, stride = turns.sharing(self._world_size)
+        for slot in range(self._slot, self._slot + count * self._world_size, self._world_size):
+            number = slot % turns.streams
+            state = self._start.places.get(number, StreamState())
+            streams[number] = StreamBatches(engine, number, state, turns.first_open(number, slot, stride), stride)
+        return streams
+
+    def _turns(self, engine: Engine, streams: dict[int, StreamBatches], *, looks_ahead: bool) -> Iterator[Turn]:
+        """Under "allow", only those that have a batch."""
+        turns, uneven, every = self._plan.turns, self._uneven, list(streams.values())
+        places, exhausted = dict(self._start.places), False
+        for slot in itertools.count(self._slot, self._world_size):
+            if turns.stops and turns.passed(slot):
+                continue
+            index, number = divmod(slot, turns.streams)
+            group = (stream := streams[number]).take(index)
+            places[number] = stream.state
+            if group is None and not exhausted and (exhausted := not any([other.peek() for other in every])):
+                engine.policy.conclude()
+            if group is None and uneven == "allow":
+                if exhausted:
+                    return
+                continue
+            if group is None and not stream.had_rows:
+                raise no_samples([number], self._plan)
+            first, complete = slot - self._rank, group is not None
+            if uneven == "drop" and looks_ahead and self._plan.passes is not None:
+                needed = (first + self._world_size - 1) // turns.streams + 1
+                complete = complete and all(s.known >= needed or s.peek() or s.known >= needed for s in every)
+            most = index + 1 if group else max(other.known for other in every)
+            group = group and self._begun(engine, number, group)
+            yield Turn(slot, group, dict(places), first // turns.streams + 1, most, complete, exhausted)
+
+    def _begun(self, engine: Engine, stream: int, group: Group) -> Group:
+        """Have a worker make the batch, unless it is made."""
+        parts = [*group.parts, *group.fillers]
+        if group.batch is None and self._unbatched:
+            ((task, row, _),) = parts
+            if self._named[0] is not task.names:
+                self._named = task.names, unpack_names(task.names)  # type: ignore[assignment]
+            layout, key = self._named[1][row]
+            item = copy.deepcopy(task.parcel[row]) if group.fillers else task.parcel[row]
+            group.batch = Batch(
+                item, pack_names([layout], [key]), {layout.source: 1} if layout.source and not group.padding else {}
+            )
+        elif group.batch is None:
+            packed = [
+                [
+                    task.batch and task.batch[0],
+                    task.parcel,
+                    task.names or task.batch[1],
+                    start,
+                    stop,
+                    task.size - task.repeats,
+                ]
+                for task, start, stop in parts
+            ]
+            group.work = engine.dispatcher.finish(stream, group.index, packed, len(group.parts))
+        group.parts, group.fillers = [], []
+        return group
+
+    def _finishing(self, engine: Engine, turns: Iterator[Turn]) -> Iterator[Turn]:
+        """Go on to later turns while workers make these ones' batches. An error never overtakes a batch."""
+        waiting: deque[Turn] = deque()
+
+        def made(turn: Turn) -> bool:
+            return not (turn.group and turn.group.work) or turn.group.work.reply is not None or not self._workers.size
+
+        try:
+            for turn in turns:
+                waiting.append(turn)
+                while waiting and (len(waiting) >= engine.dispatcher.limit or made(waiting[0])):
+                    yield waiting.popleft()
+        except LoaderError:
+            yield from waiting
+            raise
+        yield from waiting
+
+    def _made(self, engine: Engine, group: Group) -> Batch:
+        if (work := group.work) is None:
+            assert group.batch is not None
+            return group.batch
+        asked = time.perf_counter()
+        engine.until(lambda: work.reply is not None, None)
+        batch, _, seconds = work.get()
+        self._tally.wait += time.perf_counter() - asked
+        self._tally.decode += seconds
+        return Batch(*batch)
+
+    def _drop(self, policy: StepPolicy, turns: Iterator[Turn]) -> None:
+        """Count what is left after the last step."""
+        if self._uneven == "drop" and policy.stopped_early():
+            problem = 'Another rank left its loop, which under uneven="drop" ends the epoch for all.'
+            if self._plan.passes is None:
+                raise LoaderError(problem)
+            warnings.warn(f"{problem} The rest is counted in stats().dropped.", RuntimeWarning, stacklevel=2)
+        for turn in turns if self._uneven == "drop" and self._plan.passes else ():
+            self._tally.dropped += turn.group.size - turn.group.padding if turn.group else 0
+            if turn.exhausted:
+                break
 
     @contextmanager
-    def _pacing(self) -> Iterator[Pacing]:
-        plan, options, pad = self._plan, self._options, self._uneven == "pad"
-        if self._uneven == "allow" or options.batches == 0:
-            yield Pacing()
+    def _step_policy(self) -> Iterator[StepPolicy]:
+        plan, uneven, world_size = self._plan, self._uneven, self._world_size
+        if uneven == "allow" or self._options.batches == 0:
+            yield StepPolicy(uneven)
             return
-        if plan.shards.counts is not None and (total := sum(plan.shards.counts)) < plan.world_size:
-            raise no_samples(list(range(total, min(plan.world_size, total + 4))))
-        steps = options.counted_steps(plan.rank, plan.world_size)
-        if can_agree(plan.world_size):
-            with self._agreement() as agreement:
-                settled = steps is not None and self._recipe.exact
-                yield Counted(steps or 0, pad=pad) if settled else Agreed(agreement, pad=pad)
-        elif steps is not None:
-            yield Counted(steps, pad=pad)
-        elif plan.passes is None:
-            yield Pacing()
+        counted = None
+        if counts := Counts.of(plan):
+            if empty := counts.empty_streams():
+                raise no_samples(empty, plan)
+            steps = counts.steps(uneven, self._slot - self._rank, self._rank, world_size)
+            counted = Counted(uneven, self._slot + steps * world_size)
+        settled = counted if plan.exact and not plan.filters else None
+        group = find_group(self._options.group)
+        if world_size > 1 and group is not None and group.size() >= world_size:
+            agreement = agreement_in(group, self._rank, world_size, plan.access.timeout, self._token.check)
+            try:
+                asked = time.perf_counter()
+                agreement.meet(self._common(settled is not None))
+                self._tally.ranks += time.perf_counter() - asked
+                yield settled or (AgreedPadding if uneven == "pad" else AgreedDropping)(agreement)
+            except BaseException as error:
+                agreement.leave(GeneratorExit() if isinstance(error, Cancelled) else error)
+                raise
+            agreement.leave(None)
+        elif world_size == 1 or plan.passes is None:
+            yield settled or StepPolicy(uneven)
+        elif counted:
+            yield counted
         else:
             raise LoaderError(
-                f"uneven={self._uneven!r} on {plan.world_size} ranks needs a manifest or a process group. "
+                f"uneven={uneven!r} on {world_size} ranks needs a process group, or a manifest and no batching. "
                 'Call torch.distributed.init_process_group() first, or pass uneven="allow".'
             )
 
-    @contextmanager
-    def _agreement(self) -> Iterator[Agreement]:
-        plan = self._plan
-        agreement = Agreement(plan.rank, plan.world_size, plan.access.timeout, self._run.check)
+    def _common(self, counted: bool) -> dict[str, object]:
+        """What all ranks must have alike. With streams of their own they may differ in much, if they deal alike."""
+        plan, setup = self._plan, self._options.setup
+        names = ["shards", "counts", "sources", "epochs", "uneven", "shardshuffle", *["seed"] * plan.shardshuffle]
+        names += ["batch_size", "partial_batches"] * counted
+        if plan.turns.streams != self._world_size or plan.permutes:
+            names = list(setup)
         place = {"epoch": plan.epoch, "step": self._start.step, "batches": self._options.batches}
-        # Ranks may draw other crops or have other memory, as long as they deal the shards alike.
-        shared = ["shards", "counts", "epochs", "uneven", "shardshuffle", *["seed"] * plan.shardshuffle]
-        try:
-            agreement.meet({**place, **{name: self._options.setup[name] for name in shared}})
-            yield agreement
-        except BaseException as error:
-            agreement.leave(GeneratorExit() if isinstance(error, Stopped) else error)
-            raise
-        agreement.leave(None)
+        more = {"streams": plan.turns.streams, "rules": plan.version, "counted": counted}
+        return {**place, **{name: setup.get(name) for name in names}, **more}

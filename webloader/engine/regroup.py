@@ -1,53 +1,91 @@
-"""Make full batches out of tasks that may be short or long."""
+"""From one stream's tasks to its batches. The parent only counts here: workers join what belongs together."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass, field
 
-from ..decode.collate import unstack
-from ..decode.recipe import Name
-from ..order.state import Place
-from ..tar.table import unpack
-from .flow import Result
-
-
-class Group(NamedTuple):
-    """The rows of one step: as `batch` if a worker could make it, and otherwise in `rows`."""
-
-    size: int
-    batch: Any
-    rows: list[Any] | None
-    names: Sequence[Name]
-    place: Place  # of what comes after it
+from ..order.positions import ResumePoint, StreamState
+from .dispatcher import Work
+from .losses import Result
+from .messages import Batch, Part
 
 
-def regroup(results: Iterable[Result], size: int, consumed: int, *, skip: bool) -> Iterator[Group]:
-    rows: list[Any] = []
-    names: list[Name] = []
-    end = Place()
-    for chunk, errors, before, after, _ in results:
+@dataclass(slots=True)
+class Group:
+    """The outputs that make one batch: as `batch` once that is made, and until then in `parts`."""
+
+    index: int  # in its stream
+    size: int  # rows, padding included
+    padding: int
+    point: ResumePoint  # of what comes after it
+    batch: Batch | None = None
+    parts: list[Part] = field(default_factory=list)
+    fillers: list[Part] = field(default_factory=list)
+    work: Work | None = None
+
+
+Groups = Generator[Group, None, StreamState]  # it ends with the state after the stream's last batch
+
+
+def whole_tasks(results: Iterable[Result], start: StreamState, *, exact: bool, halts: bool, replaces: bool) -> Groups:
+    """Each task is a batch. If the stream is `exact`, the tasks of other ranks' batches need not come at all."""
+    index, point = start.index, start.point
+    for task, decoded in results:
+        if exact:
+            index = start.index + task.number - start.point.task
+        point = ResumePoint(task.after, task.number + (not task.last))
+        if decoded.errors and halts:
+            continue
+        if decoded.size:
+            batch, parts = decoded.batch and Batch(*decoded.batch), [Part(decoded, 0, decoded.size)]
+            yield Group(index, decoded.size, decoded.repeats, point, batch or None, [] if batch else parts)
+        elif replaces and task.count:
+            yield Group(index, task.count, task.count, point)
+        else:
+            continue
+        index += 1
+    return StreamState(index, point, index)
+
+
+def regrouped(
+    results: Iterable[Result], start: StreamState, rows: Callable[[int], int], unit: int, *, halts: bool, replaces: bool
+) -> Groups:
+    """Join and cut the tasks' outputs into batches of `rows(index)` rows, each of `unit` outputs.
+
+    The last group may be short, and has the outputs that fill no row as a part too many.
+    """
+    index, end, consumed = start.index, start.point, start.point.consumed
+    parts: list[Part] = []
+    have = 0
+    for task, decoded in results:
+        size, repeats = (task.count, task.count) if replaces and not decoded.size else decoded[:2]
         # A task that an error cut short has to be read again after a resume.
-        end = Place(before, before.task, chunk.size) if errors and not skip else Place(after, after.task)
-        if consumed >= chunk.size:
-            consumed -= chunk.size
-            continue
-        named = unpack(chunk.names) if chunk.names else ()
-        if chunk.rows is None and not rows and not consumed:
-            yield Group(size, chunk.batch, None, named, end)
-            continue
-        rows += (unstack(chunk.batch) if chunk.rows is None else chunk.rows)[consumed:]
-        names += named[consumed:]
-        consumed = 0
-        while len(rows) >= size:
-            left = len(rows) - size  # all of them from this task
-            yield Group(
-                size,
-                None,
-                rows[:size],
-                names[:size],
-                Place(before, before.task, chunk.size - left) if left else end,
-            )
-            del rows[:size], names[:size]
-    if rows:
-        yield Group(len(rows), None, rows, names, end)
+        cut_short = decoded.errors and halts
+        end = ResumePoint(task.after, task.number + (not task.last))
+        at, consumed = min(consumed, size), max(consumed - size, 0)
+        while at < size:
+            wanted = rows(index) * unit
+            parts.append(Part(decoded, at, min(at + wanted - have, size)))
+            at, have = parts[-1].stop, have + parts[-1].stop - at
+            if have == wanted:
+                point = ResumePoint(task.before, task.number, at, decoded.outputs) if at < size or cut_short else end
+                group = Group(index, wanted // unit, int(at > size - repeats), point, parts=parts * bool(decoded.size))
+                if decoded.batch and len(parts) == 1 and wanted == size:
+                    group.batch, group.parts = Batch(*decoded.batch), []
+                yield group
+                index, parts, have = index + 1, [], 0
+    if have:
+        yield Group(index, have // unit, 0, end, parts=parts)
+        index += have >= unit
+    return StreamState(index, end, index)
+
+
+def first_outputs(parts: list[Part], count: int) -> list[Part]:
+    """So many outputs of these parts, going round if need be."""
+    taken: list[Part] = []
+    while count:
+        task, start, stop = parts[len(taken) % len(parts)]
+        taken.append(Part(task, start, min(stop, start + count)))
+        count -= taken[-1].stop - start
+    return taken

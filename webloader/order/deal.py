@@ -1,19 +1,36 @@
-"""Share the shards of one pass between ranks."""
+"""Share the shards of one pass between streams."""
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 
 from ..tar.reader import Piece
 
 
-def deal(order: Sequence[int], counts: Sequence[int] | None, rank: int, world_size: int) -> list[Piece]:
+def deal(order: Sequence[int], counts: Sequence[int] | None, stream: int, streams: int, version: int) -> list[Piece]:
     if counts is not None:
-        return _equal_run(order, counts, rank, world_size)
-    whole = len(order) - len(order) % world_size
-    # Each shared shard starts at another rank, so that their odd samples do not all go to the first.
-    shared = [Piece(shard, (rank - n) % world_size, None, world_size) for n, shard in enumerate(order[whole:])]
-    return [Piece(shard) for shard in order[rank:whole:world_size]] + shared
+        return _equal_run(order, counts, stream, streams)
+    whole = len(order) - len(order) % streams
+    shared = (_every_residue if version == 1 else _equal_stretch)(order[whole:], stream, streams)
+    return [Piece(shard) for shard in order[stream:whole:streams]] + shared
+
+
+def _equal_stretch(shards: Sequence[int], stream: int, streams: int) -> list[Piece]:
+    """Each shard has as many residues as there are streams. Laid end to end, a stream's lie in at most two shards."""
+    # A stride near the golden ratio spreads even a short shard's samples evenly over the residues.
+    strides = itertools.count(round(streams * 0.618) if len(shards) > 1 else 1)
+    stride = next(stride for stride in strides if math.gcd(stride, streams) == 1)
+    start, stop = stream * len(shards), (stream + 1) * len(shards)
+    places = range(start // streams, -(-stop // streams))
+    return [Piece(shards[n], 0, None, streams, range(start - n * streams, stop - n * streams), stride) for n in places]
+
+
+def _every_residue(shards: Sequence[int], stream: int, streams: int) -> list[Piece]:
+    """The deal of version 1 states, in which every stream reads every shard that is left over."""
+    residues = [(stream - n) % streams for n in range(len(shards))]
+    return [Piece(shard, 0, None, streams, range(r, r + 1)) for shard, r in zip(shards, residues, strict=True)]
 
 
 def share(total: int, rank: int, world_size: int) -> range:
@@ -23,14 +40,14 @@ def share(total: int, rank: int, world_size: int) -> range:
     return range(start, start + each + (rank < extra))
 
 
-def _equal_run(order: Sequence[int], counts: Sequence[int], rank: int, world_size: int) -> list[Piece]:
-    run = share(sum(counts), rank, world_size)
+def _equal_run(order: Sequence[int], counts: Sequence[int], stream: int, streams: int) -> list[Piece]:
+    run = share(sum(counts), stream, streams)
     pieces, first = [], 0
     for shard in order:
         count = counts[shard]
         start, stop = max(run.start - first, 0), min(run.stop - first, count)
         # Whoever reads a shard's last sample reads on to its end, which checks the count.
-        if start < stop or (count == 0 and shard % world_size == rank):
+        if start < stop or (count == 0 and shard % streams == stream):
             pieces.append(Piece(shard, start if count else 0, stop if 0 <= stop < count else None))
         first += count
     return pieces

@@ -10,6 +10,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from ..decode import crops
+
 T = TypeVar("T")
 Identity = tuple[int | str, ...]
 
@@ -20,11 +22,23 @@ def _words(identity: Identity) -> list[int]:
     return words
 
 
-def permutation(count: int, identity: Identity) -> list[int]:
+def number(identity: Identity) -> int:
+    first, second, _, _ = _words(identity)
+    return first << 32 | second
+
+
+def permutation(count: int, identity: Identity) -> np.ndarray:
     # Saved positions depend on this, and NumPy promises never to change what these two classes give.
-    generator = np.random.RandomState(np.random.PCG64(_words(identity)))
-    order: list[int] = generator.permutation(count).tolist()
-    return order
+    return np.random.RandomState(np.random.PCG64(_words(identity))).permutation(count)
+
+
+def with_seeded_crops(identity: Identity, work: Callable[[], T]) -> T:
+    """The crops draw what they would under `seeded`, but no global generator is touched."""
+    token = crops.generator.set(random.Random(number(identity)))
+    try:
+        return work()
+    finally:
+        crops.generator.reset(token)
 
 
 def seeded(identity: Identity, work: Callable[[], T]) -> T:

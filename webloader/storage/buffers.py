@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-Stamp = tuple[int, int]  # a file's size and modification time
-
 
 class Buffer:
     """Bytes read at offsets that never decrease."""
 
-    file: tuple[str, Stamp] | None = None  # set when others can read members straight from the disk
     size: int | None = None  # as stored
     plain = True
 

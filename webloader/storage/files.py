@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import errno
 import os
-from collections.abc import Callable
-from io import FileIO
+import resource
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from itertools import cycle
+from typing import NamedTuple
 
+from ..errors import raise_if_shortage
 from .access import Unreadable
-from .buffers import Buffer, Stamp
-from .compression import MAGIC_SIZE, detect
+from .buffers import Buffer
 
+_FEW_OPEN = 80  # above the 68 shards that a shuffle reads at a time
+_MANY_OPEN = 2048  # a true shuffle draws on every shard at once
 _DENSE_READ = 1 << 22
 _SPARSE_READ = 1 << 12
 _LONG_JUMP = 1 << 14  # past members this large, copying everything costs more than a read per header
@@ -21,42 +26,133 @@ _ADVICE_AHEAD = 8 * _ADVICE_STEP
 _stagger = cycle(n / 32 for n in range(17, 33))
 
 
-def stamp(file: int | str) -> Stamp:
-    status = os.stat(file)
-    return status.st_size, status.st_mtime_ns
+class File(NamedTuple):
+    """A file as it was when it was first seen."""
+
+    path: str
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, path: str, status: os.stat_result) -> File:
+        return cls(path, status.st_size, status.st_mtime_ns)
+
+
+class OpenFiles:
+    """Keeps the files that were used last open. A process of our own can spare more descriptors than the user's."""
+
+    def __init__(self, *, own_process: bool = False) -> None:
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 3
+        self.limit = min(max(allowed, _FEW_OPEN), _MANY_OPEN) if own_process else _FEW_OPEN
+        self._open: OrderedDict[File, int] = OrderedDict()
+        self._checked: set[File] = set()
+
+    def read(self, file: File, size: int, offset: int) -> bytes:
+        descriptor = self.descriptor(file)
+        try:
+            data = os.pread(descriptor, size, offset)
+            while len(data) < size:  # one call returns at most 2 GiB
+                if not (more := os.pread(descriptor, size - len(data), offset + len(data))):
+                    raise _changed()
+                data += more
+        except OSError as error:
+            raise _unreadable(error) from None
+        return data
+
+    def descriptor(self, file: File) -> int:
+        """Valid until the next call."""
+        if file not in self._checked:
+            try:
+                self._check(file)
+            except OSError as error:
+                raise _unreadable(error) from None
+        self._open.move_to_end(file)
+        return self._open[file]
+
+    def descriptors(self, files: Iterable[File]) -> list[int]:
+        """Raises KeyError if they cannot all be open at once."""
+        files = list(files)
+        for file in files:
+            self.descriptor(file)
+        return [self._open[file] for file in files]
+
+    def advise(self, file: File, offset: int, size: int) -> None:
+        """Have the kernel start reading what will be wanted soon."""
+        if hasattr(os, "posix_fadvise"):
+            for start in range(offset, offset + size, _ADVICE_STEP):
+                length = min(_ADVICE_STEP, offset + size - start)
+                os.posix_fadvise(self.descriptor(file), start, length, os.POSIX_FADV_WILLNEED)
+
+    def is_cached(self, file: File, offset: int) -> bool:
+        """Whether a byte can be had without the disk, as far as the system tells."""
+        try:
+            return bool(os.preadv(self.descriptor(file), [bytearray(1)], offset, getattr(os, "RWF_NOWAIT", 0)))
+        except OSError as error:
+            return error.errno != errno.EAGAIN
+
+    def check_again(self) -> None:
+        """Make sure, at each file's next use, that it has not changed."""
+        self._checked.clear()
+
+    def release(self, file: File) -> None:
+        self._checked.discard(file)
+        if file in self._open:
+            os.close(self._open.pop(file))
+
+    def close(self) -> None:
+        for file in list(self._open):
+            self.release(file)
+
+    def _check(self, file: File) -> None:
+        known = file in self._open
+        if not known:
+            self._add(file)
+        if File.of(file.path, os.stat(file.path if known else self._open[file])) != file:
+            raise _changed()
+        self._checked.add(file)
+
+    def _add(self, file: File) -> None:
+        while len(self._open) >= self.limit:
+            self.release(next(iter(self._open)))
+        try:
+            self._open[file] = os.open(file.path, os.O_RDONLY)
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE) or not self._open:
+                raise
+            self.limit = max(len(self._open) // 2, 1)  # which leaves some to the rest of the process
+            self._add(file)
+
+
+def _changed() -> Unreadable:
+    return Unreadable("the file changed while it was being read. Start again once it is stable.")
+
+
+def _unreadable(error: OSError) -> Unreadable:
+    raise_if_shortage(error)
+    return Unreadable(f"{error.strerror}. Check the path, its permissions and the disk.")
 
 
 class FileBuffer(Buffer):
     """A local plain tar. Only its headers and small members are read here."""
 
-    def __init__(self, path: str, progress: Callable[[], None], ahead: int = _DENSE_READ) -> None:
+    file: File
+
+    def __init__(self, file: File, files: OpenFiles, progress: Callable[[], None], ahead: int = _DENSE_READ) -> None:
         super().__init__(0)
-        self._file, self._progress = FileIO(path), progress
-        self.file = path, stamp(self._file.fileno())
-        self.size = self.file[1][0]
+        self.file, self.size, self.files, self._progress = file, file.size, files, progress
         self._advised = 0
         self._amount, self._most = _SPARSE_READ, max(int(min(ahead, _DENSE_READ) * next(_stagger)), 2 * _SPARSE_READ)
-
-    def compressed(self) -> bool:
-        return detect(os.pread(self._file.fileno(), MAGIC_SIZE, 0)) is not None
 
     def _load(self, offset: int, need: int) -> bytes:
         self._progress()
         jumped = offset - self._base - len(self._buffer) > _LONG_JUMP
         self._amount = _SPARSE_READ if jumped else min(2 * self._amount, self._most)
-        try:
-            if self._amount < self._most:
-                self._advise(offset)
-            return os.pread(self._file.fileno(), max(need, self._amount), offset)
-        except OSError as error:
-            raise Unreadable(f"{error.strerror}. Check the disk or the mount.") from None
-
-    def _advise(self, offset: int) -> None:
-        """Jumping from header to header would otherwise turn a cold disk's work into random reads."""
-        while self._advised < offset + _ADVICE_AHEAD and hasattr(os, "posix_fadvise"):
+        # Jumping from header to header would otherwise turn a cold disk's work into random reads.
+        while self._amount < self._most and self._advised < offset + _ADVICE_AHEAD:
             self._advised = max(self._advised, offset)
-            os.posix_fadvise(self._file.fileno(), self._advised, _ADVICE_STEP, os.POSIX_FADV_WILLNEED)
+            self.files.advise(self.file, self._advised, _ADVICE_STEP)
             self._advised += _ADVICE_STEP
+        return self.files.read(self.file, max(min(max(need, self._amount), self.file.size - offset), 0), offset)
 
     def close(self) -> None:
-        self._file.close()
+        self.files.release(self.file)

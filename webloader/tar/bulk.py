@@ -26,7 +26,7 @@ _ZERO_DIGITS = ord("0") * _WEIGHTS.sum(0) * (1, 1, 0)
 _MASK = np.frombuffer(b"\xf8" * 11 + b"\xdf" + bytes(12) + b"\xf8" * 6 + b"\xdf\xdf", np.uint64)
 _MASKED = np.frombuffer(b"0" * 11 + bytes(13) + b"0" * 6 + bytes(2), np.uint64)
 _ODD_BASE = re.compile(rb"\.[^/\0]*\0").search
-_ODD_TEXTS = (b"/\0", b"\0\0", b"\0./", b"__MACOSX/", b"Thumbs\0", b"desktop\0")
+_ODD_TEXTS = (b"/\0", b"\0\0", b"\0./", b"\0__meta__/", b"__MACOSX/", b"Thumbs\0", b"desktop\0")
 
 
 class Stretch(NamedTuple):

@@ -1,12 +1,17 @@
-"""The `fields` argument: which members a sample must have, and which it may."""
+"""How members' names become keys and fields, and which of them a sample must or may have."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-KEY, URL = "__key__", "__url__"
+KEY, URL, SOURCE = LABELS = "__key__", "__url__", "__source__"  # fields that are no member
+
+_CLUTTER = (b"Thumbs.db", b"desktop.ini")
+_DIGITS = re.compile(r"(\d+)").split
 
 _EXTENSIONS = {
     "image": "jpg jpeg png ppm pgm pbm webp bmp gif tif tiff img image",
@@ -20,6 +25,19 @@ _EXTENSIONS = {
     "pickle": "pyd pkl pickle",
 }
 _TYPES = {name: kind for kind, names in _EXTENSIONS.items() for name in names.split()}
+
+
+def split_name(name: bytes, last_dot: bool = False) -> tuple[bytes | None, bytes]:
+    """A member's key and its suffix, dot included. The key is None if the member is part of no sample."""
+    while name[:2] == b"./":
+        name = name[2:]
+    base = name.rfind(b"/") + 1
+    dot = name.find(b".", base)
+    if dot <= base or name[base:] in _CLUTTER or (base and (b"__MACOSX/" in name or name[:9] == b"__meta__/")):
+        return None, b""
+    if last_dot:
+        dot = max(name.removesuffix(b".gz").rfind(b"."), dot)
+    return name[:dot], name[dot:]
 
 
 def extension(field: str) -> str:
@@ -42,12 +60,26 @@ class Field(NamedTuple):
     def __str__(self) -> str:
         return ";".join(self.names)
 
+    @property
+    def is_list(self) -> bool:
+        return any("*" in name for name in self.names)
+
+    def find(self, present: Collection[str]) -> list[str]:
+        """The member that it stands for, or with a wildcard all that match, in natural order."""
+        if not self.is_list:
+            return [name for name in self.names if name in present][:1]
+        found = [name for name in present if name not in LABELS and any(fnmatchcase(name, p) for p in self.names)]
+        return sorted(found, key=lambda name: [int(p) if n % 2 else p for n, p in enumerate(_DIGITS(name))])
+
     def absent_from(self, present: Collection[str], key: str) -> str:
         """Say that a sample lacks this field, and what to do about it."""
-        found = ", ".join(repr(name) for name in present if name not in (KEY, URL)) or "nothing"
+        found = ", ".join(repr(name) for name in present if name not in LABELS) or "nothing"
         problem = f"no field {str(self)!r} (it has {found})."
+        if any(name.rpartition(".")[2] in ("tar", "tgz") or name.endswith("tar.gz") for name in present):
+            return f"{problem} This is a tar of tars: unpack it into shards with `webloader repack`."
         if any(name.endswith(f".{wanted}") for name in present for wanted in self.names):
-            problem += f" A key ends at the first dot, here after {key!r}: rename files with more dots."
+            problem += f" A key ends at the first dot, here after {key!r}: rename files with more dots,"
+            problem += ' or read them as Source(urls, key="last_dot").'
         pictures = [name for name in present if is_image(name) and "." not in name]
         if pictures and is_image(self.names[0]):
             return f'{problem} Write "{self};{pictures[0]}" in fields to take either, or "{self}?" if it is optional.'
@@ -73,10 +105,18 @@ class Selection:
 
     fields: tuple[Field, ...] | None  # None keeps every member
     max_member_size: int
+    last_dot: bool = False
+    source: str | None = None
+    inline: int = 1024  # up to here a file's member is cheaper to send than to read again
+    scattered: bool = False  # whether every sample waits for the archive's end, since more members may come
 
     def wants(self, name: str) -> bool:
-        return self.fields is None or any(name in field.names for field in self.fields)
+        return self.fields is None or any(field.find([name]) for field in self.fields)
 
     @property
     def required(self) -> list[Field]:
-        return [f for f in self.fields or () if not f.optional and KEY not in f.names and URL not in f.names]
+        return [field for field in self.fields or () if not field.optional and not field.find(LABELS)]
+
+    def too_large(self, size: int) -> str:
+        limit = self.max_member_size
+        return f"its header declares {size:,} bytes, over max_member_size={limit:,}. Raise that if it is real."

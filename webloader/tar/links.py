@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import posixpath
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from ..storage.access import Unreadable
 from ..storage.files import FileBuffer
@@ -20,7 +20,7 @@ class Links:
         self._archives: list[dict[bytes, Link | tuple[int, int]]] = [{}]  # joined tars may reuse names
         self._ends: list[int] = []
         # Damage is reported by the main walk when it gets there.
-        with closing(source), suppress(Unreadable):
+        with suppress(Unreadable):
             for _, name, offset, size, link in walk(source):
                 if name is None:
                     self._archives.append({})

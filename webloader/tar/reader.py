@@ -5,37 +5,48 @@ from __future__ import annotations
 import logging
 import os
 import stat
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
-from ..errors import SampleError, ShardError, StateError
+import numpy as np
+
+from ..errors import ShardError, StateError
 from ..storage.access import CHUNK, Access, Unreadable
 from ..storage.buffers import Buffer
-from ..storage.fetch import can_seek
-from ..storage.files import FileBuffer
-from ..storage.streams import StreamBuffer
+from ..storage.compression import MAGIC_SIZE, detect
+from ..storage.files import File, FileBuffer, OpenFiles
 from ..storage.urls import label, scheme
 from .fields import Selection
-from .grouping import LATE, OVERHEAD, Group, Grouper, NeedsHistory
-from .table import Sample
+from .grouping import Grouper, NeedsHistory, Run
+from .table import EMPTY, Table
 from .walk import Damaged
 
 log = logging.getLogger("webloader")
-_LOCAL_AHEAD = CHUNK  # there is no latency to hide on a disk, only the inflating to overlap
 
-Entry = Sample | SampleError | ShardError
+_LOCAL_AHEAD = CHUNK  # there is no latency to hide on a disk, only the inflating to overlap
+_LOST_AT_A_TIME = 64
 
 
 class Piece(NamedTuple):
-    """The samples `start:stop:step` of a shard."""
+    """The samples `start:stop` of a shard, or those among them whose number times `stride` is one of `residues`."""
 
     shard: int
     start: int = 0
     stop: int | None = None
-    step: int = 1
+    modulus: int = 1
+    residues: range = range(1)
+    stride: int = 1
+
+    def rows(self, first: int, count: int) -> Sequence[int]:
+        """Its rows in a run whose first is sample number `first`."""
+        if self.modulus == 1:
+            return range(max(self.start - first, 0), count)
+        residues = np.arange(first, first + count) * self.stride % self.modulus
+        rows: list[int] = np.flatnonzero((residues >= self.residues.start) & (residues < self.residues.stop)).tolist()
+        return rows
 
 
 class Cursor(NamedTuple):
@@ -47,146 +58,196 @@ class Cursor(NamedTuple):
     size: int | None = None  # the shard's, to notice another one under the same name
 
 
+class Shard(NamedTuple):
+    url: str
+    count: int | None = None  # from a manifest
+    partner: str | None = None  # the shard that is joined to it
+
+
 @dataclass(frozen=True)
 class Reading:
-    """How every shard of a stream is read."""
+    """How every shard of a source is read."""
 
     access: Access
     selection: Selection
+    files: OpenFiles
     max_held: int
     read_ahead: int
+    keep_places: bool = False  # whether the counted samples that a damaged shard loses stay, as faulty rows
     verbose: bool = False
 
 
-def open_buffer(
-    url: str, access: Access, offset: int, *, plain: bool, ahead: int, progress: Callable[[], None]
-) -> Buffer:
-    """Start reading at `offset`. `plain` says that the shard is known not to be compressed.
-
-    Nothing is raised before the first read, so a failure keeps its place in the order.
-    """
-    if scheme(url):
-        return StreamBuffer(url, access, offset, plain and can_seek(url), ahead, progress)
+def plain_file(url: str, access: Access, files: OpenFiles) -> File | None:
+    """The file behind a local shard that is not compressed."""
     path = os.path.join(access.folder, url)
-    with suppress(OSError):
-        if stat.S_ISREG(os.stat(path).st_mode):
-            source = FileBuffer(path, progress, ahead)
-            if not source.compressed():
-                return source
-            source.close()
-    return StreamBuffer(url, access, offset, False, min(ahead, _LOCAL_AHEAD), progress)
+    with suppress(OSError, Unreadable):
+        if not scheme(url) and stat.S_ISREG((status := os.stat(path)).st_mode):
+            file = File.of(path, status)
+            if detect(files.read(file, min(MAGIC_SIZE, file.size), 0)) is None:
+                return file
+            files.release(file)
+    return None
+
+
+def open_buffer(url: str, cursor: Cursor, reading: Reading, progress: Callable[[], None]) -> Buffer:
+    """Nothing is raised before the first read, so a failure keeps its place in the order."""
+    if file := plain_file(url, reading.access, reading.files):
+        return FileBuffer(file, reading.files, progress, reading.read_ahead)
+    from ..storage.fetch import can_seek
+    from ..storage.streams import StreamBuffer
+
+    ahead = reading.read_ahead if scheme(url) else min(reading.read_ahead, _LOCAL_AHEAD)
+    return StreamBuffer(url, reading.access, cursor.offset, cursor.plain and can_seek(url), ahead, progress)
 
 
 class ShardReader:
     def __init__(
-        self,
-        url: str,
-        count: int | None,
-        piece: Piece,
-        cursor: Cursor,
-        reading: Reading,
-        progress: Callable[[], None],
+        self, shard: Shard, piece: Piece, cursor: Cursor, reading: Reading, progress: Callable[[], None]
     ) -> None:
-        self._address, self._url, self._count, self._piece = url, label(url), count, piece
+        self._shard, self._url, self._piece = shard, label(shard.url), piece
         self._reading, self._progress = reading, progress
         if reading.verbose:
             log.info("opening %s", self._url)
         self._open(cursor)
-        self._groups: Iterator[Group] | None = None
+        self._runs: Iterator[Run] | None = None
+        self._ends: Sequence[int | None] = ()  # of the run at hand, whose first sample has the number `_first`
+        self._first = 0
+        self._beyond = False  # whether that run goes on past the piece
+        self._rows: Sequence[int] = ()  # the run's rows that are in the piece
+        self._table, self._totals, self._taken = EMPTY, [0], 0  # those rows, and their weights summed
+        self._sound = True
         self.done = False
 
     def _open(self, cursor: Cursor) -> None:
-        reading, progress = self._reading, self._progress
-        self._source = open_buffer(
-            self._address,
-            reading.access,
-            cursor.offset,
-            plain=cursor.plain,
-            ahead=reading.read_ahead,
-            progress=progress,
-        )
-        self._grouper = Grouper(self._url, self._source, reading.selection, reading.max_held, progress)
+        reading = self._reading
+        self._buffer = open_buffer(self._shard.url, cursor, reading, self._progress)
+        self._grouper = Grouper(self._url, self._buffer, reading.selection, reading.max_held, self._progress)
         self._start, self._offset, self._samples = cursor, cursor.offset, cursor.samples
         self._clean = cursor.samples - cursor.since  # samples before `_offset`
         self._strays = cursor.strays
 
     @property
     def cursor(self) -> Cursor:
-        if self._groups is None:
-            return self._start
-        # A straggler is known for one only by a walk that has seen its sample, so it pins the cursor.
         start = self._start
-        offset, clean = (start.offset, start.samples - start.since) if self._strays else (self._offset, self._clean)
-        return Cursor(offset, self._samples - clean, self._strays, self._samples, self._source.plain, self._source.size)
+        if self._runs is None:
+            return start
+        # Stragglers and partners are told only by a walk that has seen the samples before, so they pin the cursor.
+        pinned = self._strays or self._shard.partner
+        offset, clean = (start.offset, start.samples - start.since) if pinned else (self._offset, self._clean)
+        return Cursor(offset, self._samples - clean, self._strays, self._samples, self._buffer.plain, self._buffer.size)
 
-    def take(self, entries: list[Entry], count: int, budget: int) -> int:
-        """Append up to `count` entries, stopping at `budget` bytes or after an error. Return their bytes."""
-        try:
-            return self._take(entries, count, budget)
-        except Unreadable as error:
-            offset = error.offset if isinstance(error, Damaged) else self._grouper.offset or None
-            entries.append(ShardError(self._url, str(error), offset))
-            self._source.judge(sound=False)
-            self.close()
-            return budget
-
-    def _take(self, entries: list[Entry], count: int, budget: int) -> int:
-        if self._groups is None:
-            self._groups = self._resume()
-        _, start, stop, step = self._piece
-        bound = self._count if stop is None else stop
+    def take(self, count: int, budget: int) -> tuple[Table, int]:
+        """Up to `count` rows, stopping at `budget` bytes or after an error, and their bytes."""
+        parts: list[Table] = []
         spent = 0
-        for entry, weight, clean in self._groups:
-            index = self._samples
-            if weight == LATE:
-                self._strays += 1
-                weight = OVERHEAD
-            elif index != bound:
-                self._samples = index + 1
-            elif stop is None:
-                raise self._miscount("more")
-            else:
-                self.close()
-                return spent
-            if clean is not None:
-                self._offset, self._clean = clean, index + 1
-            if entry is None or index < start or (step > 1 and (index - start) % step):
-                continue
-            entries.append(entry)
-            count -= 1
-            spent += weight
-            if not count or spent >= budget or type(entry) is not tuple:
-                return spent
-        if self._count not in (None, self._samples):
-            raise self._miscount(str(self._samples))
-        self._source.judge(sound=True)
-        self.close()
-        return spent
-
-    def _resume(self) -> Iterator[Group]:
         try:
-            yield from self._replayed()
+            while count and spent < budget and (self._table or self._next_run()):
+                totals, start = self._totals, self._taken
+                stop = min(bisect_left(totals, totals[start] + budget - spent), start + count, len(self._rows))
+                parts.append(self._table[start:stop])
+                count, spent = count - (stop - start), spent + totals[stop] - totals[start]
+                self._pass(self._rows[stop - 1] + 1)
+                self._table, self._taken = self._table if stop < len(self._rows) else EMPTY, stop
+                if parts[-1].faulty:
+                    break
+        except Unreadable as error:
+            parts.append(Table.of([(self._failure(error), None, ())]))
+            spent = budget
+            self.close()
+        return Table.joined(parts), spent
+
+    def _pass(self, rows: int) -> None:
+        """Move the cursor to after so many rows of the run."""
+        rows = min(rows, len(self._ends))
+        self._samples = self._first + rows
+        for row in reversed(range(rows)):
+            if (end := self._ends[row]) is not None:
+                self._offset, self._clean = end, self._first + row + 1
+                return
+
+    def _next_run(self) -> bool:
+        """Go on to a run that has rows in the piece, or else close."""
+        if self._runs is None:
+            self._runs, self._first = self._resumed(), self._samples
+        piece, counted = self._piece, self._shard.count
+        bound = counted if piece.stop is None else piece.stop
+        while True:
+            self._pass(len(self._ends))
+            if self._beyond or (run := next(self._runs, None)) is None:
+                break
+            first, count = self._samples, len(run.table)
+            if not run.stray and bound is not None and first + count > bound:
+                count, self._beyond = bound - first, True
+            self._strays += run.stray
+            self._first, self._ends, self._rows = first, run.ends[:count], piece.rows(first, count)
+            if self._rows:
+                self._table = run.table if len(self._rows) == len(run.table) else run.table[np.array(self._rows)]
+                self._totals, self._taken = [0, *self._table.weights.cumsum().tolist()], 0
+                return True
+        if not self._beyond or piece.stop is None:
+            if self._beyond or counted not in (None, self._samples):
+                self._buffer.judge(sound=False)
+                raise miscount(self._url, counted, "more" if self._beyond else self._samples)
+            self._buffer.judge(sound=self._sound)
+        self.close()
+        return False
+
+    def _resumed(self) -> Iterator[Run]:
+        try:
+            yield from _after(self._start.since + self._start.strays, self._walked())
         except NeedsHistory:
-            self._source.close()
-            self._open(Cursor(0, self._samples, self._strays, self._samples, size=self._source.size))
-            yield from self._replayed()
+            self._buffer.close()
+            self._open(Cursor(0, self._samples, self._strays, self._samples, size=self._buffer.size))
+            yield from _after(self._samples + self._strays, self._walked())
 
-    def _replayed(self) -> Iterator[Group]:
-        saved = self._start
-        self._source.window(saved.offset, 1)
-        if None not in (saved.size, self._source.size) and saved.size != self._source.size:
-            self._source.judge(sound=False)
-            raise StateError(
-                f"{self._url} had {saved.size} bytes when the position was taken, and has "
-                f"{self._source.size} now. Restore the shard, or start the epoch afresh."
-            )
-        return islice(self._grouper.groups(saved.offset), saved.since + saved.strays, None)
+    def _walked(self) -> Iterator[Run]:
+        """Every run from the starting cursor's offset on."""
+        saved, shard = self._start, self._shard
+        passed = saved.samples - saved.since
+        try:
+            self._buffer.window(saved.offset, 1)
+            if None not in (saved.size, self._buffer.size) and saved.size != self._buffer.size:
+                self._buffer.judge(sound=False)
+                raise StateError(
+                    f"{self._url} had {saved.size} bytes when the position was taken, and has "
+                    f"{self._buffer.size} now. Restore the shard, or start the epoch afresh."
+                )
+            runs = self._grouper.runs(saved.offset)
+            if shard.partner:
+                from .partners import with_partners
 
-    def _miscount(self, found: str) -> ShardError:
-        self._source.judge(sound=False)
-        problem = f"the manifest counts {self._count} samples, but it has {found}. Run `webloader index`."
-        return ShardError(self._url, problem)
+                runs = with_partners(runs, self._url, shard.partner, self._reading, self._progress)
+            for run in runs:
+                passed += len(run.ends)
+                yield run
+        except Unreadable as error:
+            if not self._reading.keep_places or shard.count is None or passed >= shard.count:
+                raise
+            lost = Table.of([(self._failure(error), b"", ())] * _LOST_AT_A_TIME)
+            for first in range(passed, shard.count, _LOST_AT_A_TIME):
+                part = lost[: shard.count - first]
+                yield Run(part, [None] * len(part))
+
+    def _failure(self, error: Unreadable) -> ShardError:
+        self._sound = False
+        self._buffer.judge(sound=False)
+        offset = error.offset if isinstance(error, Damaged) else self._grouper.offset or None
+        return ShardError(self._url, str(error), offset)
 
     def close(self) -> None:
-        self.done, self._groups = True, iter(())  # the generator refers to this reader, and holds a buffer
-        self._source.close()
+        self.done, self._runs = True, iter(())  # the generator refers to this reader, and holds a buffer
+        self._buffer.close()
+
+
+def _after(count: int, runs: Iterator[Run]) -> Iterator[Run]:
+    """Leave out the first `count` samples and strays."""
+    for run in runs:
+        if not count:
+            yield run
+        elif count < len(run.ends):
+            yield Run(run.table[count:], run.ends[count:])
+        count = max(count - (len(run.ends) or 1), 0)
+
+
+def miscount(url: str, counted: int | None, found: object) -> ShardError:
+    return ShardError(url, f"the manifest counts {counted} samples, but it has {found}. Run `webloader index`.")

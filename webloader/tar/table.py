@@ -1,19 +1,20 @@
-"""A sample that is still encoded, and its trip from the reader to whoever decodes it."""
+"""The sample table: the one form of encoded samples, from the walker to the worker."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgpack
+import numpy as np
 
-from ..errors import ShardError
-from ..storage.buffers import Stamp
-from ..storage.files import stamp
+from ..errors import LoaderError
+from ..storage.files import File
 
-MOST_OPEN = 80  # a batch may span any number of tiny shards
+OVERHEAD = 400  # a sample's weight beside its members, so that empty ones fill the memory bound too
+
+_LARGE_MEMBER = 1 << 15  # from here on, a member is copied straight to its place in a message
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -21,16 +22,130 @@ class Layout:
     """What many samples have in common."""
 
     url: str  # without its secrets
-    file: tuple[str, Stamp] | None
+    file: File | None
     fields: tuple[str, ...]
+    source: str | None = None  # its name in a mix
+    pickled: tuple[str, ...] = ()  # the fields that hold a joined table's values
 
 
-Member = bytes | tuple[int, int]  # its bytes or, in a local plain tar, their size and offset
-Sample = tuple[Layout, bytes, tuple[Member, ...]]  # the middle is the key
+Cell = tuple[int, int, bytes | None]  # a member's offset, its size, and its bytes unless they are left in the file
+Row = tuple[Any, bytes | None, Sequence[Cell]]  # layout, key and members
+
+
+@dataclass(slots=True)
+class Table:
+    """A row for each sample, and in the last three arrays a column for each of its layout's fields.
+
+    In a `faulty` table, a row can have an error in place of its layout, or None once that has been reported.
+    Such a row has a key only if it takes the place of one of the shard's samples.
+    """
+
+    layouts: np.ndarray
+    keys: np.ndarray
+    offsets: np.ndarray
+    sizes: np.ndarray
+    data: np.ndarray
+    faulty: bool = False
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> Table:
+        width = max((len(cells) for _, _, cells in rows), default=0)
+        blank = [(0, 0, None)] * width
+        cells = [value for _, _, row in rows for cell in (*row, *blank[len(row) :]) for value in cell]
+        offsets, sizes, data = objects(cells).reshape(len(rows), width, 3).transpose(2, 0, 1)
+        layouts, keys = objects([row[0] for row in rows]), objects([row[1] for row in rows])
+        faulty = not all(type(row[0]) is Layout for row in rows)
+        return cls(layouts, keys, offsets.astype(np.int64), sizes.astype(np.int64), data.copy(), faulty)
+
+    @classmethod
+    def joined(cls, tables: Sequence[Table]) -> Table:
+        if len(tables) < 2:
+            return tables[0] if tables else EMPTY
+        width = max(table.data.shape[1] for table in tables)
+        columns = zip(*(table._columns(width) for table in tables), strict=True)
+        layouts, keys, offsets, sizes, data = map(np.concatenate, columns)
+        return cls(layouts, keys, offsets, sizes, data, any(table.faulty for table in tables))
+
+    def _columns(self, width: int) -> tuple[np.ndarray, ...]:
+        cells: tuple[np.ndarray, ...] = self.offsets, self.sizes, self.data
+        if missing := width - self.data.shape[1]:
+            blanks = np.zeros((len(self), missing), np.int64), np.empty((len(self), missing), object)
+            cells = tuple(np.hstack([column, blanks[column.dtype.hasobject]]) for column in cells)
+        return self.layouts, self.keys, *cells
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Table:
+        return Table(
+            self.layouts[rows], self.keys[rows], self.offsets[rows], self.sizes[rows], self.data[rows], self.faulty
+        )
+
+    def rows(self) -> Iterator[Row]:
+        columns = self.layouts, self.keys, self.offsets, self.sizes, self.data
+        for layout, key, *cells in zip(*map(np.ndarray.tolist, columns), strict=True):
+            yield layout, key, list(zip(*cells, strict=True))
+
+    @property
+    def weights(self) -> np.ndarray:
+        weights: np.ndarray = self.sizes.sum(1) + OVERHEAD
+        return weights
+
+    def errors(self) -> list[LoaderError]:
+        return [layout for layout in dict.fromkeys(self.layouts) if isinstance(layout, LoaderError)] * self.faulty
+
+    def extended(self, members: Sequence[Mapping[str, bytes]], pickled: Sequence[tuple[str, ...]] = ()) -> Table:
+        """With these members added to each row, or in place of its own."""
+        layouts: dict[Any, Layout] = {}
+        rows: list[Row] = []
+        for number, ((layout, key, cells), extra) in enumerate(zip(self.rows(), members, strict=True)):
+            if extra and type(layout) is Layout:
+                merged = dict(zip(layout.fields, cells, strict=False))
+                merged.update((field, (0, len(data), data)) for field, data in extra.items())
+                kind = layout, tuple(merged), pickled[number] if pickled else ()
+                if kind not in layouts:
+                    layouts[kind] = replace(layout, fields=kind[1], pickled=kind[2])
+                layout, cells = layouts[kind], list(merged.values())
+            rows.append((layout, key, cells))
+        return Table.of(rows)
+
+    def pack(self) -> list[Any]:
+        """Buffers for `unpack`. The large members are moved there, so that each can be freed once it is sent."""
+        large = np.argwhere(self.sizes >= _LARGE_MEMBER).tolist()
+        large = [(row, column) for row, column in large if self.data[row, column] is not None]
+        moved = [self.data[place] for place in large]
+        for place in large:
+            self.data[place] = None
+        layouts = self.layouts.tolist()
+        numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
+        kinds = [kind and (kind.url, kind.file, kind.fields, kind.source, kind.pickled) for kind in numbers]
+        rows = list(map(numbers.__getitem__, layouts)), self.keys.tolist(), self.data.ravel().tolist()
+        return [pack((kinds, *rows, self.data.shape, self.offsets.tobytes(), self.sizes.tobytes(), large)), *moved]
+
+    @classmethod
+    def unpack(cls, buffers: Sequence[Any]) -> Table:
+        kinds, numbers, keys, cells, shape, offsets, sizes, large = unpack(buffers[0])
+        layouts = objects([kind and Layout(kind[0], kind[1] and File(*kind[1]), *kind[2:]) for kind in kinds])
+        data = objects(cells).reshape(shape)
+        for place, buffer in zip(large, buffers[1:], strict=True):
+            data[place] = buffer
+        places = (np.frombuffer(column, np.int64).reshape(shape) for column in (offsets, sizes))
+        return cls(layouts[np.array(numbers, np.intp)], objects(keys), next(places), next(places), data, None in kinds)
+
+
+def objects(values: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(values, object, len(values))
+
+
+EMPTY = Table.of([])
 
 
 def text(name: bytes) -> str:
     return name.decode("utf-8", "surrogateescape")
+
+
+def encoded(name: str) -> bytes:
+    return name.encode("utf-8", "surrogateescape")
 
 
 def pack(value: Any) -> bytes:
@@ -39,82 +154,4 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(packed: Any) -> Any:
-    return msgpack.unpackb(packed, use_list=False, unicode_errors="surrogatepass")
-
-
-class SamplePacker:
-    """Keeps its buffer. Growing a new one for each task would copy the members twice more."""
-
-    def __init__(self) -> None:
-        self._packer = msgpack.Packer(autoreset=False, unicode_errors="surrogatepass")
-
-    def pack(self, samples: Sequence[Sample]) -> memoryview:
-        """The view must be released before the next call."""
-        layouts, keys, members = zip(*samples, strict=True) if samples else ((), (), ())
-        numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
-        table = [(layout.url, layout.file, layout.fields) for layout in numbers]
-        self._packer.reset()
-        self._packer.pack((table, list(map(numbers.__getitem__, layouts)), keys, members))
-        packed: memoryview = self._packer.getbuffer()
-        return packed
-
-
-def unpack_samples(packed: Any) -> list[Sample]:
-    table, numbers, keys, members = unpack(packed)
-    layouts = [Layout(*layout) for layout in table]
-    return list(zip(map(layouts.__getitem__, numbers), keys, members, strict=True))
-
-
-class Files:
-    """Reads the members that the reader only located. Files stay open, since every batch draws on dozens."""
-
-    def __init__(self) -> None:
-        self._open: dict[tuple[str, Stamp], int] = {}  # the least recently used first
-        self._checked: dict[Layout, int] = {}
-
-    def read(self, layout: Layout, size: int, offset: int) -> bytes:
-        try:
-            data = os.pread(self.descriptor(layout), size, offset)
-            while len(data) < size:  # one call returns at most 2 GiB
-                if not (more := os.pread(self._checked[layout], size - len(data), offset + len(data))):
-                    raise _changed(layout)
-                data += more
-        except OSError as error:
-            raise ShardError(layout.url, f"{error.strerror}. Check the disk or the mount.", offset) from None
-        return data
-
-    def descriptor(self, layout: Layout) -> int:
-        """Valid until `MOST_OPEN` other files have been asked for."""
-        if layout in self._checked:
-            return self._checked[layout]
-        file = layout.file
-        assert file is not None
-        if file not in self._open:
-            self._add(file, layout)
-        elif stamp(file[0]) != file[1]:
-            raise _changed(layout)
-        self._checked[layout] = self._open[file] = self._open.pop(file)
-        return self._checked[layout]
-
-    def _add(self, file: tuple[str, Stamp], layout: Layout) -> None:
-        if len(self._open) >= MOST_OPEN:
-            self.check_again()
-            os.close(self._open.pop(next(iter(self._open))))
-        descriptor = os.open(file[0], os.O_RDONLY)
-        if stamp(descriptor) != file[1]:
-            os.close(descriptor)
-            raise _changed(layout)
-        self._open[file] = descriptor
-
-    def check_again(self) -> None:
-        """Make sure, at each file's next use, that it has not changed."""
-        self._checked.clear()
-
-    def close(self) -> None:
-        self.check_again()
-        while self._open:
-            os.close(self._open.popitem()[1])
-
-
-def _changed(layout: Layout) -> ShardError:
-    return ShardError(layout.url, "the file changed while it was being read. Start again once it is stable.")
+    return msgpack.unpackb(packed, use_list=False, strict_map_key=False, unicode_errors="surrogatepass")

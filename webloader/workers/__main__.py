@@ -7,12 +7,14 @@ import gc
 import logging
 import os
 import pickle
+import resource
 import signal
 import sys
 import threading
 import time
 import traceback
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import zmq
@@ -22,6 +24,7 @@ from .arena import Arena
 from .pickling import dumps
 from .wire import Packer, unpack
 
+_DESCRIPTORS = 1 << 14
 _GC_THRESHOLD = 20_000  # at the default, a window of samples is scanned over and over
 _PARENT_POLL = 0.25
 _PR_SET_PDEATHSIG = 1
@@ -131,6 +134,9 @@ def _die_with(parent: int) -> None:
 
 def main(address: str, parent: int, pulse: int, arena: int | None = None) -> None:
     _die_with(parent)
+    with suppress(ValueError, OSError):  # a true shuffle, or many streams, keep many shards open
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed[0], min(allowed[1], _DESCRIPTORS)), allowed[1]))
     gc.set_threshold(_GC_THRESHOLD)
     sys.setswitchinterval(_SWITCH_INTERVAL)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # we are in the terminal's background, yet may print

@@ -1,4 +1,4 @@
-"""The pool's interface with no processes: a task runs when its result is asked for."""
+"""The pool's interface with no processes."""
 
 from __future__ import annotations
 
@@ -8,8 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from .pool import Ticket
+
 
 class InlinePool:
+    """A task that is submitted runs when its result is asked for, and one that is started runs at once."""
+
     restarts = 0
 
     def __init__(self) -> None:
@@ -25,14 +29,17 @@ class InlinePool:
         self._job = job
         self._queue.clear()
 
-    def submit(self, task: Any, *, first: bool = False) -> None:
-        self._queue.insert(0 if first else len(self._queue), task)
+    def start(self, task: Any) -> Ticket:
+        return Ticket(0, None, [], None, done=True, result=self._job(task, np.empty, lambda mark: None))
+
+    def submit(self, task: Any) -> None:
+        self._queue.append(task)
 
     def ready(self) -> bool:
         return bool(self._queue)
 
     def pop(self) -> Any:
-        return self._job(self._queue.popleft(), np.empty, lambda mark: None)
+        return self.start(self._queue.popleft()).get()
 
     def wait(self, others: Sequence[Any] = (), *, block: bool = True) -> None:
         """There is never anything to wait for."""

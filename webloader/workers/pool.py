@@ -10,7 +10,6 @@ import logging
 import os
 import pickle
 import sys
-import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from typing import Any
 
 import zmq
 
+from ..clock import Clock
 from ..errors import LoaderError, WorkerError
 from . import protocol
 from .arena import Arena, Lease
@@ -47,7 +47,7 @@ class Crash(WorkerError):
 
 
 @dataclass(eq=False, slots=True)
-class _Ticket:
+class Ticket:
     number: int
     task: Any  # kept because its arrays may lie in the arena
     frames: list[Any]
@@ -57,14 +57,19 @@ class _Ticket:
     result: Any = None
     error: Exception | None = None
 
+    def get(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.result
+
 
 @dataclass(eq=False, slots=True)
 class _Worker:
     child: Child
-    tickets: dict[int, _Ticket] = field(default_factory=dict)  # their slots are in use until it answers or dies
+    moved: float
+    tickets: dict[int, Ticket] = field(default_factory=dict)  # their slots are in use until it answers or dies
     job: int = 0  # the last that it has loaded
     pulse: tuple[int, ...] = ()
-    moved: float = field(default_factory=time.monotonic)
 
 
 class Pool:
@@ -73,10 +78,10 @@ class Pool:
         self._free = arena.claim(slots) if arena else []
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._workers: list[_Worker] = []
-        self._queue: deque[_Ticket] = deque()
+        self._queue: deque[Ticket] = deque()
         self._numbers = itertools.count(1)  # of jobs and tasks alike, so a job outdates every lower number
         self._job, self._job_frames = 0, [b""]
-        self._inspected = 0.0
+        self._clock, self._inspected = Clock(), 0.0
         self._futile = 0
         self.restarts = 0
 
@@ -92,27 +97,24 @@ class Pool:
             self._hire()
         for worker in self._workers:
             worker.child.send(protocol.JOB, self._job, self._job_frames)
-            worker.moved = time.monotonic()
+            worker.moved = self._clock.now()
 
-    def submit(self, task: Any, *, first: bool = False) -> None:
-        """Queue a task's result behind all others, or before them."""
+    def start(self, task: Any) -> Ticket:
+        """The ticket is done once `wait` has taken its result in."""
         lease = self._arena.lease(self._free) if self._arena else None
-        ticket = _Ticket(next(self._numbers), task, Packer(self._arena).pack(task), lease)
-        if first:
-            self._queue.appendleft(ticket)
-        else:
-            self._queue.append(ticket)
-        self._assign(ticket)
+        self._assign(ticket := Ticket(next(self._numbers), task, Packer(self._arena).pack(task), lease))
+        return ticket
+
+    def submit(self, task: Any) -> None:
+        """Start a task, and queue its result behind the others."""
+        self._queue.append(self.start(task))
 
     def ready(self) -> bool:
         return bool(self._queue) and self._queue[0].done
 
     def pop(self) -> Any:
-        """The oldest task's result, which must be ready."""
-        ticket = self._queue.popleft()
-        if ticket.error is not None:
-            raise ticket.error
-        return ticket.result
+        """The oldest queued result, which must be ready."""
+        return self._queue.popleft().get()
 
     def wait(self, others: Sequence[Pool] = (), *, block: bool = True) -> None:
         """Take in what has arrived for this pool and `others`, waiting at most a tick for something."""
@@ -142,19 +144,19 @@ class Pool:
 
     def _hire(self) -> _Worker:
         with uninterrupted():
-            self._workers.append(_Worker(Child(self._context, self._arena)))
+            self._workers.append(_Worker(Child(self._context, self._arena), self._clock.now()))
         return self._workers[-1]
 
-    def _assign(self, ticket: _Ticket) -> None:
+    def _assign(self, ticket: Ticket) -> None:
         worker = min(self._workers, key=lambda worker: len(worker.tickets))
         if not worker.tickets:
-            worker.moved = time.monotonic()
+            worker.moved = self._clock.now()
         worker.tickets[ticket.number] = ticket
         worker.child.send(protocol.TASK, ticket.number, ticket.frames, ticket.lease.slot if ticket.lease else -1)
 
     def _receive(self, worker: _Worker) -> None:
         kind, number, _, frames = protocol.receive(worker.child.socket)
-        worker.moved = time.monotonic()
+        worker.moved = self._clock.now()
         if kind == protocol.HELLO:
             worker.child.connected()
         elif kind == protocol.LOG:
@@ -169,7 +171,7 @@ class Pool:
             if number > self._job:
                 self._settle(ticket, kind, frames)
 
-    def _settle(self, ticket: _Ticket, kind: int, frames: list[Any]) -> None:
+    def _settle(self, ticket: Ticket, kind: int, frames: list[Any]) -> None:
         try:
             if kind == protocol.DONE:
                 ticket.result = unpack(frames, self._arena)
@@ -180,7 +182,7 @@ class Pool:
         ticket.done, ticket.task, ticket.frames, ticket.lease = True, None, [], None
 
     def _inspect(self) -> None:
-        now = time.monotonic()
+        now = self._clock.now()
         if now - self._inspected < TICK / 2:
             return
         self._inspected = now
@@ -215,7 +217,7 @@ class Pool:
         for ticket in tickets.values():
             self._assign(ticket)
 
-    def _blame(self, tickets: dict[int, _Ticket], number: int, mark: int, cause: str) -> None:
+    def _blame(self, tickets: dict[int, Ticket], number: int, mark: int, cause: str) -> None:
         ticket = tickets.get(number)
         if ticket is None:
             self._futile += 1

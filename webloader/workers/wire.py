@@ -13,11 +13,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .arena import SLOT_SIZE, Arena
+from .parcels import ALIGNMENT, LARGE
 from .pickling import dumps
 
-LARGE = 1 << 15  # smaller arrays are copied, so that keeping the labels does not pin the images' slot
-
-_ALIGNMENT = 64
 _ARRAY, _TENSOR, _TUPLE, _PICKLE = range(101, 105)
 
 
@@ -41,7 +39,7 @@ class Packer:
         size = math.prod(shape) * dtype.itemsize
         if self._arena is None or self._slot is None or dtype.hasobject or not LARGE <= size <= SLOT_SIZE - self._used:
             return None
-        offset, self._used = self._used, self._used + size + -size % _ALIGNMENT
+        offset, self._used = self._used, self._used + size + -size % ALIGNMENT
         return np.ndarray(shape, dtype, self._arena.memory(self._slot), offset)
 
     def _pack(self, value: Any) -> bytes:

@@ -4,41 +4,41 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from typing import Any
 
-from ..decode.recipe import Recipe
 from ..errors import WorkerError, forked
-from ..order.state import Place
-from ..order.stream import Plan
+from ..order.plan import Plan
 from ..workers.arena import Arena
+from ..workers.cores import default_processes
 from ..workers.inline import InlinePool
 from ..workers.pickling import dumps
 from ..workers.pool import Pool
-from .flow import REQUESTS, AnyPool, Flow, Result
-from .jobs import DecodeJob, ReadJob
+from .decoding import DecodeJob
+from .dispatcher import AnyPool, Dispatcher, Lane
+from .reading import ReadJob
 
-_MOST_BY_DEFAULT = 16
 _HELD_BY_THE_CONSUMER = 8  # slots for batches past the pool: looked ahead at, being copied, in use
+_READ_AHEAD = 16  # slots for tasks that wait for a worker
 _LINGER = 1.0  # after a loop is left early, workers wait this long for the next one
 
 
-class Stopped(Exception):
+class Cancelled(Exception):
     """The iteration was ended from outside: by `close()`, or by the next one."""
 
 
-class Run:
-    """One iteration's claim on the crew."""
+class CancelToken:
+    """One iteration's claim on the workers."""
 
-    stopped = False
+    cancelled = False
 
     def check(self) -> None:
-        if self.stopped:
-            raise Stopped
+        if self.cancelled:
+            raise Cancelled
 
 
-class Crew:
+class WorkerGroup:
     """`close` may be called at any time: from another thread, a signal handler or the garbage collector."""
 
     def __init__(self, processes: int | None, queue_size: int | None, timeout: float) -> None:
@@ -47,7 +47,7 @@ class Crew:
         self._timeout = timeout
         self._pools: tuple[AnyPool, AnyPool] | None = None
         self._arena: Arena | None = None
-        self._run = Run()
+        self._token = CancelToken()
         self._timer: threading.Timer | None = None
         self._lock = threading.RLock()
         self._busy = False
@@ -58,58 +58,59 @@ class Crew:
     def restarts(self) -> int:
         return self._past_restarts + sum(pool.restarts for pool in self._pools or ())
 
-    def claim(self) -> Run:
+    def claim(self) -> CancelToken:
         with self._lock:
             self._cancel_timer()
-            self._run.stopped, self._run = True, Run()
-            return self._run
+            self._token.cancelled, self._token = True, CancelToken()
+            return self._token
 
-    def results(self, run: Run, plan: Plan, job: DecodeJob, place: Place) -> Iterator[Result]:
-        with self._working(run):
+    def begin(self, token: CancelToken, plan: Plan, job: DecodeJob, functions: Iterable[tuple[str, Any]]) -> Dispatcher:
+        with self._working(token):
             if self.size:
-                _check_picklable(job.recipe)
+                _check_picklable(functions)
             reader, decoders = self._pools = self._pools or self._start()
-            reader.begin(ReadJob(plan))
+            reader.begin(ReadJob(plan, in_worker=self.size > 0))
             decoders.begin(job)
-            flow = Flow(reader, decoders, plan, place, self.size, self._depth)
-        while not flow.ended:
-            with self._working(run):
-                result = flow.advance()
-            if result is not None:
-                yield result
+            return Dispatcher(reader, decoders, plan, self.size, self._depth, bool(job.recipe.pipeline))
 
-    def release(self, run: Run, *, finished: bool) -> None:
+    def until(self, token: CancelToken, dispatcher: Dispatcher, ready: Callable[[], bool], lane: Lane | None) -> None:
+        while True:
+            with self._working(token):
+                if dispatcher.advance(ready, lane):
+                    return
+
+    def release(self, token: CancelToken, *, finished: bool) -> None:
         """Close the shards and cancel the tasks. Workers stay for the next epoch if this one was finished."""
         if os.getpid() != self.pid:
             return
-        with suppress(Stopped), self._working(run):
+        with suppress(Cancelled), self._working(token):
             for pool in self._pools or ():
                 pool.begin(None)
             if self._pools and self.size and not finished:
-                self._timer = threading.Timer(_LINGER, self._expire, (run,))
+                self._timer = threading.Timer(_LINGER, self._expire, (token,))
                 self._timer.daemon = True
                 self._timer.start()
 
-    def close(self, run: Run | None = None) -> None:
-        """With `run`, only if the crew is still at it."""
-        if os.getpid() != self.pid or run not in (None, self._run):  # a fork leaves its parent's workers alone
+    def close(self, token: CancelToken | None = None) -> None:
+        """With `token`, only if the workers are still at it."""
+        if os.getpid() != self.pid or token not in (None, self._token):  # a fork leaves its parent's workers alone
             return
-        self._run.stopped = True
+        self._token.cancelled = True
         with self._lock:
             if not self._busy:  # otherwise this thread was interrupted in `_working`, which will see to it
                 self._stop()
 
-    def _expire(self, run: Run) -> None:
+    def _expire(self, token: CancelToken) -> None:
         with self._lock:
-            if run is self._run:
+            if token is self._token:
                 self._stop()
 
     @contextmanager
-    def _working(self, run: Run) -> Iterator[None]:
+    def _working(self, token: CancelToken) -> Iterator[None]:
         if os.getpid() != self.pid:
             raise forked()
         with self._lock:
-            run.check()
+            token.check()
             self._busy = True
             try:
                 yield
@@ -120,13 +121,13 @@ class Crew:
                 raise
             finally:
                 self._busy = False
-                if run.stopped:
+                if token.cancelled:
                     self._stop()
 
     def _start(self) -> tuple[AnyPool, AnyPool]:
         if not self.size:
             return InlinePool(), InlinePool()
-        tasks, results = self._depth + REQUESTS + 2, self._depth + _HELD_BY_THE_CONSUMER
+        tasks, results = 2 * self._depth + _READ_AHEAD, 3 * self._depth + _HELD_BY_THE_CONSUMER
         self._arena = Arena.create(tasks + results)
         return Pool(1, self._timeout, self._arena, tasks), Pool(self.size, self._timeout, self._arena, results)
 
@@ -145,8 +146,8 @@ class Crew:
             self._timer = None
 
 
-def _check_picklable(recipe: Recipe) -> None:
-    for argument, function in recipe.functions():
+def _check_picklable(functions: Iterable[tuple[str, Any]]) -> None:
+    for argument, function in functions:
         try:
             dumps(function)
         except Exception as error:
@@ -155,14 +156,3 @@ def _check_picklable(recipe: Recipe) -> None:
                 f"{name} in {argument} cannot be sent to a worker: {error}. "
                 "Create locks, files and connections inside the function, or use processes=0."
             ) from None
-
-
-def default_processes() -> int:
-    """The usable cores, shared between this host's ranks."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # a container's share; "max" means that there is no limit
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, -(-quota // period))
-    # Not every launcher says how many ranks are local, but a host seldom has more than eight.
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or min(int(os.environ.get("WORLD_SIZE") or 1), 8))
-    return min(max(cores // ranks, 1), _MOST_BY_DEFAULT)

@@ -1,0 +1,64 @@
+"""Warnings about iterations that work, but not as their user is likely to think."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Generator
+
+from .engine.epoch import Step
+from .options import Options
+from .order.plan import Plan
+from .stats import Tally
+
+_MANY_STREAMS = 8  # for one rank
+
+
+def before_epoch(options: Options, plan: Plan, world_size: int) -> None:
+    streams, (held, sharers) = plan.turns.streams, plan.turns.sharing(world_size)
+    costs = []
+    if sharers > 1 and not options.one_sequence:
+        work = "reads" if plan.exact and plan.task_is_batch else "reads and decodes"
+        costs.append(f"{work} {sharers} times what it delivers")
+    if held > _MANY_STREAMS or (costs and held > 1):
+        costs.append(f"holds {held} streams, each with a shuffle window of up to half of max_memory")
+    if costs:
+        sizes = [size for size in range(1, streams + 1) if streams % size == 0 and streams // size <= _MANY_STREAMS]
+        _once(
+            options,
+            f"With {streams} streams on {world_size} ranks, each rank {' and '.join(costs)}. "
+            f"These world sizes avoid that: {sizes}. Between epochs, so does streams={world_size}.",
+        )
+
+
+def after_epoch(options: Options, tally: Tally, length: int | None) -> None:
+    """`length` is what len() said, if it was asked and the whole epoch was iterated."""
+    if length is not None and tally.batches < length:
+        _once(
+            options,
+            f"The epoch ended after {tally.batches:,} of the {length:,} steps that len() gave. A trainer that waits "
+            'for the last step, to validate for one, never sees it. Use errors="replace", or epochs=None with batches.',
+        )
+    if tally.padded > tally.samples and tally.batches > 2:
+        _once(
+            options,
+            f"Most of this rank's epoch was padding: {tally.padded:,} repeated rows beside {tally.samples:,} new ones. "
+            "For unequal shards pass a manifest. With a filter, start a process group so that the ranks can agree.",
+        )
+
+
+def in_this_process(steps: Generator[Step, None, None], options: Options, home: int) -> Generator[Step, None, None]:
+    """`home` is the thread that built the loader."""
+    if not options.recipe.only_crops and threading.get_ident() not in (home, threading.main_thread().ident):
+        _once(
+            options,
+            "Your functions run in a background thread here, where seeding them disturbs the global random generators "
+            "of the training loop. Use MultiWebLoader with processes above 0.",
+        )
+    yield from steps
+
+
+def _once(options: Options, message: str) -> None:
+    if (kind := "".join(filter(str.isalpha, message))[:24]) not in options.warned:
+        options.warned.add(kind)
+        warnings.warn(message, RuntimeWarning, stacklevel=4)

@@ -1,0 +1,90 @@
+"""From rows to a final batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import SampleError
+from ..tar.fields import is_image
+from ..tar.table import text
+from .collate import Allocate, UnequalShapes, Unscaled, as_list, for_user, stack
+from .functions import through
+from .recipe import Recipe
+from .sample import Name, blame
+
+
+def finish(recipe: Recipe, rows: Sequence[Any], names: Sequence[Name], allocate: Allocate) -> Any:
+    if recipe.collate is None:
+        # A function could keep a view of what it is given, so it is never given shared memory.
+        batch = _stacked(recipe, rows, names, np.empty if recipe.batch_transforms else allocate)
+    else:
+        try:
+            batch = recipe.collate([as_item(recipe, row) for row in rows])
+        except Exception as error:
+            raise blame(names[0], None, error, "collate failed on the batch that starts here: ") from error
+    return transformed(recipe, batch, names)
+
+
+def transformed(recipe: Recipe, batch: Any, names: Sequence[Name]) -> Any:
+    functions = recipe.batch_transforms
+    try:
+        return functions.map(lambda place, value: through(functions[place], value), batch) if functions else batch
+    except Exception as error:
+        raise blame(names[0], None, error, "batch_transforms failed on the batch that starts here: ") from error
+
+
+def as_item(recipe: Recipe, row: Any) -> Any:
+    """A row as the user gets it."""
+    if isinstance(row, dict):
+        return {field: for_user(value) for field, value in row.items()}
+    return named(recipe, tuple(map(for_user, row)))
+
+
+def named(recipe: Recipe, values: tuple[Any, ...]) -> Any:
+    return values if recipe.names is None else dict(zip(recipe.names, values, strict=True))
+
+
+def can_unstack(recipe: Recipe, rows: Sequence[Any]) -> bool:
+    """Whether `unstack` would give these very values back. Mixed numbers, for one, all become floats."""
+    if recipe.fields is None or recipe.has_batch_functions or not recipe.tensor_batches:
+        return False
+    for column in zip(*rows, strict=True):
+        kinds = set(map(type, column))
+        if kinds in ({np.ndarray}, {Unscaled}):
+            if len({(value.shape, value.dtype) for value in column}) > 1 or not column[0].ndim:
+                return False
+        elif kinds not in ({int}, {float}, {str}):
+            return False
+    return True
+
+
+def unstack(batch: Any, start: int, stop: int) -> list[Any]:
+    columns = [column[start:stop] for column in (batch.values() if isinstance(batch, dict) else batch)]
+    return list(zip(*[c.tolist() if getattr(c, "ndim", 0) == 1 else c for c in columns], strict=True))
+
+
+def _stacked(recipe: Recipe, rows: Sequence[Any], names: Sequence[Name], allocate: Allocate) -> Any:
+    if recipe.fields is not None:
+        columns = enumerate(zip(*rows, strict=True))
+        return named(recipe, tuple(_column(recipe, n, values, names, allocate) for n, values in columns))
+    every = dict.fromkeys(field for row in rows for field in row)
+    return {field: _column(recipe, field, [row.get(field) for row in rows], names, allocate) for field in every}
+
+
+def _column(recipe: Recipe, field: int | str, values: Sequence[Any], names: Sequence[Name], allocate: Allocate) -> Any:
+    if not recipe.tensor_batches and hasattr(values[0], "shape") and values[0].shape:
+        return as_list(values)
+    planar = recipe.planar and is_image(str(field)) if isinstance(recipe.planar, bool) else field in recipe.planar
+    try:
+        return stack(values, allocate, planar=planar)
+    except UnequalShapes as shapes:
+        problem = (
+            f"shape {shapes.other} cannot be stacked with {shapes.first} of key {text(names[0][1])!r}. "
+            "Crop or resize in transforms, pad in collate, or pass tensor_batches=False."
+        )
+        layout, key = names[shapes.row]
+        label = recipe.fields[field] if recipe.fields and isinstance(field, int) else field
+        raise SampleError(layout.url, text(key), str(label), problem) from None

@@ -1,0 +1,255 @@
+"""Move tasks from the reader to the decode workers, so that each stream's results are ready when its turn comes."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from ..errors import LoaderError, SampleError, ShardError, WorkerError
+from ..order.plan import Plan
+from ..storage.urls import label
+from ..tar.table import Table, text
+from ..workers.inline import InlinePool
+from ..workers.parcels import unwrap
+from ..workers.pool import STRIKES, Crash, Pool, Ticket
+from .messages import DECODE, FINISH, DecodedTask, PackedTask
+
+AnyPool = Pool | InlinePool
+
+_REQUESTS = 2  # that the reader has for a lane, so that it never waits for the next
+# A message costs the parent the same whatever it holds, so small tasks come from the reader in bundles.
+_BUNDLE = 8
+_BUNDLE_BYTES = 1 << 22
+
+
+@dataclass(slots=True, eq=False)
+class Work:
+    """A request to a decode worker. Its reply may be an error."""
+
+    request: list[Any]
+    task: PackedTask | None = None
+    reply: Any = None
+    crashes: list[LoaderError] = field(default_factory=list)  # of the samples that had to be left out
+
+    def get(self) -> Any:
+        if isinstance(self.reply, Exception):
+            raise self.reply
+        return self.reply
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    """The way of one stream's tasks number `next`, `next + stride` and so on."""
+
+    stream: int
+    filler: bool
+    state: bytes  # from which a new reader would go on
+    next: int
+    stride: int = 1
+    requests: deque[Ticket] = field(default_factory=deque)
+    requested: int = 0
+    received: int = 0
+    waiting: deque[PackedTask | LoaderError] = field(default_factory=deque)  # for a worker
+    sent: deque[Work] = field(default_factory=deque)
+    ended: bool = False
+
+    def ready(self) -> bool:
+        return bool(self.sent) and self.sent[0].reply is not None
+
+
+class Dispatcher:
+    def __init__(self, reader: AnyPool, decoders: AnyPool, plan: Plan, workers: int, depth: int, piped: bool) -> None:
+        self._reader, self._decoders, self._plan = reader, decoders, plan
+        self._workers, self._depth, self._piped = workers, depth, piped
+        self._lanes: deque[Lane] = deque()  # in the order of their next turns
+        self._messages: list[tuple[Ticket, list[Work]]] = []
+        self._finishing: deque[Work] = deque()  # not yet sent
+        self._task_bytes = self._result_bytes = 0  # the largest so far
+        self._room = self._bundle = 1
+        self.limit = 1  # of tasks at the workers
+
+    def add(self, lane: Lane) -> None:
+        """Have a lane worked on before it is asked for."""
+        self._lanes.append(lane)
+
+    def pop(self, lane: Lane) -> tuple[PackedTask, DecodedTask]:
+        """A lane's next result, which must be ready."""
+        work = lane.sent.popleft()
+        decoded, task = DecodedTask(*work.get()), work.task
+        assert task is not None
+        if lane in self._lanes:
+            self._lanes.remove(lane)
+            self._lanes.extend([lane] * (not task.last))
+        if decoded.weight >= self._result_bytes:
+            self._result_bytes = decoded.weight + 1
+            self._resize()
+        errors = [*work.crashes, *decoded.errors, *task.errors]
+        return task._replace(samples=None), decoded._replace(errors=errors) if errors else decoded
+
+    def finish(self, *arguments: Any) -> Work:
+        """Have a worker make a batch. The request waits to share a message with the next task."""
+        self._finishing.append(work := Work([FINISH, *arguments]))
+        return work
+
+    def advance(self, ready: Callable[[], bool], lane: Lane | None) -> bool:
+        """Keep the workers busy, `lane` first, and wait a moment if what is wanted is not ready."""
+        if self._dispatch(lane) or not ready():
+            self._decoders.wait([self._reader], block=not ready())  # type: ignore[list-item]
+            self._collect()
+            self._dispatch(lane)
+        return ready()
+
+    def _dispatch(self, wanted: Lane | None) -> bool:
+        """Return whether a lane has nothing left to send."""
+        lanes = [wanted] if wanted else []
+        if self._workers:  # without any, nothing is gained by working ahead
+            lanes += islice((lane for lane in self._lanes if lane is not wanted), self.limit - len(lanes))
+        starved = False
+        for place, lane in enumerate(lanes):
+            share = (self.limit + len(lanes) - 1 - place) // len(lanes)
+            while len(lane.sent) < share and (lane.waiting or self._read(lane, share)):
+                self._send(lane)
+            if self._workers:
+                starved |= not self._read(lane, share) and not lane.ended
+        while self._finishing:
+            self._start([self._finishing.popleft()])
+        return starved
+
+    def _resize(self) -> None:
+        """Keep what is in flight within the memory bound, short of leaving a worker without a task."""
+        if self._workers:
+            budget = self._plan.max_memory // 8
+            # Outputs that are regrouped wait as a parcel, and again as a batch.
+            outputs = self._result_bytes * (1 if self._plan.task_is_batch else 3)
+            self.limit = min(self._depth, max(self._workers, budget // (self._task_bytes + outputs) if outputs else 0))
+            self._room = budget // max(self._task_bytes, 1)
+            self._bundle = max(
+                min(self._depth, _BUNDLE, min(_BUNDLE_BYTES, budget // 8) // max(self._task_bytes, 1)), 1
+            )
+
+    def _read(self, lane: Lane, share: int) -> bool:
+        """Take the reader's replies and ask for more. Return whether a task waits."""
+        while not lane.ended and len(lane.waiting) < self._bundle:
+            room = max(self._room // max(len(self._lanes), 1), share) - len(lane.sent)
+            while (
+                len(lane.requests) < _REQUESTS
+                and (free := room - (lane.requested - lane.received) - len(lane.waiting)) > 0
+            ):
+                count = min(self._bundle, max(lane.received, 1), free)  # the first batch must not wait
+                request = [lane.stream, lane.filler, lane.state, lane.next, count, lane.stride]
+                lane.requests.append(self._reader.start(request))
+                lane.next, lane.requested = lane.next + count * lane.stride, lane.requested + count
+            if not lane.requests or not lane.requests[0].done:
+                break
+            try:
+                replies = _result(lane.requests.popleft())
+            except Crash as crash:
+                replies = [self._reader_crash(crash)]
+            for reply in replies:
+                self._receive(lane, reply)
+        return bool(lane.waiting)
+
+    def _receive(self, lane: Lane, reply: list[Any] | LoaderError) -> None:
+        if isinstance(reply, LoaderError):
+            lane.waiting.append(reply)
+            lane.ended = True
+            return
+        lane.waiting.append(task := PackedTask(*reply))
+        lane.state, lane.received, lane.ended = task.after, lane.received + 1, task.last
+        if task.count and len(task.samples) > self._task_bytes:
+            self._task_bytes = len(task.samples)
+            self._resize()
+
+    def _send(self, lane: Lane) -> None:
+        task = lane.waiting.popleft()
+        if isinstance(task, LoaderError):
+            lane.sent.append(Work([], reply=task))
+        elif not task.count:
+            lane.sent.append(Work([], task, DecodedTask()))
+        else:
+            lane.sent.append(
+                work := Work([DECODE, lane.stream, lane.filler, task.number, task.samples, [], False], task)
+            )
+            self._start([self._finishing.popleft(), work] if self._finishing else [work])
+
+    def _start(self, works: list[Work]) -> None:
+        self._messages.append((self._decoders.start([work.request for work in works]), works))
+        if not self._workers:
+            self._collect()
+
+    def _collect(self) -> None:
+        messages, self._messages = self._messages, []
+        for ticket, works in messages:
+            if not ticket.done:
+                self._messages.append((ticket, works))
+                continue
+            try:
+                replies = _result(ticket)
+            except Crash as crash:
+                self._narrow(works, crash)
+                continue
+            except LoaderError as error:
+                replies = [error] * len(works)
+            for work, reply in zip(works, replies, strict=True):
+                work.reply, work.request = self._checked(work, reply), []
+
+    def _checked(self, work: Work, reply: Any) -> Any:
+        if work.task and work.request[-1]:  # no sample ended the worker on its own
+            return _nobody_to_blame(work, f"The same task ended its worker {STRIKES} times.")
+        return reply
+
+    def _narrow(self, works: list[Work], crash: Crash) -> None:
+        """Find out what ends the worker, and go on without it if that is allowed."""
+        *others, work = works
+        for other in others:
+            self._start([other])
+        if crash.mark is None or work.task is None:
+            if others:
+                self._start([work])
+            else:
+                work.reply = _nobody_to_blame(work, str(crash))
+            return
+        *request, excluded, singly = work.request
+        if self._piped and not singly:  # a stage may have read ahead, so the mark tells nothing yet
+            work.request = [*request, excluded, True]
+        else:
+            table = Table.unpack(unwrap(work.task.samples))
+            problem = f"it ended its worker {STRIKES} times; the last one {crash.cause}. Debug it with processes=0."
+            work.crashes.append(SampleError(table.layouts[crash.mark].url, text(table.keys[crash.mark]), None, problem))
+            work.request = [*request, [*excluded, crash.mark], False]
+            if self._plan.errors == "raise" and not request[2]:
+                work.reply = work.crashes[0]
+                return
+        self._start([work])
+
+    def _reader_crash(self, crash: Crash) -> LoaderError:
+        problem = f"ended the reader {STRIKES} times; the last one {crash.cause}. "
+        problem += "Check the disk, free memory, and the functions of select and batching."
+        if crash.mark is None:
+            return WorkerError(f"Cutting a task {problem}")
+        return ShardError(label(self._plan.url(crash.mark)), f"reading it {problem}")
+
+
+def _nobody_to_blame(work: Work, what: str) -> WorkerError:
+    where = f"Batch {work.request[2]}"
+    if work.task:
+        layout, key, _ = next(row for row in Table.unpack(unwrap(work.task.samples)).rows() if row[0])
+        where = f"Task {work.task.number}, which starts at {layout.url}, key {text(key or b'')!r}"
+    return WorkerError(
+        f"{where}: {what} No one sample is to blame: look at collate, batch_transforms and free memory, "
+        "or debug with processes=0."
+    )
+
+
+def _result(ticket: Ticket) -> Any:
+    try:
+        return ticket.get()
+    except LoaderError:
+        raise
+    except Exception as error:  # users' functions are caught in the job, so this is about getting there and back
+        raise WorkerError(
+            f"{type(error).__name__}: {error}. Check that functions and values can be pickled and imported."
+        ) from error

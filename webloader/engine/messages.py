@@ -1,0 +1,72 @@
+"""What travels between the parent, the reader and the decode workers. On the wire each is a plain list."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..errors import LoaderError
+from ..tar.table import Layout, pack, text, unpack
+
+DECODE, FINISH = range(2)  # the kinds of request to a decode worker
+
+
+class PackedTask(NamedTuple):
+    """A task as the parent sees it: it passes the samples on unopened."""
+
+    number: int
+    samples: Any
+    count: int  # type: ignore[assignment]
+    filtered: int
+    dropped: int
+    errors: list[LoaderError]
+    warning: str | None
+    before: bytes
+    after: bytes
+    laps: list[int]
+    last: bool
+    seconds: float
+
+
+class DecodedTask(NamedTuple):
+    """A task's outputs: as a batch if they may be one as they are, and else as a parcel that only workers open."""
+
+    size: int = 0  # rows or tokens
+    repeats: int = 0  # how many of them, at the end, stand in for bad samples
+    batch: list[Any] | None = None
+    parcel: Any = None
+    names: bytes = b""
+    outputs: bytes = pack(())  # in a mix, the source and size of each
+    errors: Sequence[LoaderError] = ()
+    filtered: int = 0
+    weight: int = 0  # about how many bytes
+    seconds: float = 0.0
+
+
+class Batch(NamedTuple):
+    item: Any
+    names: bytes
+    sources: dict[str, int]  # in a mix, how many samples each gave
+
+
+class Part(NamedTuple):
+    """Some of a task's outputs."""
+
+    task: DecodedTask
+    start: int
+    stop: int
+
+
+def pack_names(layouts: Sequence[Layout], keys: Sequence[bytes]) -> bytes:
+    numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
+    return pack(([(layout.url, layout.source) for layout in numbers], list(map(numbers.__getitem__, layouts)), keys))
+
+
+def unpack_names(names: bytes) -> list[tuple[Layout, bytes]]:
+    kinds, numbers, keys = unpack(names)
+    layouts = [Layout(url, None, (), source) for url, source in kinds]
+    return list(zip(map(layouts.__getitem__, numbers), keys, strict=True))
+
+
+def origins(names: bytes) -> list[tuple[str, str]]:
+    return [(layout.url, text(key)) for layout, key in unpack_names(names)] if names else []

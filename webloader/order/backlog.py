@@ -1,0 +1,94 @@
+"""Samples that have left their order and wait for a task, and how to find them again after a resume."""
+
+from __future__ import annotations
+
+import zlib
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from ..tar.table import EMPTY, Table
+from .mix import SOURCE, Mix
+from .positions import Held
+
+_REPLAYED_AT_A_TIME = 256
+
+
+class Backlog:
+    """Samples are known by numbers that count them as they come. Only differences between those mean anything."""
+
+    def __init__(self, mix: Mix) -> None:
+        self._mix = mix
+        self._table, self._numbers = EMPTY, np.arange(0)
+        self._marks: deque[tuple[int, dict[str, Any]]] = deque()  # the sources' places before some of the numbers
+        self._sources, self._waiting = np.zeros(0, SOURCE), np.zeros(0, bool)  # from the first mark on
+        self.taken = 0
+        self.weight = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._marks)
+
+    @property
+    def _first(self) -> int:
+        return self.taken - len(self._waiting)
+
+    @property
+    def waiting(self) -> np.ndarray:
+        return np.flatnonzero(self._waiting) + self._first
+
+    def fill(self, count: int) -> np.ndarray:
+        """Take more from the mix, and return their numbers."""
+        places = self._mix.places
+        table, sources = self._mix.take(count)
+        return self._add(places, table, sources, np.ones(len(table), bool))
+
+    def restore(self, held: Held) -> None:
+        """Take the same samples again. Those of a source that has left the mix stay unread."""
+        names = self._mix.names
+        sources = np.frombuffer(zlib.decompress(held.sources), SOURCE)
+        waiting = np.unpackbits(np.frombuffer(zlib.decompress(held.waiting), np.uint8), count=len(sources)).view(bool)
+        turns = np.array([names.index(name) if name in names else -1 for name in held.names])[sources]
+        turns, waiting = turns[turns >= 0].astype(SOURCE), waiting[turns >= 0]
+        for start in range(0, len(turns), _REPLAYED_AT_A_TIME):
+            places = self._mix.places
+            table, given = self._mix.gather(turns[start : start + _REPLAYED_AT_A_TIME])
+            self._add(places, table, given, waiting[start : start + len(given)])
+
+    def _add(self, places: dict[str, Any], table: Table, sources: np.ndarray, waiting: np.ndarray) -> np.ndarray:
+        numbers = np.flatnonzero(waiting) + self.taken
+        kept = np.searchsorted(self._numbers, self.waiting)
+        table = table if waiting.all() else table[waiting]
+        self._table = Table.joined([self._table[kept], table]) if len(kept) else table
+        self._numbers = np.concatenate([self._numbers[kept], numbers])
+        self._marks.append((self.taken, places))
+        self._sources, self._waiting = np.append(self._sources, sources), np.append(self._waiting, waiting)
+        self.taken, self.weight = self.taken + len(waiting), self.weight + int(table.weights.sum())
+        self._forget()
+        return numbers
+
+    def __getitem__(self, numbers: np.ndarray) -> Table:
+        return self._table[np.searchsorted(self._numbers, numbers)]
+
+    def remove(self, numbers: np.ndarray) -> Table:
+        rows = np.searchsorted(self._numbers, numbers)
+        table = self._table[rows]
+        self._table.data[rows] = None
+        self._waiting[numbers - self._first] = False
+        self.weight -= int(table.weights.sum())
+        self._forget()
+        return table
+
+    def _forget(self) -> None:
+        """Keep the last mark that lies before every waiting sample, and what follows it."""
+        oldest = self._first + int(self._waiting.argmax()) if self._waiting.any() else None
+        while self._marks and (oldest is None or (len(self._marks) > 1 and self._marks[1][0] <= oldest)):
+            self._marks.popleft()
+        start = (self._marks[0][0] if self._marks else self.taken) - self._first
+        self._sources, self._waiting = self._sources[start:], self._waiting[start:]
+
+    def state(self) -> tuple[dict[str, Any], Held | None]:
+        if not self._marks:
+            return self._mix.places, None
+        sources, waiting = (zlib.compress(bits.tobytes(), 1) for bits in (self._sources, np.packbits(self._waiting)))
+        return self._marks[0][1], Held(self._mix.names, sources, waiting)

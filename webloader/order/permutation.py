@@ -1,0 +1,140 @@
+"""The order of `shuffle="all"`: a permutation of an index, computed a block at a time and never stored."""
+
+from __future__ import annotations
+
+import math
+import sys
+from functools import partial
+
+import numpy as np
+
+from ..storage.access import Unreadable
+from ..tar.index import IndexedTables
+from ..tar.partners import read_members
+from ..tar.table import Layout, Table
+from .intake import Intake, sound_rows
+from .plan import SourcePlan
+from .seeds import number
+
+# These decide the order.
+_ROUNDS = 10
+_SHORTEST_SIDE = 16  # on a smaller square, so few rounds would favour some orders
+
+_BLOCK = 8192
+_COLD_TASKS = 16  # after one miss of the page cache, so many tasks are read ahead without asking
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def permuted(places: np.ndarray, count: int, keys: np.ndarray) -> np.ndarray:
+    """What stands at each place in the permutation of `range(count)` that its key chooses.
+
+    A Feistel network permutes a square, and a number that lands outside the range goes through it again.
+    """
+    side = np.uint64(max(math.isqrt(count - 1) + 1, _SHORTEST_SIDE))
+    numbers, pending = places.astype(np.uint64), np.arange(len(places))
+    while len(pending):
+        (left, right), key = np.divmod(numbers[pending], side), keys[pending]
+        for _ in range(_ROUNDS):
+            key = key + _GOLDEN
+            left += (_scrambled(right + key) >> 32) * side >> 32
+            left, right = right, np.where(left >= side, left - side, left)
+        numbers[pending] = left * side + right
+        pending = pending[numbers[pending] >= count]
+    return numbers.astype(np.int64)
+
+
+def _scrambled(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's mixing of bits."""
+    values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> 31
+
+
+class PermutationOrder:
+    """The passes lie end to end, and the streams take their samples in turn."""
+
+    def __init__(self, source: SourcePlan, intake: Intake, place: int | None) -> None:
+        assert source.index is not None
+        self._source, self._intake, self._index = source, intake, source.index
+        self._plan = plan = intake.plan
+        self._tables = IndexedTables(source.index, source.selection)
+        partners = source.partner_index
+        self._join = None if partners is None else partial(self._joined, IndexedTables(partners, source.selection))
+        self._key = np.uint64(number(("all", plan.seed, plan.epoch, source.name)))
+        total = len(self._index) * (plan.passes or sys.maxsize)
+        self._places = range(plan.stream, min(total, sys.maxsize), plan.turns.streams)
+        self.place = place or 0
+        self._block, self._block_start = np.arange(0), 0
+        self._fruitful = self.lap if self.place else -1
+        self._cold = 0
+        if not self.place and not plan.stream:
+            intake.notes.errors += self._index.damage
+
+    @property
+    def lap(self) -> int:
+        return (self._places.start + self.place * self._places.step) // len(self._index) if self._index else 1
+
+    @property
+    def remaining(self) -> int:
+        return len(self._places) - self.place
+
+    @property
+    def ended(self) -> bool:
+        return self.remaining <= 0
+
+    def take(self, count: int) -> Table:
+        intake, parts = self._intake, []
+        while count and not self.ended and not intake.interrupted:
+            intake.progress()
+            lap, numbers = self.lap, self._next(count)
+            table = intake.sieve(self._tables[numbers], self._source, self._join)
+            intake.notes.filtered += len(numbers) - len(table)
+            parts.append(part := intake.admit(table))
+            self.place += len(numbers)
+            count -= len(part)
+            if part and (not part.faulty or sound_rows(part).any()):
+                self._fruitful = max(lap, self.lap - 1)
+            intake.check_idle(self._source, self.lap - self._fruitful - 1, ever_gave=self._fruitful >= 0)
+        if not self._index:
+            intake.check_idle(self._source, sys.maxsize, ever_gave=False)
+        table = Table.joined(parts)
+        self._read_ahead(table)
+        return table
+
+    def _next(self, count: int) -> np.ndarray:
+        if not 0 <= self.place - self._block_start < len(self._block):
+            places = self._places[self.place : self.place + min(_BLOCK, max(len(self._index), 256))]
+            laps, within = np.divmod(np.arange(places.start, places.stop, places.step), len(self._index))
+            keys = _scrambled(laps.astype(np.uint64) * _GOLDEN + self._key)
+            self._block, self._block_start = permuted(within, len(self._index), keys), self.place
+        return self._block[self.place - self._block_start :][:count]
+
+    def _joined(self, partners: IndexedTables, table: Table) -> Table:
+        index = self._source.partner_index
+        assert index is not None
+        members = []
+        for layout, key in zip(table.layouts, table.keys, strict=True):
+            found = np.array(index.find(key) if type(layout) is Layout else [], int)
+            found = found[[self._index.files[shard] == layout.file for shard in index.shards(found)]]
+            members.append(read_members(next(partners[found].rows()), self._intake.files) if len(found) else {})
+        return table.extended(members)
+
+    def _read_ahead(self, table: Table) -> None:
+        """From a cold disk, a worker would wait for each member in turn."""
+        if not table.sizes.size or table.faulty:
+            return
+        files, largest = self._intake.files, table.sizes[0].argmax()
+        try:
+            if not files.is_cached(
+                table.layouts[0].file, int(table.offsets[0, largest] + table.sizes[0, largest] // 2)
+            ):
+                self._cold = _COLD_TASKS
+            for layout, _, cells in table.rows() if self._cold else ():
+                for offset, size, data in cells:
+                    files.advise(layout.file, offset, size * (data is None))
+        except Unreadable:  # the worker will say so
+            pass
+        self._cold = max(self._cold - 1, 0)
+
+    def close(self) -> None:
+        """It opens nothing of its own."""

@@ -1,0 +1,168 @@
+"""From the states that some ranks saved to the place where one rank goes on."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..errors import StateError
+from ..tar.table import pack
+from .formats import Saved, decode
+from .positions import EpochState, ReaderState, ResumePoint, StreamState
+from .turns import Stop, Turns
+
+_MAY_CHANGE = {"sources", "weights"}  # these are compared by `_check_sources`
+_GATHER = (
+    "Save the list of every rank's state_dict(), as torch.distributed.all_gather_object gives it, "
+    "and pass that list to each rank."
+)
+
+
+def resume(documents: Any, setup: Mapping[str, Any], rank: int, world_size: int, streams: int | None) -> EpochState:
+    """`documents` is one rank's state or a list of several ranks'. `streams` is the loader's argument."""
+    saves = list(map(decode, documents if isinstance(documents, list | tuple) and documents else [documents]))
+    own = next((saved for saved in saves if (saved.rank, saved.world_size) == (rank, world_size)), None)
+    saved = own or saves[0]
+    state, old_size = saved.state, saved.world_size
+    if len({(other.world_size, other.state.epoch, other.state.streams) for other in saves if other.state.step}) > 1:
+        raise StateError(f"The states are of different runs or epochs. {_GATHER}")
+    complete = len({other.rank for other in saves}) == old_size
+    in_step = saved.setup["uneven"] != "allow" or saved.setup["epochs"] is None
+    resized = old_size != world_size
+    if own and not (resized or (complete and _changed(saved.setup, setup))):
+        finished = state.finished
+    else:
+        finished = all(other.state.finished for other in saves) and (complete or in_step or resized)
+    begun = any(other.state.slot is not None for other in ([own] if own else saves))
+    _check_setup(saved, setup, at_rest=finished or not begun)
+
+    if finished or not begun:
+        if finished and not (own or complete or in_step):
+            _warn(f"Rank {saved.rank} had ended its epoch. What longer ranks had left of it is not read. {_GATHER}")
+        kept = None if state.version == 1 and state.finished else state.streams
+        return EpochState(state.epoch, streams or kept, state.step * finished, finished, version=state.version)
+    if own and not _changed(saved.setup, setup):
+        slots = None
+    else:
+        state = next(other.state for other in (saved, *saves) if other.state.slot is not None)
+        slots = _next_slots(saves, state, in_step=in_step)
+    if streams not in (None, state.streams):
+        raise _differs("streams", state.streams, streams)
+    if slots is None:
+        return state
+    base = min(slots)
+    if resized:
+        state = replace(state, slot=base + rank, step=base // world_size)
+    elif not own:
+        state = replace(state, slot=slots[rank])
+    stop = Stop(_by_residue(slots), saved.setup["batch_size"])
+    ended_elsewhere = not own and not resized and state.finished
+    return _with_places(saves, replace(state, finished=False, maybe_finished=ended_elsewhere), stop, setup, world_size)
+
+
+def _changed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    return any(saved.get(name) != now.get(name) for name in ("batch_size", "weights"))
+
+
+def _next_slots(saves: Sequence[Saved], state: EpochState, *, in_step: bool) -> list[int]:
+    """Each old rank's. One whose state is not given is taken to be at the same step as the others."""
+    assert state.streams
+    known = {saved.rank: saved.rank if saved.state.slot is None else saved.state.slot for saved in saves}
+    rank, old_size = saves[0].rank, saves[0].world_size
+    skipping = any(len(stop.slots) > 1 for stop in state.stops) or (not in_step and old_size % state.streams)
+    if len(known) < old_size and skipping:
+        raise StateError(f"The other ranks' places do not follow from rank {rank}'s. {_GATHER}")
+    if len({saved.state.stops for saved in saves}) > 1:
+        raise StateError(f"The ranks were last resumed from different checkpoints. {_GATHER}")
+    slots = [known.get(other, known[rank] - rank + other) for other in range(old_size)]
+    if saves[0].setup["uneven"] != "allow" and max(slots) - min(slots) >= old_size:
+        raise StateError("The states were saved at different steps. Save them at the same step on every rank.")
+    return slots
+
+
+def _by_residue(slots: list[int]) -> tuple[int, ...]:
+    in_step = max(slots) - min(slots) < len(slots)
+    return (min(slots),) if in_step else tuple(sorted(slots, key=lambda slot: slot % len(slots)))
+
+
+def _with_places(
+    saves: Sequence[Saved], state: EpochState, stop: Stop, setup: Mapping[str, Any], world_size: int
+) -> EpochState:
+    """Give the state the latest known place of each stream that this rank will draw on."""
+    assert state.streams and state.slot is not None
+    old, base = saves[0].setup, min(stop.slots)
+    turns = Turns(state.streams, setup["batch_size"], _needed((*state.stops, stop), setup["batch_size"], base))
+    remixed, rebatched = (old.get(name) != setup.get(name) for name in ("weights", "batch_size"))
+    if (remixed or rebatched) and len(stop.slots) > 1 and state.streams % len(stop.slots):
+        raise StateError(
+            "Ranks that shared streams stopped at different points, so batch_size and the mix must stay as they "
+            'were. Change them between epochs, or use uneven="pad".'
+        )
+    # Replaying cannot tell which samples an older mix gave, nor which bucketed tasks lost all of theirs.
+    uncounted = old["errors"] == "skip" or old["pipeline"]
+    final = remixed or (rebatched and uncounted and str(old.get("batching")).startswith("Bu"))
+    replayable = all(saved.state.replayable for saved in saves)
+    places = {}
+    for turn in range(turns.sharing(world_size)[0]):
+        number = (state.slot + turn * world_size) % state.streams
+        index = turns.first_open(number, base)
+        known = [place for saved in saves if (place := saved.state.places.get(number)) and place.index <= index]
+        place = max(known, key=lambda place: place.index, default=StreamState())
+        if place.index < index and place.total is None and (final or not (known or replayable)):
+            raise StateError(f"The place of stream {number} does not follow from the states given. {_GATHER}")
+        places[number] = _remixed(place, index, set(setup["weights"])) if remixed else place
+    retired = {**state.retired, **old.get("sources", {})}
+    retired = {name: source for name, source in retired.items() if name not in setup.get("sources", ())}
+    return replace(state, places=places, stops=turns.stops, replayable=replayable and not final, retired=retired)
+
+
+def _needed(stops: Sequence[Stop], batch_size: int | None, base: int) -> tuple[Stop, ...]:
+    """The stops that still tell something: a batch size, or a slot that must not come again."""
+    sizes_after = [*(stop.batch_size for stop in stops[1:]), batch_size]
+    pairs = zip(stops, sizes_after, strict=True)
+    return tuple(stop for stop, size in pairs if stop.batch_size != size or max(stop.slots) > base)
+
+
+def _remixed(place: StreamState, index: int, names: set[str]) -> StreamState:
+    """The new weights count from here. What a source that is left out gave to a task in progress no longer counts."""
+    point = place.point
+    consumed = point.consumed_by_source()
+    kept = {name: count for name, count in consumed.items() if name in names}
+    reader = pack(ReaderState.unpack(point.reader)._replace(served=None))
+    gone = consumed.total() - sum(kept.values())
+    return StreamState(index, ResumePoint(reader, point.task, point.consumed - gone, pack(list(kept.items()))))
+
+
+def _check_setup(saved: Saved, setup: Mapping[str, Any], *, at_rest: bool) -> None:
+    for name in {**setup, **saved.setup}:
+        before, now = saved.setup.get(name), setup.get(name)
+        # A run that an error stopped may go on past it. The other way, tasks would not line up.
+        free = name == "errors" and (at_rest or before == "raise")
+        free |= name == "batch_size" and (at_rest or None not in (before, now) or "batching" in setup)
+        if before != now and not free and name not in _MAY_CHANGE:
+            raise _differs(name, before, now)
+    if not at_rest:
+        _check_sources(saved, setup)
+
+
+def _check_sources(saved: Saved, setup: Mapping[str, Any]) -> None:
+    for name, source in setup.get("sources", {}).items():
+        before = saved.setup["sources"].get(name) or saved.state.retired.get(name, source)
+        for argument in {**source, **before}:
+            if before.get(argument) != source.get(argument):
+                raise _differs(f"source {name!r}'s {argument}", before.get(argument), source.get(argument))
+        if name in saved.state.retired:
+            _warn(f"Source {name!r} is back in the mix. Samples that it gave just before it left may come again.")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+
+def _differs(name: str, saved: Any, now: Any) -> StateError:
+    return StateError(
+        f"The state was saved with {name}={saved!r}, but this loader has {name}={now!r}. "
+        "Use the saved value, or leave the state out and call set_epoch()."
+    )
