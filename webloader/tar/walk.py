@@ -24,8 +24,10 @@ MAX_OFFSET = 1 << 60
 _FIELDS = struct.Struct("100s24x12s12x8sB188xB166x")  # name, size, checksum, type, the prefix's first byte
 _ZEROS = bytes(BLOCK)
 _END_MARK = 2 * BLOCK
-_RECORD = 20 * BLOCK  # most writers pad an archive to a multiple of this, and the rest not at all
-_LARGEST_RECORD = 1 << 20
+# An archive is padded with zeros to a whole number of records, whose size `tar --blocking-factor` sets.
+_RECORD = 20 * BLOCK
+_ANY_RECORD = 1 << 20  # up to here every size is believed, and above it only powers of two
+_LARGEST_RECORD = 1 << 24
 _ADLER_BASE = 65521
 _EXTENSIONS = frozenset(b"xXgLK")
 _REGULAR = frozenset(b"0\x007")
@@ -35,6 +37,7 @@ _UNSUPPORTED = frozenset(b"SM")
 _OCTAL = re.compile(rb" *([0-7]*) *(?:\0|$)").match
 _ZIP = b"PK\3\4"
 _AGAIN = "Copy or write the shard again."
+_JOIN = "If it is one part of a split tar, join the parts first: `cat NAME.tar.* > NAME.tar`."
 _SPARSE = "it holds a sparse or multi-volume member. Pack it again without --sparse or --multi-volume."
 
 
@@ -54,29 +57,36 @@ class Damaged(Unreadable):
         self.offset = offset
 
 
+class MissingEnd(Damaged):
+    """The data stops where a header would start. Every member so far is whole, but others may be lost."""
+
+
 def walk(source: Buffer, offset: int = 0) -> Iterator[Member]:
     """Yield the files and links from `offset` on. The caller may read a member before taking the next."""
-    start = offset
+    start = entry = offset
+    archive = None if offset else 0  # where this archive starts, if the walk has passed there
+    previous = b""  # the last member's header
     buffer, base = b"", offset
     extended: dict[bytes, bytes] = {}
     unpack = _FIELDS.unpack
     while True:
         header = buffer[offset - base : offset - base + BLOCK]
         if len(header) < BLOCK:
-            buffer, base = source.window(offset, BLOCK)
+            behind = offset > entry  # the byte before tells a missing end mark from a cut member
+            buffer, base = source.window(offset - behind, BLOCK + behind)
             header = buffer[offset - base : offset - base + BLOCK]
             if len(header) < BLOCK:
-                raise _cut_short(offset, header)
+                raise _cut_short(offset, header, between_members=base + len(buffer) == offset == start)
         name, size_field, checksum, kind, has_prefix = unpack(header)
         # The low half of Adler-32 is the sum of the bytes, computed far faster than sum() can.
         if adler32(header) & 0xFFFF != _expected_adler(checksum) and not _has_signed_checksum(header):
             if header != _ZEROS or offset != start:
                 raise _bad_header(offset, header)
-            following = _next_archive(source, offset)
+            following = _next_archive(source, offset, archive, previous)
             yield offset, None, offset, 0, None
             if following is None:
                 return
-            start = offset = following
+            archive = start = offset = following
             continue
         size = _number(size_field)
         if size < 0:
@@ -111,6 +121,7 @@ def walk(source: Buffer, offset: int = 0) -> Iterator[Member]:
             yield start, name, offset, size, None
         if extended:
             extended = {}
+        previous = header
         start = offset = offset + ((size + 511) & -BLOCK)
 
 
@@ -162,13 +173,14 @@ def _apply(extended: dict[bytes, bytes], name: bytes, size: int, start: int) -> 
     if max(len(name), len(extended.get(b"linkpath", b""))) > MAX_NAME:
         raise Damaged(start, f"a name is longer than {MAX_NAME} bytes, which is a fixed limit. Shorten it.")
     if declared := extended.get(b"size"):
-        if not declared.isdigit() or len(declared) > 20 or int(declared) >= MAX_OFFSET:
+        digits = declared.lstrip(b"0") or b"0"
+        if not digits.isdigit() or len(digits) > 20 or int(digits) >= MAX_OFFSET:
             raise Damaged(start, f"a PAX header's size is not a usable number. {_AGAIN}")
-        size = int(declared)
+        size = int(digits)
     return name, size
 
 
-def _next_archive(source: Buffer, end: int) -> int | None:
+def _next_archive(source: Buffer, end: int, archive: int | None, header: bytes) -> int | None:
     """Pass the zeros that end an archive. Return where the next starts, if tars were joined.
 
     Zeros are also what a torn write or an unfinished download leaves, so they must look like padding.
@@ -177,22 +189,40 @@ def _next_archive(source: Buffer, end: int) -> int | None:
     while (block := source.read(offset, BLOCK)) == _ZEROS and offset - end <= _LARGEST_RECORD + _END_MARK:
         offset += BLOCK
     padding, last = offset - end - _END_MARK, not block.strip(b"\0")
-    record = 1 << max(padding, 1).bit_length()  # as `tar --blocking-factor` may choose
     if last and padding < _RECORD:
         return None
-    if padding == 0 or (0 < padding < _RECORD and offset % _RECORD == 0):
+    if padding == 0:
         return offset
-    if _RECORD <= padding < _LARGEST_RECORD and offset % record == 0:
-        return None if last else offset
-    raise Damaged(end, f"there are zeros where members should be, as after an unfinished download. {_AGAIN}")
+    if padding > 0 and not (last and block):
+        any_record = end != archive and not _written_by_tarfile(header)
+        if _fills_a_record(padding, offset, archive, any_record=any_record):
+            return None if last else offset
+    problem = f"there are zeros where members should be, as after an unfinished download. {_AGAIN}"
+    raise Damaged(end, problem if end else f"{problem} {_JOIN}")
 
 
-def _cut_short(offset: int, rest: bytes) -> Damaged:
+def _written_by_tarfile(header: bytes) -> bool:
+    """Python writes most shards and has no blocking factor. It shows in a POSIX header without device numbers."""
+    return header[257:263] == b"ustar\0" and not header[329]
+
+
+def _fills_a_record(padding: int, stop: int, archive: int | None, *, any_record: bool) -> bool:
+    """Whether an archive that stops at `stop` is a whole number of records that are each longer than `padding`."""
+    length = stop - (archive or 0)
+    if any_record and padding < _ANY_RECORD:
+        records = range(padding + BLOCK, _ANY_RECORD + 1, BLOCK)
+        return archive is None or any(length % record == 0 for record in records)
+    record = _RECORD if padding < _RECORD else 1 << padding.bit_length()
+    return length % record == 0 and record <= (_LARGEST_RECORD if any_record else _ANY_RECORD)
+
+
+def _cut_short(offset: int, rest: bytes, *, between_members: bool) -> Damaged:
     if offset == 0 and not rest:
         return Damaged(0, f"the file is empty. {_AGAIN}")
     if offset == 0 and (b"\0" not in rest[:100] or rest.startswith(_ZIP)):
         return _bad_header(0, rest)
-    return Damaged(offset, f"the shard is cut short: a header or the end mark should be here. {_AGAIN}")
+    kind = MissingEnd if between_members else Damaged
+    return kind(offset, f"the shard is cut short: a header or the end mark should be here. {_AGAIN} {_JOIN}")
 
 
 def _bad_header(offset: int, header: bytes) -> Damaged:
@@ -203,5 +233,5 @@ def _bad_header(offset: int, header: bytes) -> Damaged:
     elif header.startswith(b"version https://git-lfs"):
         remedy = "It is a Git LFS pointer: run `git lfs pull`."
     else:
-        remedy = "Check what was downloaded or named."
+        remedy = f"Check what was downloaded or named. {_JOIN}"
     return Damaged(0, f"not a tar archive: it starts with {header[:48]!r}. {remedy}")
