@@ -1,5 +1,6 @@
 """Written shards are ordinary archives, the same each time, and whole or absent."""
 
+import errno
 import os
 import time
 from pathlib import Path
@@ -113,3 +114,45 @@ def test_a_sample_that_would_not_read_back_is_refused_whole(tmp_path, sample, wo
         with pytest.raises(ValueError, match=words):
             writer.write(sample)
     assert [sample["__key__"] for sample in by_tarfile(tmp_path / "x.tar")] == ["ok"]
+
+
+@pytest.fixture(params=["hard links", "no hard links"])
+def any_file_system(request, monkeypatch):
+    def refuse(*paths):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    if request.param == "no hard links":
+        monkeypatch.setattr(os, "link", refuse)
+
+
+def rivals(path):
+    writers = [TarWriter(path), TarWriter(path)]
+    for key, writer in zip("ab", writers, strict=True):
+        writer.write({"__key__": key, "cls": 1})
+    return writers
+
+
+@pytest.mark.parametrize("earlier", [False, True], ids=["new name", "old name"])
+def test_the_second_of_two_writers_with_one_name_fails(tmp_path, any_file_system, earlier):
+    if earlier:
+        write(tmp_path / "x.tar")
+    first, second = rivals(tmp_path / "x.tar")
+    first.close()
+    with pytest.raises(FileExistsError, match=r"x\.tar appeared.*rank"):
+        second.close()
+    assert [sample["__key__"] for sample in by_tarfile(*tmp_path.iterdir())] == ["a"]
+
+
+def test_a_writer_that_closes_between_anothers_look_and_its_rename_fails(tmp_path, any_file_system, monkeypatch):
+    write(tmp_path / "x.tar")
+    first, second = rivals(tmp_path / "x.tar")
+
+    def overtaken(*paths):
+        monkeypatch.setattr(os, "replace", os.rename)
+        with pytest.raises(FileExistsError, match="Another writer"):
+            second.close()
+        os.rename(*paths)
+
+    monkeypatch.setattr(os, "replace", overtaken)
+    first.close()
+    assert [sample["__key__"] for sample in by_tarfile(*tmp_path.iterdir())] == ["a"]

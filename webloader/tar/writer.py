@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bz2
 import gzip
+import hashlib
 import io
 import lzma
 import os
@@ -51,7 +52,10 @@ class _Writer:
 
 
 class TarWriter(_Writer):
-    """One shard, compressed as its suffix says. It appears under its name when it is closed."""
+    """One shard, compressed as its suffix says. It appears under its name when it is closed.
+
+    It replaces a file that was there when it was opened. One that has appeared since is a `FileExistsError`.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.fspath(path)
@@ -59,6 +63,7 @@ class TarWriter(_Writer):
             raise ValueError(f"path={label(self._path)!r} must be local. Write the shard, then upload it.")
         folder = os.path.dirname(os.path.abspath(self._path))
         os.makedirs(folder, exist_ok=True)
+        self._replaced = _version(self._path)
         self._partial = os.path.join(folder, f".{uuid.uuid4().hex}.part")
         self._files = ExitStack()
         file: Any = self._files.enter_context(open(self._partial, "xb"))  # noqa: SIM115
@@ -89,7 +94,7 @@ class TarWriter(_Writer):
         if not self._closed:
             try:
                 self._files.close()
-                os.replace(self._partial, self._path)
+                _publish(self._partial, self._path, self._replaced)
             finally:
                 self._discard()
 
@@ -118,15 +123,20 @@ class ShardWriter(_Writer):
         self.counts: dict[str, int] = {}  # the samples in each shard so far
 
     def write(self, sample: Mapping[str, Any]) -> None:
-        key, members = _encoded(sample)
+        self._add(*_encoded(sample))
+
+    def _add(self, key: str, members: Members) -> None:
         size = sum(BLOCK + len(data) + -len(data) % BLOCK for _, data in members)
         if self._shard is None or self.counts[self._path] == self._maxcount or self._size + size > self._maxsize:
             self.close()
             self._path, self._size = self._pattern % len(self.counts), 0
-            self._shard, self.counts[self._path] = TarWriter(self._path), 0
+            self._shard, self.counts[self._path] = self._open(self._path), 0
         self._shard._add(key, members)
         self.counts[self._path] += 1
         self._size += size
+
+    def _open(self, path: str) -> TarWriter:
+        return TarWriter(path)
 
     def close(self) -> None:
         if self._shard is not None:
@@ -135,6 +145,36 @@ class ShardWriter(_Writer):
     def _discard(self) -> None:
         if self._shard is not None:
             self._shard._discard()
+
+
+def _version(path: str) -> tuple[int, int] | None:
+    """What tells the file under a name from a later one. File systems reuse inodes, hence the time."""
+    with suppress(FileNotFoundError):
+        status = os.lstat(path)
+        return status.st_ino, status.st_mtime_ns
+    return None
+
+
+def _publish(finished: str, path: str, replaced: tuple[int, int] | None) -> None:
+    """Give a finished shard its name, so that of several writers with one name exactly one succeeds."""
+    with suppress(OSError):  # the name is taken, or the file system has no hard links
+        os.link(finished, path)
+        return
+    # A rename cannot depend on what it replaces, so writers claim the old version first. Unlike a lock,
+    # creating a folder is exclusive between the hosts of any shared disk.
+    name = hashlib.sha256(repr((os.path.basename(path), replaced)).encode()).hexdigest()[:16]
+    claim = os.path.join(os.path.dirname(finished), f".{name}.claim")
+    remedy = "Give each writer a name of its own, as by putting the rank in it."
+    try:
+        os.mkdir(claim)
+    except FileExistsError:
+        raise FileExistsError(f"Another writer is replacing {path}. {remedy} If none is, remove {claim}.") from None
+    try:
+        if _version(path) not in (None, replaced):
+            raise FileExistsError(f"{path} appeared while a shard of that name was being written. {remedy}")
+        os.replace(finished, path)
+    finally:
+        os.rmdir(claim)
 
 
 def _flush_to_disk(file: IO[bytes]) -> None:
