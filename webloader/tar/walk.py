@@ -81,7 +81,7 @@ def walk(source: Buffer, offset: int = 0) -> Iterator[Member]:
         # The low half of Adler-32 is the sum of the bytes, computed far faster than sum() can.
         if adler32(header) & 0xFFFF != _expected_adler(checksum) and not _has_signed_checksum(header):
             if header != _ZEROS or offset != start:
-                raise _bad_header(offset, header)
+                raise _bad_header(offset, header, first=not (entry or previous))
             following = _next_archive(source, offset, archive, previous)
             yield offset, None, offset, 0, None
             if following is None:
@@ -220,14 +220,15 @@ def _cut_short(offset: int, rest: bytes, *, between_members: bool) -> Damaged:
     if offset == 0 and not rest:
         return Damaged(0, f"the file is empty. {_AGAIN}")
     if offset == 0 and (b"\0" not in rest[:100] or rest.startswith(_ZIP)):
-        return _bad_header(0, rest)
+        return _bad_header(0, rest, first=True)
     kind = MissingEnd if between_members else Damaged
     return kind(offset, f"the shard is cut short: a header or the end mark should be here. {_AGAIN} {_JOIN}")
 
 
-def _bad_header(offset: int, header: bytes) -> Damaged:
+def _bad_header(offset: int, header: bytes, *, first: bool) -> Damaged:
     if offset or header[257:262] == b"ustar":
-        return Damaged(offset, f"a header's checksum is wrong. {_AGAIN}")
+        problem = f"a header's checksum is wrong. {_AGAIN}"
+        return Damaged(offset, f"{problem} {_JOIN}" if first else problem)
     if header.startswith(_ZIP):
         remedy = "It is a zip: unzip it and run `webloader pack`."
     elif header.startswith(b"version https://git-lfs"):
