@@ -12,10 +12,25 @@ import click
 
 from ..errors import ShardError
 from ..storage.access import Access
-from ..storage.urls import label
+from ..storage.urls import is_archive, label
+from ..tar.fields import extension
 from ..tar.manifest import find_shards, read_manifest
 from .output import counted, json_option, report, table, urls_argument, warnings
 from .survey import FieldSurvey, Survey, survey
+
+# The loader leaves these as bytes, since programs rely on that.
+_DECODERS = {
+    **dict.fromkeys("avif jfif jpe pnm jp2".split(), "rgb8"),
+    "transcript": "text",
+    "jsn": "json",
+    "ten": "ten",
+    "tb": "ten",
+}
+_NESTED = "If this is a tar of tars, `webloader repack` unpacks it into shards, with a class for each inner tar."
+_UNSORTED = (
+    "The members of a sample lie apart, so only fields that most samples have are listed, and none can be optional. "
+    "`webloader repack` writes sorted shards."
+)
 
 
 @click.command()
@@ -24,7 +39,7 @@ from .survey import FieldSurvey, Survey, survey
 @json_option
 def info(urls: tuple[str, ...], samples: int, as_json: bool) -> None:
     """Describe the fields, and print a loader call to paste."""
-    found = survey(urls, samples)
+    found = survey(urls, samples, _DECODERS)
     fields = {name: _facts(field) for name, field in found.fields.items()}
     rows = [
         [name, f"{facts['count']:,}", _types(facts["types"]), _range(facts["shapes"]), _bytes(facts["bytes"])]
@@ -36,11 +51,14 @@ def info(urls: tuple[str, ...], samples: int, as_json: bool) -> None:
         f"{'The first' if found.samples == samples else 'All'} {counted(found.samples, 'sample')}:",
         "",
         *table([["field", "count", "type", "shape", "bytes"], *rows]),
+        *[_UNSORTED] * found.unsorted,
+        *[_NESTED] * any(is_archive(f".{name}") for name in fields),
         *warnings(errors),
         "",
         *call,
     ]
-    report(as_json, {"samples": found.samples, "fields": fields, "errors": errors, "code": "\n".join(call)}, lines)
+    facts = {"samples": found.samples, "fields": fields, "unsorted": found.unsorted, "errors": errors}
+    report(as_json, {**facts, "code": "\n".join(call)}, lines)
 
 
 def _facts(field: FieldSurvey) -> dict[str, Any]:
@@ -68,8 +86,10 @@ def _bytes(sizes: dict[str, int]) -> str:
 def _call(urls: tuple[str, ...], found: Survey) -> list[str]:
     suggested = found.arguments()
     crops = ", ".join("RandomResizedCrop(224)" if crop else "None" for crop in suggested["cropped"])
+    decoders = {name: _DECODERS[name] for name in map(extension, found.fields) if name in _DECODERS}
     arguments = [
         *[f"fields={suggested['fields']!r}"] * bool(suggested["fields"]),
+        *[f"decoders={decoders!r}"] * bool(decoders),
         *[f"transforms=[{crops}]"] * any(suggested["cropped"]),
         *["tensor_batches=False"] * (not suggested["tensor_batches"]),
         *["errors='skip'"] * bool(found.errors),

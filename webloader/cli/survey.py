@@ -2,22 +2,41 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..decode.members import Codecs
 from ..errors import LoaderError, SampleError
 from ..loader import WebLoader
-from ..tar.fields import KEY, URL, is_image, member_type
+from ..storage.access import Access
+from ..storage.urls import label
+from ..tar.fields import KEY, URL, extension, is_image, member_type
+from ..tar.manifest import find_shards
+from .unsorted import fields_if_unsorted
 
 
 @dataclass
 class FieldSurvey:
+    image: bool
     sizes: list[int] = field(default_factory=list)
     types: Counter[str] = field(default_factory=Counter)
     shapes: Counter[tuple[int, ...]] = field(default_factory=Counter)
+
+    def add(self, name: str, data: bytes, codecs: Codecs) -> str | None:
+        """Count a member in. Return what is wrong with it, if anything."""
+        self.sizes.append(len(data))
+        try:
+            value = codecs.decoder(name)(data)
+        except Exception as error:
+            pickled = member_type(name) == "pickle"
+            self.types["pickle" if pickled else "unreadable"] += 1
+            return None if pickled else str(error) or repr(error)
+        self.types["image" if self.image else str(getattr(value, "dtype", type(value).__name__))] += 1
+        if hasattr(value, "shape"):
+            self.shapes[tuple(value.shape[:2] if self.image else value.shape)] += 1
+        return None
 
 
 @dataclass
@@ -25,17 +44,20 @@ class Survey:
     samples: int
     fields: dict[str, FieldSurvey]
     errors: list[LoaderError]
+    unsorted: bool
 
     def arguments(self) -> dict[str, Any]:
         """Images first and labels last. Image formats that stand in for one another are joined."""
-        sometimes = [name for name in self.fields if is_image(name) and len(self.fields[name].sizes) < self.samples]
+        sometimes = [
+            name for name in self.fields if self.fields[name].image and len(self.fields[name].sizes) < self.samples
+        ]
         joined = sum(len(self.fields[name].sizes) for name in sometimes) == self.samples
         groups = [sometimes] * joined + [[name] for name in self.fields if not (joined and name in sometimes)]
         groups = [names for names in groups if member_type(names[0]) != "pickle" and " " not in names[0]]
-        groups.sort(key=lambda names: (not is_image(names[0]), member_type(names[0]) == "integer", len(names[0])))
+        groups.sort(key=lambda g: (not self.fields[g[0]].image, member_type(g[0]) == "integer", len(g[0])))
         optional = [sum(len(self.fields[name].sizes) for name in names) < self.samples for names in groups]
         ragged = [len({shape for name in names for shape in self.fields[name].shapes}) > 1 for names in groups]
-        cropped = [varies and is_image(names[0]) for names, varies in zip(groups, ragged, strict=True)]
+        cropped = [varies and self.fields[names[0]].image for names, varies in zip(groups, ragged, strict=True)]
         return {
             "fields": " ".join(";".join(names) + "?" * rare for names, rare in zip(groups, optional, strict=True)),
             "cropped": cropped,
@@ -43,29 +65,38 @@ class Survey:
         }
 
 
-def survey(urls: Sequence[str], samples: int) -> Survey:
-    loader = WebLoader(urls, samples, decode=False, errors="skip", max_errors=None, world_size=1)
-    codecs = Codecs("rgb8", {})
-    fields: defaultdict[str, FieldSurvey] = defaultdict(FieldSurvey)
+def survey(urls: Sequence[str], samples: int, decoders: Mapping[str, str] | None = None) -> Survey:
+    """`decoders` are for extensions that the loader leaves as bytes."""
+    codecs = Codecs("rgb8", decoders or {})
+    found, doubtful = _describe(urls, samples, [], codecs)
+    shards = [url for url in find_shards(urls, Access()).urls if label(url) in doubtful] if doubtful else []
+    if required := next(filter(None, (fields_if_unsorted(url, samples) for url in shards)), None):
+        found, _ = _describe(urls, samples, required, codecs)
+    if not found.samples:
+        raise found.errors[0] if found.errors else LoaderError("The shards hold no samples.")
+    return found
+
+
+def _describe(urls: Sequence[str], samples: int, required: list[list[str]], codecs: Codecs) -> tuple[Survey, set[str]]:
+    """Also the shards that may be unsorted, which shows as lone members or as members that come too late.
+
+    The loader brings scattered members together only if their fields are `required`.
+    """
+    names = [KEY, URL, *(name for group in required for name in group)]
+    wanted = [*(f"{name}?" for name in names), *map(";".join, required)] if required else None
+    loader = WebLoader(urls, samples, fields=wanted, decode=False, errors="skip", max_errors=None, world_size=1)
+    fields: dict[str, FieldSurvey] = {}
     errors: list[LoaderError] = []
-    for sample in loader:
-        for name, data in sample.items():
-            if name in (KEY, URL):
-                continue
-            fields[name].sizes.append(len(data))
-            try:
-                value = codecs.decoder(name)(data)
-            except Exception as error:
-                pickled = member_type(name) == "pickle"
-                fields[name].types["pickle" if pickled else "unreadable"] += 1
-                if not pickled:
-                    errors.append(SampleError(sample[URL], sample[KEY], name, str(error)))
-                continue
-            kind = "image" if is_image(name) else getattr(value, "dtype", type(value).__name__)
-            fields[name].types[str(kind)] += 1
-            if hasattr(value, "shape"):
-                fields[name].shapes[tuple(value.shape[:2] if is_image(name) else value.shape)] += 1
+    doubtful = set()
+    for item in loader:
+        sample = dict(zip(names, item, strict=False)) if required else item
+        members = {name: data for name, data in sample.items() if name not in (KEY, URL) and data is not None}
+        if len(members) == 1:
+            doubtful.add(sample[URL])
+        for name, data in members.items():
+            image = is_image(name) or codecs.overrides.get(extension(name)) == codecs.mode
+            if problem := fields.setdefault(name, FieldSurvey(image)).add(name, data, codecs):
+                errors.append(SampleError(sample[URL], sample[KEY], name, problem))
     stats = loader.stats()
-    if not stats.samples:
-        raise stats.skipped[0] if stats.skipped else LoaderError("The shards hold no samples.")
-    return Survey(stats.samples, dict(fields), stats.skipped + errors)
+    doubtful.update(error.url for error in stats.skipped if isinstance(error, SampleError))
+    return Survey(stats.samples, fields, stats.skipped + errors, unsorted=bool(required)), doubtful
