@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections import defaultdict
-from collections.abc import Iterator
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from ..tar.fields import is_image
+from ..tar.fields import extension, is_image
+from .classes import Content, content, main_content
 
 Files = dict[str, Path]  # a sample's fields, and their paths within the folder
 
@@ -32,7 +34,43 @@ def _visible(name: str) -> bool:
     return not name.startswith(".") and name not in _CLUTTER
 
 
-def group_files(paths: list[Path], *, one_image: bool) -> dict[str, Files]:
+def looks_classified(paths: list[Path]) -> bool:
+    nested = sum(len(path.parts) > 1 for path in paths)
+    return 2 * nested > len(paths) and not any(path.suffix.lower() == ".cls" for path in paths)
+
+
+def class_samples(paths: list[Path]) -> dict[str, Files]:
+    """The samples in subfolders, less side files such as a class's notes."""
+    samples = _group([path for path in paths if len(path.parts) > 1], one_image=True)
+    contents = {key: max(map(content, files)) for key, files in samples.items()}
+    least = main_content(Counter(contents.values()))
+    return {key: files for key, files in samples.items() if contents[key] >= least}
+
+
+def flat_samples(paths: list[Path]) -> dict[str, Files]:
+    """The samples of a folder without classes. Among pairs, a note like README.md is none."""
+    samples = _group(paths, one_image=False)
+    fields = {field for files in _pairs(samples) for field in files}
+    return {
+        key: files
+        for key, files in samples.items()
+        if not fields or not fields.isdisjoint(files) or max(map(content, files)) > Content.NOTE
+    }
+
+
+def incomplete(samples: dict[str, Files]) -> list[Path]:
+    """A file of each sample that has fewer files than is usual."""
+    usual = max(statistics.multimode(map(len, _pairs(samples))), default=0)
+    return [min(files.values()) for files in samples.values() if len(files) < usual]
+
+
+def _pairs(samples: dict[str, Files]) -> list[Files]:
+    """The samples with several files, if they make up the folder."""
+    pairs = [files for files in samples.values() if len(files) > 1]
+    return pairs if 2 * sum(map(len, pairs)) >= sum(map(len, samples.values())) else []
+
+
+def _group(paths: list[Path], *, one_image: bool) -> dict[str, Files]:
     """Files that share a stem are one sample. With `one_image`, a.jpg and a.png are two."""
     samples: dict[str, Files] = {}
     for stem, files in _by_stem(paths, one_image):
@@ -47,9 +85,9 @@ def group_files(paths: list[Path], *, one_image: bool) -> dict[str, Files]:
 
 def _by_stem(paths: list[Path], one_image: bool) -> Iterator[tuple[Path, Files]]:
     stems: defaultdict[Path, list[Files]] = defaultdict(list)
-    split = _at_first_dot if _has_compound_fields(paths) else _at_extension
+    compound = _compound_fields(paths)
     for path in paths:
-        stem, field = split(path.name)
+        stem, field = _split(path.name, compound)
         candidates = stems[path.with_name(stem)]
         files = next((files for files in candidates if not _clashes(field, files, one_image)), None)
         if files is None:
@@ -63,25 +101,31 @@ def _clashes(field: str, files: Files, one_image: bool) -> bool:
     return field in files or (one_image and len(pictures) > 1)
 
 
-def _at_first_dot(name: str) -> tuple[str, str]:
-    stem, _, field = name.partition(".")
-    return stem, ".".join("jpg" if part == "jpeg" else part for part in field.lower().split("."))
-
-
-def _at_extension(name: str) -> tuple[str, str]:
+def _split(name: str, compound: Collection[str]) -> tuple[str, str]:
+    """A stem and a field: the longest of the `compound` fields that the name ends in, or else its extension."""
     parts = name.split(".")
-    count = 2 if parts[-1].lower() == "gz" and len(parts) > 2 else 1
-    return ".".join(parts[:-count]), _at_first_dot(".".join(["", *parts[-count:]]))[1]
+    fields = ((at, _field(parts[at:])) for at in range(1, len(parts)))
+    last = len(parts) - (2 if parts[-1].lower() == "gz" and len(parts) > 2 else 1)
+    return next((".".join(parts[:at]), field) for at, field in fields if at == last or field in compound)
 
 
-def _has_compound_fields(paths: list[Path]) -> bool:
-    """Whether names are like 0.jpg with 0.mask.png, not like cat.1.jpg: the same few words after every stem."""
-    fields: defaultdict[Path, set[str]] = defaultdict(set)
+def _field(parts: list[str]) -> str:
+    return ".".join("jpg" if part == "jpeg" else part for part in map(str.lower, parts))
+
+
+def _compound_fields(paths: list[Path]) -> set[str]:
+    """Fields like the mask.png of 0.jpg with 0.mask.png, and unlike the 1.jpg of cat.1.jpg."""
+    stems: defaultdict[Path, set[str]] = defaultdict(set)
     for path in paths:
-        stem, field = _at_first_dot(path.name)
-        fields[path.with_name(stem)].add(field)
-    kinds = set(map(frozenset, fields.values()))
-    if len(fields) < 2 or len(kinds) > 1:
-        return False
-    names = kinds.pop()
-    return 1 < len(names) <= _MOST_FIELDS and all(name[:1].isalpha() for name in names)
+        stem, *parts = path.name.split(".")
+        stems[path.with_name(stem)].add(_field(parts))
+    shared: Counter[str] = Counter()  # how many stems have the field among others
+    added: Counter[str] = Counter()  # and how many have it as another format beside a plain file
+    for fields in stems.values():
+        if 1 < len(fields) <= _MOST_FIELDS and all(field[:1].isalpha() for field in fields):
+            shared.update(fields)
+            if any("." not in field for field in fields):
+                added.update(field for field in fields if extension(field) not in fields)
+    # Two stems rule out chance, unless the folder has hardly more. A third leaves room for strays and gaps.
+    third = len(stems) / 3
+    return {field for field in shared if shared[field] >= max(2, third) or added[field] >= min(2, third)}

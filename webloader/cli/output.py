@@ -43,3 +43,7 @@ def progress(items: Iterable[T], label: str, length: int | None = None) -> Itera
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def some(things: Sequence[str]) -> str:
+    return ", ".join([*things[:5], *["..."] * (len(things) > 5)])

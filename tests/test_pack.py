@@ -1,0 +1,161 @@
+"""`webloader pack`, on folders and class lists as people have them."""
+
+import os
+import unicodedata
+from pathlib import Path
+
+import pytest
+from commands import command, facts, folder, refusal
+from helpers import by_tarfile
+
+from webloader import WebLoader
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def packed(report):
+    return [{f: v.decode() for f, v in s.items() if not f.startswith("__")} for s in by_tarfile(*report["shards"])]
+
+
+def test_pack_makes_shuffled_shards_of_classes_with_their_bytes_unchanged():
+    odd = ["a b.JPG", "take 2.0.jpeg", "take 2_0.jpg", "x.jpg", "x.png", "deep/er.jpg"]
+    names = [f"{kind}/{name}" for kind in ("cat", "St. Bernard") for name in [*odd, *(f"{n}.jpg" for n in range(20))]]
+    folder([*names, "README.md", "cat/.DS_Store", "cat/._x.jpg", "cat/NOTES"])
+    report = facts("pack", "in", "out/train-%03d.tar", "--maxcount", 20)
+    found = [(sample.get("jpg") or sample["png"], sample["cls"]) for sample in packed(report)]
+    assert found != sorted(found) == sorted((name, "1" if name.startswith("cat") else "0") for name in names)
+    assert report["shards"] == [f"out/train-00{n}.tar" for n in range(3)]
+    assert report["left_out"] == ["README.md", "cat/NOTES"]
+    assert Path("out/train.classes.txt").read_text() == "St. Bernard\ncat\n"
+    os.rename("out", "moved")
+    loader = WebLoader("moved/train.json", fields="jpg;png cls", decode=False)
+    assert len(loader) == len(list(loader)) == 52
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [{"jpg": "my cat.v1.JPG", "txt": "my cat.v1.txt"}, {"jpg": "my cat.v2.jpg", "txt": "my cat.v2.TXT"}],
+        [{"jpg": f"{n}.jpg", "mask.png": f"{n}.mask.png"} for n in range(3)],
+        [{"jpg": f"{kind}.{n}.jpg"} for kind in ("cat", "dog") for n in range(2)],
+    ],
+)
+def test_pack_joins_files_that_share_a_stem(samples):
+    folder(name for sample in samples for name in sample.values())
+    assert sorted(packed(facts("pack", "in", "%d.tar")), key=lambda sample: sample["jpg"]) == samples
+
+
+def test_pack_numbers_classes_as_a_given_list_does():
+    folder(["dog/0.jpg"])
+    Path("classes.txt").write_text("cat\r\ndog\r\n", "utf-8-sig")
+    assert packed(facts("pack", "in", "a-%d.tar", "--classes", "classes.txt")) == [{"cls": "1", "jpg": "dog/0.jpg"}]
+    assert packed(facts("pack", "in", "b-%d.tar", "--no-classes")) == [{"jpg": "dog/0.jpg"}]
+
+
+def test_pack_overwrites_nothing_unasked_and_leaves_no_stale_shard():
+    folder(f"{n}.txt" for n in range(6))
+    facts("pack", "in", "out-%d.tar", "--maxcount", 2)
+    os.remove("out-0.tar"), os.remove("out.json")
+    before = Path("out-1.tar").read_bytes()
+    assert "--overwrite" in refusal("pack", "in", "out-%d.tar")
+    assert Path("out-1.tar").read_bytes() == before
+    facts("pack", "in", "out-%d.tar", "--overwrite")
+    assert sorted(os.listdir()) == ["in", "out-0.tar", "out.json"]
+
+
+@pytest.mark.parametrize("count", [1, 2, 12])
+@pytest.mark.parametrize("field", ["mask.png", "jpg.json", "txt"])
+@pytest.mark.parametrize("odd", ["README.md", "notes.v2.csv", "last.jpg", "last.{}"])
+def test_one_odd_file_splits_no_pair_and_is_reported(count, field, odd):
+    samples = [{"jpg": f"{n}.jpg", field: f"{n}.{field}"} for n in range(count)]
+    folder([odd := odd.format(field), *(name for sample in samples for name in sample.values())])
+    report = facts("pack", "in", "%d.tar")
+    found = packed(report)
+    assert [sample for sample in samples if sample not in found] == []
+    half = odd.startswith("last")
+    assert (report["incomplete"], report["left_out"], len(found)) == ([odd] * half, [odd] * (not half), count + half)
+    assert odd in command("pack", "in", "%d.tar", "--overwrite")[1]
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [{"left.png": f"{n}.left.png", **({"right.png": f"{n}.right.png"} if n else {})} for n in range(4)],
+        [{"jpg": f"{n:02}.jpg", **({"mask.png": f"{n:02}.mask.png"} if n < 2 else {})} for n in range(20)],
+        [{"jpg": f"{stem}.jpg", "mask.png": f"{stem}.mask.png"} for stem in ("a", "b", "take 2.0")],
+        [{"jpg": name} for name in ("a.edited.jpg", "a.jpg", "b.jpg")],
+        [{"jpg": f"{n}.rf.{code}.jpg", "txt": f"{n}.rf.{code}.txt"} for n, code in ("1a", "1b", "2c")],
+    ],
+    ids=["a missing view", "rare masks", "a dotted stem", "a second version", "hashes"],
+)
+def test_a_suffix_is_a_field_only_if_it_goes_with_other_stems_too(samples):
+    folder(name for sample in samples for name in sample.values())
+    assert sorted(packed(facts("pack", "in", "%d.tar")), key=lambda sample: min(sample.values())) == samples
+
+
+@pytest.mark.parametrize(
+    ("kept", "side"),
+    [
+        (["images/0.JPEG", "images/1.JPEG"], ["boxes.txt"]),
+        (["0.jpg", "0.txt", "1.avif"], ["README.md", "backup.zip"]),
+        (["0.wav", "1.flac"], ["sources.csv"]),
+        (["0.txt", "1.txt"], []),
+    ],
+    ids=["boxes", "captions", "sounds", "reviews"],
+)
+def test_a_classes_side_files_are_left_out_and_reported(kept, side):
+    kept, side = ([f"{kind}/{name}" for kind in ("cat", "dog") for name in names] for names in (kept, side))
+    folder(kept + side)
+    report = facts("pack", "in", "%d.tar")
+    assert sorted(name for sample in packed(report) for field, name in sample.items() if field != "cls") == kept
+    assert report["left_out"] == side
+
+
+def pack_with_list(text, encoding="utf-8"):
+    folder([unicodedata.normalize("NFD", "café au lait/0.jpg"), "dog/0.jpg"])
+    Path("list.txt").write_bytes(text.encode(encoding))
+    return "pack", "in", "x-%d.tar", "--classes", "list.txt"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "dog\ncafé au lait",
+        "  dog \t\ncafé au lait\N{NO-BREAK SPACE}\n",
+        "\n\ndog\r\r\ncafé au lait\n \n",
+        "# Pets\ndog\ncafé au lait\n",
+    ],
+)
+def test_a_class_list_as_people_type_it(text):
+    report = facts(*pack_with_list(text))
+    assert {sample["jpg"][:3]: sample["cls"] for sample in packed(report)} == {"dog": "0", "caf": "1"}
+    assert Path("x.classes.txt").read_text().splitlines() == sorted(os.listdir("in"), reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "cause"),
+    [
+        ("dog\ncafé au lait\ndog\n", "utf-8", "'dog' twice"),
+        ("Class name\ndog\ncafé au lait\n", "utf-8", "heading 'Class name'"),
+        ("Dog\ncafé au lait\n", "utf-8", "nearest line is 'Dog'"),
+        ("dog, café au lait\n", "utf-8", "one class name on each line"),
+        ("dog\ncafé au lait\n", "utf-16", "UTF-8"),
+        ("", "utf-8", "does not list"),
+    ],
+)
+def test_a_class_list_that_cannot_be_trusted_is_refused_with_the_cause(text, encoding, cause):
+    assert cause in refusal(*pack_with_list(text, encoding))
+
+
+def test_a_listed_class_without_samples_keeps_its_number_and_is_warned_of():
+    status, _, warning = command(*pack_with_list("ant\ndog\ncafé au lait\n"))
+    assert status == 0 and "'ant' is class 0" in warning
+    assert sorted(sample["cls"] for sample in by_tarfile("x-0.tar")) == [b"1", b"2"]
+
+
+@pytest.mark.parametrize("arguments", [["in/dog"], ["in", "--no-classes"]])
+def test_a_class_list_that_would_have_no_effect_is_refused(arguments):
+    assert "a subfolder for each class" in refusal("pack", *arguments, *pack_with_list("dog\n")[2:])
