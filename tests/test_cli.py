@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import IMAGENET, SAMPLE, by_tarfile, encoded, labels, make_shards, noise, npy, numbered, run, write_tar
+from commands import command, facts, folder
+from helpers import IMAGENET, SAMPLE, encoded, labels, make_shards, noise, npy, numbered, run, tar_bytes, write_tar
 from PIL import Image
 
 from webloader import WebLoader
@@ -20,67 +21,6 @@ COMMAND = [sys.executable, "-m", "webloader"]
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def facts(*arguments, check=True):
-    return json.loads(run(*COMMAND, *arguments, "--json", check=check).stdout)
-
-
-def folder(names):
-    """Files that each hold their own name."""
-    for name in names:
-        (path := Path("in", name)).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(name)
-
-
-def packed(report):
-    return [{f: v.decode() for f, v in s.items() if not f.startswith("__")} for s in by_tarfile(*report["shards"])]
-
-
-def test_pack_makes_shuffled_shards_of_classes_with_their_bytes_unchanged():
-    odd = ["a b.JPG", "take 2.0.jpeg", "take 2_0.jpg", "x.jpg", "x.png", "deep/er.jpg"]
-    names = [f"{kind}/{name}" for kind in ("cat", "St. Bernard") for name in [*odd, *(f"{n}.jpg" for n in range(20))]]
-    folder([*names, "README.md", "cat/.DS_Store", "cat/._x.jpg", "cat/NOTES"])
-    report = facts("pack", "in", "out/train-%03d.tar", "--maxcount", 20)
-    found = [(sample.get("jpg") or sample["png"], sample["cls"]) for sample in packed(report)]
-    assert found != sorted(found) == sorted((name, "1" if name.startswith("cat") else "0") for name in names)
-    assert report["shards"] == [f"out/train-00{n}.tar" for n in range(3)]
-    assert report["left_out"] == ["README.md", "cat/NOTES"]
-    assert Path("out/train.classes.txt").read_text() == "St. Bernard\ncat\n"
-    os.rename("out", "moved")
-    loader = WebLoader("moved/train.json", fields="jpg;png cls", decode=False)
-    assert len(loader) == len(list(loader)) == 52
-
-
-@pytest.mark.parametrize(
-    "samples",
-    [
-        [{"jpg": "my cat.v1.JPG", "txt": "my cat.v1.txt"}, {"jpg": "my cat.v2.jpg", "txt": "my cat.v2.TXT"}],
-        [{"jpg": f"{n}.jpg", "mask.png": f"{n}.mask.png"} for n in range(3)],
-        [{"jpg": f"{kind}.{n}.jpg"} for kind in ("cat", "dog") for n in range(2)],
-    ],
-)
-def test_pack_joins_files_that_share_a_stem(samples):
-    folder(name for sample in samples for name in sample.values())
-    assert sorted(packed(facts("pack", "in", "%d.tar")), key=lambda sample: sample["jpg"]) == samples
-
-
-def test_pack_numbers_classes_as_a_given_list_does():
-    folder(["dog/0.jpg"])
-    Path("classes.txt").write_text("cat\r\ndog\r\n", "utf-8-sig")
-    assert packed(facts("pack", "in", "a-%d.tar", "--classes", "classes.txt")) == [{"cls": "1", "jpg": "dog/0.jpg"}]
-    assert packed(facts("pack", "in", "b-%d.tar", "--no-classes")) == [{"jpg": "dog/0.jpg"}]
-
-
-def test_pack_overwrites_nothing_unasked_and_leaves_no_stale_shard():
-    folder(f"{n}.txt" for n in range(6))
-    facts("pack", "in", "out-%d.tar", "--maxcount", 2)
-    os.remove("out-0.tar"), os.remove("out.json")
-    before = Path("out-1.tar").read_bytes()
-    assert "--overwrite" in run(*COMMAND, "pack", "in", "out-%d.tar", check=False).stderr
-    assert Path("out-1.tar").read_bytes() == before
-    facts("pack", "in", "out-%d.tar", "--overwrite")
-    assert sorted(os.listdir()) == ["in", "out-0.tar", "out.json"]
 
 
 def test_info_describes_fields_and_its_call_runs():
@@ -109,6 +49,58 @@ def test_info_suggests_a_folders_manifest_and_does_not_hide_that_there_are_two()
     assert len(scope["loader"]) == 1
     facts("pack", "in", "out/val-%d.tar")
     assert "pass one of ['out/train.json', 'out/val.json']" in facts("info", "out")["code"]
+
+
+def pairs(count):
+    picture = encoded(noise(8, 8, 3))
+    return [(f"./{n}.{field}", data) for n in range(count) for field, data in (("png", picture), ("json", b"%d" % n))]
+
+
+def suggested(report):
+    """What the printed call loads, with no worker to start."""
+    exec(report["code"].replace("MultiWebLoader", "WebLoader"), scope := {})
+    return list(scope["loader"])
+
+
+@pytest.mark.parametrize("samples", [1, 5, 1000])
+@pytest.mark.parametrize("order", ["random", "by field", "one late"])
+def test_info_keeps_the_pairs_of_an_unsorted_shard(suffix, order, samples):
+    orders = {
+        "random": np.random.default_rng(0).permutation(60),
+        "by field": [*range(0, 60, 2), *range(1, 60, 2)],
+        "one late": [*range(1, 60), 0],
+    }
+    members = pairs(30)
+    report = facts("info", write_tar(f"x{suffix}", [members[n] for n in orders[order]]), "--samples", samples)
+    ((images, numbers),) = suggested(report)
+    assert (len(images), sorted(numbers.tolist())) == (30, list(range(30)))
+    assert report["unsorted"] and report["errors"] == [] and "skip" not in report["code"]
+
+
+def test_info_keeps_unsorted_pairs_in_two_formats_beside_a_gap_and_a_stray():
+    members = [(name.replace("png", "jpg") if "1" in name else name, data) for name, data in pairs(30)]
+    write_tar("x.tar", [*members[::2], ("README.md", b"?"), *members[1:-1:2]])
+    ((images, numbers),) = suggested(facts("info", "x.tar"))
+    assert (len(images), sorted(numbers.tolist())) == (29, list(range(29)))
+    assert "webloader repack" in command("info", "x.tar")[1]
+
+
+def test_info_names_repack_for_a_tar_of_tars():
+    assert "webloader repack" in command("info", write_tar("x.tar", [("cat.tar", tar_bytes(pairs(1)))]))[1]
+
+
+@pytest.mark.parametrize(("field", "kind"), [("jfif", "JPEG"), ("jpe", "JPEG"), ("left.pnm", "PPM"), ("avif", "AVIF")])
+def test_info_decodes_and_crops_pictures_that_the_loader_leaves_as_bytes(field, kind):
+    write_tar("x.tar", [(f"{n}.{field}", encoded(noise(16 + n, 16, 3), kind)) for n in range(2)])
+    ((images,),) = suggested(facts("info", "x.tar"))
+    assert sorted(images.shape) == [2, 3, 224, 224]
+    assert facts("bench", "x.tar", "--processes", 0, "--seconds", 0.01)["runs"][0]["errors"] == []
+
+
+def test_info_names_a_decoder_for_other_usual_extensions():
+    write_tar("x.tar", [(f"0.{field}", b"1") for field in "jp2 transcript jsn ten tb wav".split()])
+    decoders = {"jp2": "rgb8", "transcript": "text", "jsn": "json", "ten": "ten", "tb": "ten"}
+    assert f"decoders={decoders}," in facts("info", "x.tar")["code"]
 
 
 def test_a_damaged_picture_is_a_warning_to_info_show_and_bench():
@@ -173,6 +165,7 @@ def test_bench_tries_each_process_count():
         ["show", SAMPLE, "-o", "x.what"],
         ["pack", ".", "out.tar"],
         ["pack", ".", "out-%d.tar"],
+        ["repack", "nope.tar", "out/%d.tar"],
         ["bench", SAMPLE, "--batch-size", "0"],
         ["unpack"],
     ],
@@ -184,13 +177,13 @@ def test_a_mistake_is_one_line(arguments):
     assert result.stderr.startswith("webloader: ") and os.listdir() == []
 
 
-@pytest.mark.parametrize("command", ["info", "check"])
-def test_names_are_text_and_a_terminal_gets_a_progress_bar(command):
+@pytest.mark.parametrize("name", ["info", "check"])
+def test_names_are_text_and_a_terminal_gets_a_progress_bar(name):
     write_tar("x.tar", [("\x1b[31m[bold]\n.\x1b]0;title\x07.cls", b"?"), ("1.cls", b"1")])
     ours, theirs = pty.openpty()
-    output = subprocess.run([*COMMAND, command, "x.tar"], stdout=subprocess.PIPE, stderr=theirs, timeout=60).stdout
+    output = subprocess.run([*COMMAND, name, "x.tar"], stdout=subprocess.PIPE, stderr=theirs, timeout=60).stdout
     os.write(theirs, b".")
     shown = os.read(ours, 10_000)
     os.close(ours), os.close(theirs)
     assert rb"\x1b]0;title\x07" in output and b"\x1b" not in output
-    assert (b"Checking" in shown) == (command == "check")
+    assert (b"Checking" in shown) == (name == "check")

@@ -14,10 +14,13 @@ from .index import index
 from .info import info
 from .output import plain
 from .pack import pack
+from .repack import repack
 from .show import show
 
 
-@click.group(commands=[pack, info, index, check, show, bench], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[pack, repack, info, index, check, show, bench], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="webloader")
 def group() -> None:
     """Make, inspect and time tar shards.

@@ -1,0 +1,92 @@
+"""Store JPEGs at a smaller size, in worker processes."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from functools import partial
+
+from PIL import ExifTags, Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+from ..decode.crops import CenterCrop
+from ..decode.members import Codecs
+from ..engine.crew import default_processes
+from ..errors import raise_if_shortage
+from ..storage.access import CHUNK, DEFAULT_TIMEOUT
+from ..tar.writer import Members
+from ..workers.pool import Pool
+from .classes import Content, content
+from .destination import Note
+
+Sample = tuple[str, Members]
+
+_JPEG_EXTENSIONS = ("jpg", "jpeg", "jfif", "jpe")
+_QUALITY = 90  # above it files grow fast, for differences that augmentation drowns
+_TASK_SAMPLES = 32
+
+
+def shrunk(samples: Iterable[Sample], side: int, unchanged: Note) -> Generator[Sample, None, None]:
+    """The same samples in the same order. A picture that cannot be shrunk keeps its bytes, and is noted."""
+    processes, tasks = default_processes(), _tasks(samples)
+    with closing(Pool(processes, DEFAULT_TIMEOUT, None, 0)) as pool:
+        pool.begin(partial(_shrink_task, side))
+        while True:
+            while len(pool) < 3 * processes and (task := next(tasks, None)):
+                pool.submit(task)
+            if not pool:
+                return
+            while not pool.ready():
+                pool.wait()
+            results, problems = pool.pop()
+            for problem in problems:
+                unchanged.add(problem)
+            yield from results
+
+
+def _tasks(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+    task, size = [], 0
+    for sample in samples:
+        task.append(sample)
+        size += sum(len(data) for _, data in sample[1])
+        if len(task) == _TASK_SAMPLES or size >= CHUNK:
+            yield task
+            task, size = [], 0
+    if task:
+        yield task
+
+
+def _shrink_task(
+    side: int, task: list[Sample], allocate: object, progress: Callable[[int], None]
+) -> tuple[list[Sample], list[str]]:
+    problems = []
+    for key, members in task:
+        for place, (field, data) in enumerate(members):
+            if field.lower().rpartition(".")[2] in _JPEG_EXTENSIONS:
+                try:
+                    members[place] = field, _shrink(data, side)
+                except Exception as error:  # each codec has classes of its own
+                    raise_if_shortage(error)
+                    problems.append(f"{key}.{field} ({error})")
+            elif content(field.lower()) == Content.PICTURE:  # it may be a mask, which JPEG would ruin
+                problems.append(f"{key}.{field} (not a JPEG file)")
+    return task, problems
+
+
+def _shrink(data: bytes, side: int) -> bytes:
+    header = JpegImageFile(io.BytesIO(data))
+    width, height = header.size
+    shorter = min(width, height)
+    if shorter <= side:
+        return data
+    whole = CenterCrop((height * side // shorter, width * side // shorter), resize=side)
+    pixels = Codecs("gray8" if header.mode == "L" else "rgb8", {}).decoder("jpg", [whole])(data)
+    # Of the metadata, only what changes how the pixels are shown is worth its bytes.
+    exif = Image.Exif()
+    if orientation := header.getexif().get(ExifTags.Base.Orientation):
+        exif[ExifTags.Base.Orientation] = orientation
+    profile = None if header.mode == "CMYK" else header.info.get("icc_profile")
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "JPEG", quality=_QUALITY, exif=exif or b"", icc_profile=profile)
+    return file.getvalue()
