@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import by_tarfile, frozen, noise, picture, run
+from helpers import by_tarfile, frozen, noise, picture, run, tar_bytes
 from PIL import Image
 
 from webloader import ShardWriter, TarWriter, WebLoader
@@ -60,6 +60,16 @@ def test_tar_and_webdataset_read_it(tmp_path, suffix):
     samples = list(webdataset.WebDataset(str(path), shardshuffle=False).decode("rgb8"))
     fields = ["png", "cls", "txt", "json", "mp", "npy", "note.txt.gz"]
     assert [frozen([sample[f] for f in fields]) for sample in samples] == [frozen([SAMPLE[f] for f in fields])] * 2
+
+
+@pytest.mark.parametrize("size", [0, 1, 512, 2560, 70_000])
+def test_the_bytes_are_those_that_tarfile_writes(tmp_path, size):
+    keys = ["a", "d/" + "k" * 94, "k" * 97, "é", os.fsdecode(b"\xe9")]
+    for count in range(len(keys) + 1):
+        with TarWriter(tmp_path / "x.tar") as writer:
+            for key in keys[:count]:
+                writer.write({"__key__": key, "bin": b"?" * size})
+        assert (tmp_path / "x.tar").read_bytes() == tar_bytes((f"{key}.bin", b"?" * size) for key in keys[:count])
 
 
 def test_images_may_be_floats_or_pil_and_tensors_are_saved(tmp_path):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bz2
 import gzip
 import hashlib
-import io
 import lzma
 import os
 import tarfile
@@ -23,6 +22,9 @@ from .fields import KEY, URL
 from .walk import BLOCK
 
 Members = list[tuple[str, bytes]]
+
+_BLANK_HEADER = tarfile.TarInfo().tobuf(tarfile.PAX_FORMAT)
+_BLANK_SUM = int(_BLANK_HEADER[148:154], 8) - sum(_BLANK_HEADER[124:135])  # less the size's digits
 
 _COMPRESSORS: dict[tuple[str, ...], Callable[[IO[bytes]], Any]] = {
     (".gz", ".tgz"): lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),
@@ -71,7 +73,7 @@ class TarWriter(_Writer):
         for suffixes, compressor in _COMPRESSORS.items():
             if self._path.lower().endswith(suffixes):
                 file = self._files.enter_context(compressor(file))
-        self._tar = self._files.enter_context(tarfile.TarFile(fileobj=file, mode="w", encoding="utf-8"))
+        self._file, self._size = file, 0
         self._keys: set[str] = set()
         self._closed = False
 
@@ -86,13 +88,13 @@ class TarWriter(_Writer):
             raise ValueError(f"__key__={key!r} is in {self._path} already. Keys must differ within a shard.")
         self._keys.add(key)
         for field, data in members:
-            header = tarfile.TarInfo(f"{key}.{field}")
-            header.size = len(data)
-            self._tar.addfile(header, io.BytesIO(data))
+            for part in _header(f"{key}.{field}", len(data)), data, bytes(-len(data) % BLOCK):
+                self._size += self._file.write(part)
 
     def close(self) -> None:
         if not self._closed:
             try:
+                self._file.write(bytes(2 * BLOCK + -(self._size + 2 * BLOCK) % tarfile.RECORDSIZE))
                 self._files.close()
                 _publish(self._partial, self._path, self._replaced)
             finally:
@@ -145,6 +147,17 @@ class ShardWriter(_Writer):
     def _discard(self) -> None:
         if self._shard is not None:
             self._shard._discard()
+
+
+def _header(name: str, size: int) -> bytes:
+    """The header that `tarfile` gives a member. Filling in a blank one is many times faster, where that is enough."""
+    if len(name) > 100 or not name.isascii() or size >= 8**11:
+        member = tarfile.TarInfo(name)
+        member.size = size
+        return member.tobuf(tarfile.PAX_FORMAT, "utf-8")
+    blank, stored, digits = _BLANK_HEADER, name.encode(), b"%011o" % size
+    checksum = b"%06o" % (_BLANK_SUM + sum(stored) + sum(digits))
+    return b"".join([stored, blank[len(stored) : 124], digits, blank[135:148], checksum, blank[154:]])
 
 
 def _version(path: str) -> tuple[int, int] | None:
