@@ -22,7 +22,6 @@ from .destination import Note
 
 Sample = tuple[str, Members]
 
-_JPEG_EXTENSIONS = ("jpg", "jpeg", "jfif", "jpe")
 _QUALITY = 90  # above it files grow fast, for differences that augmentation drowns
 _TASK_SAMPLES = 32
 
@@ -63,19 +62,17 @@ def _shrink_task(
     problems = []
     for key, members in task:
         for place, (field, data) in enumerate(members):
-            if field.lower().rpartition(".")[2] in _JPEG_EXTENSIONS:
+            if content(field.lower()) == Content.PICTURE:
                 try:
                     members[place] = field, _shrink(data, side)
                 except Exception as error:  # each codec has classes of its own
                     raise_if_shortage(error)
                     problems.append(f"{key}.{field} ({error})")
-            elif content(field.lower()) == Content.PICTURE:  # it may be a mask, which JPEG would ruin
-                problems.append(f"{key}.{field} (not a JPEG file)")
     return task, problems
 
 
 def _shrink(data: bytes, side: int) -> bytes:
-    header = JpegImageFile(io.BytesIO(data))
+    header = JpegImageFile(io.BytesIO(data))  # refuses other formats, which may be masks that JPEG would ruin
     width, height = header.size
     shorter = min(width, height)
     if shorter <= side:
