@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bz2
 import gzip
-import io
+import hashlib
 import lzma
 import os
 import tarfile
@@ -22,6 +22,9 @@ from .fields import KEY, URL
 from .walk import BLOCK
 
 Members = list[tuple[str, bytes]]
+
+_BLANK_HEADER = tarfile.TarInfo().tobuf(tarfile.PAX_FORMAT)
+_BLANK_SUM = int(_BLANK_HEADER[148:154], 8) - sum(_BLANK_HEADER[124:135])  # less the size's digits
 
 _COMPRESSORS: dict[tuple[str, ...], Callable[[IO[bytes]], Any]] = {
     (".gz", ".tgz"): lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),
@@ -51,7 +54,10 @@ class _Writer:
 
 
 class TarWriter(_Writer):
-    """One shard, compressed as its suffix says. It appears under its name when it is closed."""
+    """One shard, compressed as its suffix says. It appears under its name when it is closed.
+
+    It replaces a file that was there when it was opened. One that has appeared since is a `FileExistsError`.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = os.fspath(path)
@@ -59,6 +65,7 @@ class TarWriter(_Writer):
             raise ValueError(f"path={label(self._path)!r} must be local. Write the shard, then upload it.")
         folder = os.path.dirname(os.path.abspath(self._path))
         os.makedirs(folder, exist_ok=True)
+        self._replaced = _version(self._path)
         self._partial = os.path.join(folder, f".{uuid.uuid4().hex}.part")
         self._files = ExitStack()
         file: Any = self._files.enter_context(open(self._partial, "xb"))  # noqa: SIM115
@@ -66,7 +73,7 @@ class TarWriter(_Writer):
         for suffixes, compressor in _COMPRESSORS.items():
             if self._path.lower().endswith(suffixes):
                 file = self._files.enter_context(compressor(file))
-        self._tar = self._files.enter_context(tarfile.TarFile(fileobj=file, mode="w", encoding="utf-8"))
+        self._file, self._size = file, 0
         self._keys: set[str] = set()
         self._closed = False
 
@@ -81,15 +88,15 @@ class TarWriter(_Writer):
             raise ValueError(f"__key__={key!r} is in {self._path} already. Keys must differ within a shard.")
         self._keys.add(key)
         for field, data in members:
-            header = tarfile.TarInfo(f"{key}.{field}")
-            header.size = len(data)
-            self._tar.addfile(header, io.BytesIO(data))
+            for part in _header(f"{key}.{field}", len(data)), data, bytes(-len(data) % BLOCK):
+                self._size += self._file.write(part)
 
     def close(self) -> None:
         if not self._closed:
             try:
+                self._file.write(bytes(2 * BLOCK + -(self._size + 2 * BLOCK) % tarfile.RECORDSIZE))
                 self._files.close()
-                os.replace(self._partial, self._path)
+                _publish(self._partial, self._path, self._replaced)
             finally:
                 self._discard()
 
@@ -118,15 +125,20 @@ class ShardWriter(_Writer):
         self.counts: dict[str, int] = {}  # the samples in each shard so far
 
     def write(self, sample: Mapping[str, Any]) -> None:
-        key, members = _encoded(sample)
+        self._add(*_encoded(sample))
+
+    def _add(self, key: str, members: Members) -> None:
         size = sum(BLOCK + len(data) + -len(data) % BLOCK for _, data in members)
         if self._shard is None or self.counts[self._path] == self._maxcount or self._size + size > self._maxsize:
             self.close()
             self._path, self._size = self._pattern % len(self.counts), 0
-            self._shard, self.counts[self._path] = TarWriter(self._path), 0
+            self._shard, self.counts[self._path] = self._open(self._path), 0
         self._shard._add(key, members)
         self.counts[self._path] += 1
         self._size += size
+
+    def _open(self, path: str) -> TarWriter:
+        return TarWriter(path)
 
     def close(self) -> None:
         if self._shard is not None:
@@ -135,6 +147,47 @@ class ShardWriter(_Writer):
     def _discard(self) -> None:
         if self._shard is not None:
             self._shard._discard()
+
+
+def _header(name: str, size: int) -> bytes:
+    """The header that `tarfile` gives a member. Filling in a blank one is many times faster, where that is enough."""
+    if len(name) > 100 or not name.isascii() or size >= 8**11:
+        member = tarfile.TarInfo(name)
+        member.size = size
+        return member.tobuf(tarfile.PAX_FORMAT, "utf-8")
+    blank, stored, digits = _BLANK_HEADER, name.encode(), b"%011o" % size
+    checksum = b"%06o" % (_BLANK_SUM + sum(stored) + sum(digits))
+    return b"".join([stored, blank[len(stored) : 124], digits, blank[135:148], checksum, blank[154:]])
+
+
+def _version(path: str) -> tuple[int, int] | None:
+    """What tells the file under a name from a later one. File systems reuse inodes, hence the time."""
+    with suppress(FileNotFoundError):
+        status = os.lstat(path)
+        return status.st_ino, status.st_mtime_ns
+    return None
+
+
+def _publish(finished: str, path: str, replaced: tuple[int, int] | None) -> None:
+    """Give a finished shard its name, so that of several writers with one name exactly one succeeds."""
+    with suppress(OSError):  # the name is taken, or the file system has no hard links
+        os.link(finished, path)
+        return
+    # A rename cannot depend on what it replaces, so writers claim the old version first. Unlike a lock,
+    # creating a folder is exclusive between the hosts of any shared disk.
+    name = hashlib.sha256(repr((os.path.basename(path), replaced)).encode()).hexdigest()[:16]
+    claim = os.path.join(os.path.dirname(finished), f".{name}.claim")
+    remedy = "Give each writer a name of its own, as by putting the rank in it."
+    try:
+        os.mkdir(claim)
+    except FileExistsError:
+        raise FileExistsError(f"Another writer is replacing {path}. {remedy} If none is, remove {claim}.") from None
+    try:
+        if _version(path) not in (None, replaced):
+            raise FileExistsError(f"{path} appeared while a shard of that name was being written. {remedy}")
+        os.replace(finished, path)
+    finally:
+        os.rmdir(claim)
 
 
 def _flush_to_disk(file: IO[bytes]) -> None:
