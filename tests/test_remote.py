@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
-from helpers import labels, make_manifest, make_shards, stream
+from helpers import eventually, labels, make_manifest, make_shards, run, stream
 from servers import Cutter, Web, serving
 
 from webloader import MultiWebLoader, ShardError, WebLoader
@@ -35,6 +35,10 @@ def on(root, paths):
     return [f"{root}/{Path(path).name}" for path in paths]
 
 
+def starts(server):
+    return [int(headers["Range"].removeprefix("bytes=").partition("-")[0]) for _, headers in server.requests]
+
+
 def numbers(urls, **options):
     return labels(WebLoader(urls, fields="cls", batch_size=5, **options))
 
@@ -50,7 +54,7 @@ def test_connections_cut_at_random_bytes_change_nothing(web, local, ranges):
 def test_a_retry_starts_at_the_byte_where_it_stopped(web, one):
     web.faults = iter([5000, "429", "503", "stall", "500"])
     assert numbers(one, timeout=4) == list(range(40))
-    assert [headers["Range"] for _, headers in web.requests] == [None, *["bytes=5000-"] * 3, *["bytes=8000-"] * 2]
+    assert starts(web) == [0, 5000, 5000, 5000, 8000, 8000]
 
 
 def test_a_server_that_is_slow_to_answer_gets_more_time(web, one):
@@ -116,10 +120,7 @@ def test_redirects_keep_the_range_and_give_other_hosts_no_headers(web, one, tmp_
         options = {"storage_options": {"headers": {"Authorization": "token"}}}
         assert numbers(f"{front.url}/redirect?{front.url}/redirect?{one}", **options) == list(range(40))
     assert [headers["Authorization"] for _, headers in front.requests] == ["token"] * 4
-    assert [(headers["Authorization"], headers["Range"]) for _, headers in web.requests] == [
-        (None, None),
-        (None, "bytes=5000-"),
-    ]
+    assert ([headers["Authorization"] for _, headers in web.requests], starts(web)) == ([None, None], [0, 5000])
 
 
 def test_a_proxy_from_the_environment_is_used(web, one, tmp_path, monkeypatch):
@@ -135,12 +136,10 @@ def test_resuming_a_plain_tar_starts_with_a_range_request_and_a_new_signature(we
     assert len(list(islice(loader, 4))) == 4
     resumed.load_state_dict(loader.state_dict())
     assert labels(resumed) == list(range(20, 40))
-    assert web.requests[-1][1]["Range"] == (f"bytes={20 * 3072}-" if suffix == ".tar" else None)
+    assert starts(web)[-1] == (20 * 3072 if suffix == ".tar" else 0)
 
 
 def test_the_next_shards_are_requested_before_they_are_needed(web, tmp_path):
-    from helpers import eventually
-
     batches = iter(WebLoader(on(web.url, make_shards(tmp_path, [20] * 9)), fields="cls", batch_size=2))
     next(batches)
     assert eventually(lambda: len(web.requests) == 5, 10)
@@ -190,10 +189,10 @@ def test_secrets_stay_out_of_errors_and_states(url):
     assert "SECRET" not in str(caught.value) + json.dumps(loader.state_dict())
 
 
-def test_a_missing_driver_names_its_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "gcsfs", None)
-    with pytest.raises(ShardError, match=r"'gs' extra"):
-        WebLoader("gs://bucket/*.tar")
+def test_a_missing_driver_names_its_extra():
+    # In this process fsspec may have the driver already, and would ask the real store.
+    code = "import sys; sys.modules['gcsfs'] = None; import webloader; webloader.WebLoader('gs://bucket/*.tar')"
+    assert "'gs' extra" in run(sys.executable, "-c", code, check=False).stderr.splitlines()[-1]
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,14 @@ from typing import Any
 
 CHUNK = 1 << 20  # large enough to amortise a hand-over between threads, and a bulk read of its headers
 DEFAULT_TIMEOUT = 600.0  # as long as NCCL waits, so that the loader is never the first to give up
+TICK = 0.1  # how often a waiting thread looks at its clock, and at whether it is still wanted
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # it was removed, which matters only to relative paths
+        return ""
 
 
 @dataclass(frozen=True)
@@ -18,16 +26,27 @@ class Access:
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
     cache_dir: str | None = None
     cache_size: int = 0
-    folder: str = field(default_factory=os.getcwd)  # relative paths keep their meaning after a chdir
+    folder: str = field(default_factory=_working_folder)  # relative paths keep their meaning after a chdir
+    # Finding the shards fills these in, so that the reading process gets the same versions and need not ask again.
+    commits: dict[str, str] = field(default_factory=dict, repr=False, compare=False)  # by hf:// repository
+    generations: dict[str, tuple[int, str]] = field(default_factory=dict, repr=False, compare=False)  # with sizes
+
+
+def _already_set() -> threading.Event:
+    event = threading.Event()
+    event.set()
+    return event
 
 
 @dataclass
 class Transfer:
-    """What a fetching thread has learnt of its shard, and the reader's request that it stop."""
+    """What a fetching thread has learnt of its shard, and what the reader wants of that thread."""
 
     size: int | None = None
     trouble: str = ""
     heard: float = field(default_factory=time.monotonic)
+    room: int = 32 * CHUNK  # for bytes that are requested but not yet passed on
+    awaited: threading.Event = field(default_factory=_already_set)  # clear while it is only reading ahead
     stop: threading.Event = field(default_factory=threading.Event)
 
     def alive(self) -> None:

@@ -20,8 +20,10 @@ from contextlib import closing, contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
+from ..errors import raise_if_shortage
 from .access import Access, Transfer, Unreadable
-from .fetch import Chunks, can_seek, fetch, read_file
+from .fetch import can_seek, fetch, read_file
+from .readahead import Chunks
 from .urls import label, scheme
 
 log = logging.getLogger("webloader")
@@ -57,6 +59,7 @@ class CacheEntry:
                         yield chunk
                 return
             except OSError as error:
+                raise_if_shortage(error)
                 if start and not can_seek(self._url):
                     raise Unreadable(f"its copy in the cache cannot be read: {error}.") from None
                 self._warn(error)

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 
-from .access import CHUNK, Access, Transfer, Unreadable
+from .access import CHUNK, TICK, Access, Transfer, Unreadable
 from .urls import scrub
 
-_TICK = 0.1  # how soon a silent command is ended once its output is no longer wanted
 _STDERR_KEPT = 2000
 # Leads the command's process group, and ends it when our end of its input closes, even after `kill -9`.
 _GUARD = "read _; kill -9 0"
@@ -28,7 +27,7 @@ def run_command(command: str, access: Access, transfer: Transfer) -> Iterator[by
                 stdin=DEVNULL,
                 stdout=PIPE,
                 stderr=PIPE,
-                cwd=access.folder,
+                cwd=access.folder if os.path.isdir(access.folder) else None,
                 process_group=guard.pid,
             )
         )
@@ -37,7 +36,7 @@ def run_command(command: str, access: Access, transfer: Transfer) -> Iterator[by
         yield from _output(process, stderr, transfer)
         while process.returncode is None and not transfer.stop.is_set():
             with suppress(TimeoutExpired):
-                process.wait(_TICK)
+                process.wait(TICK)
         if process.returncode:
             said = scrub(stderr.decode(errors="replace").strip()) or "nothing"
             raise Unreadable(f"the command ended with exit status {process.returncode}, and said: {said}")
@@ -49,7 +48,7 @@ def _output(process: Popen[bytes], stderr: bytearray, transfer: Transfer) -> Ite
         selector.register(process.stdout, selectors.EVENT_READ)
         selector.register(process.stderr, selectors.EVENT_READ)
         while selector.get_map() and not transfer.stop.is_set():
-            events = selector.select(_TICK)
+            events = selector.select(TICK)
             if not events and process.stdout not in selector.get_map() and process.poll() is not None:
                 return  # something that it left running holds stderr open
             for ready, _ in events:

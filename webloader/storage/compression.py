@@ -7,10 +7,12 @@ import lzma
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from zlib_ng import zlib_ng
 
+from ..errors import raise_if_shortage
 from .access import CHUNK, Unreadable
 
 if sys.version_info >= (3, 14):
@@ -18,7 +20,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-__all__ = ["MAGIC_SIZE", "detect", "inflate", "zstd"]
+__all__ = ["MAGIC_SIZE", "detect", "inflate", "unpack", "zstd"]
 
 MAGIC_SIZE = 10
 
@@ -41,6 +43,26 @@ def detect(head: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
+def unpack(stored: Iterator[bytes]) -> tuple[bool, Iterator[bytes]]:
+    """Whether the bytes are plain, and what they hold. A server may compress a compressed file once more."""
+    outer, chunks = _detect_in(stored)
+    if outer is None:
+        return True, chunks
+    return False, _inflate_if_compressed(inflate(chunks, outer))
+
+
+def _inflate_if_compressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    kind, chunks = _detect_in(chunks)
+    yield from chunks if kind is None else inflate(chunks, kind)
+
+
+def _detect_in(chunks: Iterator[bytes]) -> tuple[str | None, Iterator[bytes]]:
+    head = b""
+    while len(head) < MAGIC_SIZE and (chunk := next(chunks, b"")):
+        head += chunk
+    return detect(head), chain([head] if head else [], chunks)
+
+
 def inflate(chunks: Iterable[bytes], kind: str) -> Iterator[bytes]:
     """Inflate any number of joined streams. Unlike the libraries' file classes, refuse trailing junk."""
     stream = None
@@ -53,6 +75,7 @@ def inflate(chunks: Iterable[bytes], kind: str) -> Iterator[bytes]:
             try:
                 output = stream.decompress(data, CHUNK)
             except Exception as error:  # each library has a class of its own
+                raise_if_shortage(error)
                 raise Unreadable(f"its {kind} data is damaged ({error}). Copy or write it again.") from None
             if output:
                 yield output

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Generator
 from io import FileIO
 
+from ..errors import raise_if_shortage
 from .access import CHUNK, Access, Transfer, Unreadable
 from .command import run_command
-from .retry import download
-from .stores import read_store
+from .hub import HubObject
+from .ranges import Download
+from .readahead import Chunks
+from .remote import RemoteObject
+from .stores import store_object
 from .urls import PIPE, is_web, scheme
-from .web import read_web
-
-Chunks = Generator[bytes, None, None]
+from .web import WebObject
 
 
 def fetch(url: str, start: int, access: Access, transfer: Transfer) -> Chunks:
@@ -22,13 +23,20 @@ def fetch(url: str, start: int, access: Access, transfer: Transfer) -> Chunks:
     if scheme(url) == "pipe":
         yield from run_command(url.removeprefix(PIPE), access, transfer)
     elif scheme(url):
-        yield from download(read_web if is_web(url) else read_store, url, start, access, transfer)
+        yield from Download(_remote_object(url, access), start, transfer).chunks()
     else:
         try:
             with FileIO(os.path.join(access.folder, url)) as file:
                 yield from read_file(file, start, transfer)
         except OSError as error:
+            raise_if_shortage(error)
             raise Unreadable(f"{error.strerror}. Check the path and its permissions.") from None
+
+
+def _remote_object(url: str, access: Access) -> RemoteObject:
+    if scheme(url) == "hf":
+        return HubObject(url, access)
+    return WebObject(url, access) if is_web(url) else store_object(url, access)
 
 
 def can_seek(url: str) -> bool:

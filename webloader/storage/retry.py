@@ -1,98 +1,79 @@
-"""Carry on a download from the byte where it stopped."""
+"""Carry on with a range from the byte where it stopped. Whoever waits for the bytes decides when to give up."""
 
 from __future__ import annotations
 
 import logging
 import random
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import closing
+from email.utils import mktime_tz, parsedate_tz
 
-from .access import Access, Transfer, Unreadable
-from .urls import label, scrub
+from .access import DEFAULT_TIMEOUT, Unreadable
+from .readahead import Chunks
+from .remote import Interrupted, Range, RemoteObject
+from .urls import label
 
 log = logging.getLogger("webloader")
 
-_FIRST_SILENCE = 20.0  # after this, a new connection is a better bet than more waiting
 _FIRST_PAUSE = 0.02
 _LONGEST_PAUSE = 10.0
 _QUIET_FAILURES = 2  # servers drop idle connections all the time, which is not worth a warning
 _TRIES_AT_A_STRANGER = 6  # a server that has never answered is more likely a typo than an outage
 
-_answered: set[str] = set()
 _jitter = random.Random()  # the global generator belongs to the user
 
 
-class Interrupted(Exception):
-    """A failure that may pass. `pause` is the wait that the server asked for, if it answered at all."""
-
-    def __init__(self, cause: object, pause: float | None = None) -> None:
-        text = f"{type(cause).__name__}: {cause}" if isinstance(cause, Exception) else str(cause)
-        super().__init__(scrub(text))
-        self.pause = pause
-
-
-@dataclass
-class Download:
-    """One object being read, over as many connections as it takes."""
-
-    url: str
-    offset: int
-    access: Access
-    transfer: Transfer
-    silence: float  # how long to wait on one connection
-    version: object = None
-    block: int = 1 << 20  # for stores that are read in ranges
-
-    def met(self, size: int | None, version: object) -> None:
-        """Record what the server says of the object, which must be what it said before."""
-        known = self.transfer.size
-        if self.version not in (None, version) or (None not in (known, size) and known != size):
-            raise changed()
-        self.version = version
-        self.transfer.size = known if size is None else size
-        _answered.add(self.server)
-
-    @property
-    def server(self) -> str:
-        return "/".join(label(self.url).split("/")[:3])
-
-
-def changed() -> Unreadable:
-    return Unreadable("the object changed while it was being read. Start again once it is stable.")
-
-
-def download(
-    read: Callable[[Download], Iterator[bytes]], url: str, start: int, access: Access, transfer: Transfer
-) -> Iterator[bytes]:
-    job = Download(url, start, access, transfer, min(_FIRST_SILENCE, access.timeout / 5))
-    failures, advanced = 0, time.monotonic()
-    while not transfer.stop.is_set():
+def read_range(remote: RemoteObject, part: Range) -> Chunks:
+    while remote.missing(part) and not part.transfer.stop.is_set():
+        before = part.offset
         try:
-            for chunk in read(job):
-                job.offset += len(chunk)
-                transfer.alive()
-                yield chunk
-                failures, advanced, transfer.trouble = 0, time.monotonic(), ""
-            if transfer.size is None or job.offset >= transfer.size:
-                return
-            raise Interrupted(f"the body ended at byte {job.offset} of {transfer.size}")
+            yield from _try_once(remote, part)
         except Interrupted as failure:
-            failures += 1
-            transfer.trouble = str(failure)
-            transfer.stop.wait(_pause(job, failure, failures, time.monotonic() - advanced))
+            part.failures += 1
+            part.transfer.trouble = str(failure)
+            pause = _pause(remote, part, failure)
+            if part.offset == before:
+                remote.server.refused(pause)
+            part.transfer.stop.wait(pause)
 
 
-def _pause(job: Download, failure: Interrupted, failures: int, stuck: float) -> float:
-    """How long to wait before the next try, unless it is time to give up."""
+def _try_once(remote: RemoteObject, part: Range) -> Chunks:
+    with remote.server.turn(part.transfer), closing(remote.read(part)) as chunks:
+        if part.transfer.stop.is_set():
+            return
+        for chunk in chunks:
+            part.offset += len(chunk)
+            part.failures, part.transfer.trouble = 0, ""
+            yield chunk
+    if remote.missing(part):
+        raise Interrupted(f"the body ended at byte {part.offset}")
+
+
+def _pause(remote: RemoteObject, part: Range, failure: Interrupted) -> float:
+    """How long to wait before the next try, if there is to be one."""
     if failure.pause is not None:
-        _answered.add(job.server)
-    if failures >= _TRIES_AT_A_STRANGER and job.server not in _answered:
+        remote.server.answered = True
+    if part.failures >= _TRIES_AT_A_STRANGER and not remote.server.answered:
         raise Unreadable(f"the server cannot be reached ({failure}). Check the address and the proxy.")
-    left = job.access.timeout - stuck
-    if left <= 0:
-        raise Unreadable(f"no progress in {stuck:.0f} s ({failure}). Raise timeout to keep trying longer.")
-    if failures > _QUIET_FAILURES:
-        log.warning("%s: %s; trying again from byte %d", label(job.url), failure, job.offset)
-    backoff = min(_FIRST_PAUSE * 2.0 ** min(failures - 1, 16), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
-    return min(max(backoff, failure.pause or 0), left)
+    if part.failures > _QUIET_FAILURES and not part.transfer.stop.is_set():
+        log.warning("%s: %s; trying again from byte %d", label(remote.url), failure, part.offset)
+    backoff = min(_FIRST_PAUSE * 2.0 ** min(part.failures - 1, 16), _LONGEST_PAUSE, remote.access.timeout / 10)
+    return max(backoff * _jitter.uniform(0.5, 1), min(failure.pause or 0, DEFAULT_TIMEOUT))
+
+
+def retry_after(headers: Mapping[str, str]) -> float:
+    """In seconds. A date is measured against the server's own, since the two clocks may differ."""
+    value = headers.get("Retry-After", "").strip()
+    if value.isdecimal():
+        return float(value)
+    then, now = _timestamp(value), _timestamp(headers.get("Date", ""))
+    return 0.0 if then is None else max(then - (now or time.time()), 0.0)
+
+
+def _timestamp(date: str) -> float | None:
+    try:
+        parsed = parsedate_tz(date)
+        return None if parsed is None else mktime_tz(parsed)
+    except (ValueError, OverflowError):
+        return None

@@ -10,16 +10,12 @@ from urllib.parse import unquote
 
 from ..errors import ShardError
 from .access import Access
+from .braces import expand_braces
 from .stores import list_store
 from .urls import is_archive, is_shard, is_web, label, scheme
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-MAX_SHARDS = 10_000_000
-
-_INNER = r"(?:[^{}]|\{[^{}]*\})*"  # a list may hold lists and ranges
-_BRACES = re.compile(rf"\{{(?:(\d+)\.\.(\d+)|((?:[^{{}},]|\{{[^{{}}]*\}})*,{_INNER}))\}}")
-_OUTER_COMMA = re.compile(r",(?![^{]*\})")
 _AT_COUNT = re.compile(r"@(\d+)(?=(?:\.[A-Za-z]\w*)+(?:$|[?\s'\"]))")
 _WILDCARD = re.compile(r"[*?[]")
 _SPECIAL = re.compile(r"[*?[{@]|^~|^file:")
@@ -45,32 +41,16 @@ def _resolve(spec: str) -> list[str]:
     if os.path.lexists(spec):
         return [spec]
     ranged = _AT_COUNT.sub(lambda at: f"{{{'0' * len(at[1])}..{int(at[1]) - 1:0{len(at[1])}}}}", spec)
-    return _expand_braces(ranged, MAX_SHARDS)
+    return expand_braces(ranged)
 
 
-def _expand_braces(text: str, limit: int) -> list[str]:
-    match = _BRACES.search(text)
-    if not match:
-        return [text]
-    first, last, listed = match.groups()
-    count = listed.count(",") + 1 if listed else abs(int(last) - int(first)) + 1
-    if count > limit:
-        raise ValueError(f"urls={label(text)!r} expands to more than {MAX_SHARDS:,} shards.")
-    choices = _OUTER_COMMA.split(listed) if listed else _numbers(first, last)
-    before, after = text[: match.start()], text[match.end() :]
-    return [url for choice in choices for url in _expand_braces(before + choice + after, limit // count)]
-
-
-def _numbers(first: str, last: str) -> list[str]:
-    padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
-    width = max(len(first), len(last)) if padded else 0
-    step = 1 if int(first) <= int(last) else -1
-    return [str(number).zfill(width) for number in range(int(first), int(last) + step, step)]
+def has_wildcard(url: str) -> bool:
+    return _WILDCARD.search(url) is not None
 
 
 def matches(url: str, access: Access) -> list[str]:
     """The shards behind one name. A plain shard name costs no look-up: there may be a million."""
-    wild = _WILDCARD.search(url) is not None
+    wild = has_wildcard(url)
     if (not wild and is_archive(url)) or is_web(url) or scheme(url) == "pipe":
         return [url]
     if scheme(url):

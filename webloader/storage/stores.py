@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import errno
-from collections.abc import Iterator
 from typing import Any
 
-from ..errors import ShardError, missing_extra
-from .access import Access, Unreadable
-from .retry import Download, Interrupted, changed
-from .urls import is_shard, label, scheme, scrub
+from ..errors import ShardError
+from . import hub
+from .access import CHUNK, Access, Unreadable
+from .drivers import classify, connect, driver_of
+from .readahead import Chunks
+from .remote import Range, RemoteObject, changed
+from .urls import is_shard, label, scheme
 
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "abfs": "az", "hf": "hf"}
-_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "LastModified", "last_modified", "mtime")
-# A range that fails is lost whole, so ranges shrink on a bad line and grow on a good one.
+_VERSION_KEYS = ("generation", "ETag", "etag", "LastModified", "last_modified", "mtime")
+# A driver gives a block whole or not at all, so blocks shrink on a bad line and grow on a good one.
 _SMALLEST_BLOCK = 1 << 12
 _LARGEST_BLOCK = 1 << 23
 
@@ -21,7 +21,7 @@ _LARGEST_BLOCK = 1 << 23
 def list_store(url: str, access: Access, *, wild: bool) -> list[str]:
     """The objects that a pattern matches, the archives in a folder, or the object itself."""
     try:
-        store, path = _connect(url, access)
+        store, path = connect(hub.at_commit(url, access) if scheme(url) == "hf" else url, access)
         store.invalidate_cache()
         if wild:
             entries = store.glob(path, detail=True).values()
@@ -30,67 +30,121 @@ def list_store(url: str, access: Access, *, wild: bool) -> list[str]:
         else:
             return [url]
     except Exception as error:
-        raise ShardError(label(url), scrub(f"cannot be listed: {error}")) from None
-    # Drivers leave the host out of a name, unless it is a bucket.
-    root = url[: url.find(path)] if path and path in url else f"{scheme(url)}://"
-    return [root + entry["name"] for entry in entries if entry["type"] == "file"]
+        raise ShardError(label(url), f"cannot be listed: {classify(error)}") from None
+    files = {_full_name(entry["name"], url, path): entry for entry in entries if entry["type"] == "file"}
+    if driver_of(url) == "gs":
+        for name, entry in files.items():
+            if entry.get("generation") and not _transcoded(entry):
+                access.generations[name] = entry["size"], entry["generation"]
+    return list(files)
 
 
-def read_store(job: Download) -> Iterator[bytes]:
-    store, path = _connect(job.url, job.access)
-    try:
-        size = _examine(store, path, job)
-        with store.open(path, "rb", cache_type="none") as file:
-            _examine(store, path, job)  # the file may have been opened on a newer one
-            file.seek(job.offset)
-            while job.offset < size and not job.transfer.stop.is_set():
-                chunk = file.read(min(job.block, size - job.offset))
-                if _EXTRAS.get(scheme(job.url)) != "s3":  # only s3fs is known to tie each range to the version
-                    _examine(store, path, job)
-                if not chunk:
+def _full_name(name: str, url: str, path: str) -> str:
+    """Put back what the driver took out when it made `path` of `url`."""
+    if scheme(url) == "hf":
+        return hub.as_named(name, url)
+    container, host = path.partition("/")[0], url.split("/")[2]
+    if driver_of(url) == "az" and host.startswith(f"{container}@"):
+        return f"{scheme(url)}://{host}{name.removeprefix(container)}"
+    return (url[: url.rfind(path)] if path and path in url else f"{scheme(url)}://") + name
+
+
+def _transcoded(info: dict[str, Any]) -> bool:
+    """GCS inflates such an object on its way out, and then ignores ranges."""
+    return info.get("contentEncoding") == "gzip"
+
+
+class StoreObject(RemoteObject):
+    """For a driver that cannot tie a read to a version: the object is looked up again after each block."""
+
+    def __init__(self, url: str, access: Access) -> None:
+        super().__init__(url, access)
+        self._block = CHUNK
+
+    def read(self, part: Range) -> Chunks:
+        try:
+            store, path = connect(self.url, self.access)  # drivers that are not thread-safe keep one for each thread
+            if self.size is None:
+                self._open(store, path)
+            self.serves_ranges = True
+            while (length := int(min(self.missing(part), self._block))) and not part.transfer.stop.is_set():
+                if not (block := self._read_block(store, path, part.offset, part.offset + length)):
                     return
-                yield chunk
-                job.block = min(job.block * 2, _LARGEST_BLOCK)
-    except Unreadable:
-        raise
-    except Exception as error:
-        job.block = max(job.block // 8, _SMALLEST_BLOCK)
-        raise _classify(error) from None
+                if len(block) > length:
+                    raise Unreadable("the store sent more than was asked for. Store it with no Content-Encoding.")
+                self._block = min(self._block * 2, _LARGEST_BLOCK)
+                yield block
+        except Exception as error:
+            self._block = max(self._block // 8, _SMALLEST_BLOCK)
+            raise classify(error) from None
+
+    def _open(self, store: Any, path: str) -> None:
+        self._look_up(store, path)
+
+    def _read_block(self, store: Any, path: str, start: int, end: int) -> bytes:
+        unbuffered = {} if store.async_impl else {"cache_type": "none"}
+        block: bytes = store.cat_file(path, start=start, end=end, **unbuffered)
+        self._look_up(store, path)
+        return block
+
+    def _look_up(self, store: Any, path: str) -> dict[str, Any]:
+        _forget(store, path)
+        return self._examine(store.info(path))
+
+    def _examine(self, info: dict[str, Any]) -> dict[str, Any]:
+        if info["type"] == "directory":
+            raise Unreadable("it is a folder. Name the shards in it.")
+        self.met(int(info["size"]), **{key: info.get(key) for key in _VERSION_KEYS})
+        return info
 
 
-def _connect(url: str, access: Access) -> tuple[Any, str]:
-    from fsspec.core import url_to_fs
+class S3Object(StoreObject):
+    """An open file of s3fs sends its ETag with each range, so one look-up serves the whole object."""
 
-    options = {name: value for name, value in access.storage_options.items() if name != "headers"}
-    try:
-        store, path = url_to_fs(url, **options)
-    except Exception as error:
-        kind = scheme(url)
-        if isinstance(error, ImportError) and kind in _EXTRAS:
-            raise Unreadable(str(missing_extra(f"{kind}://", _EXTRAS[kind]))) from None
-        raise Unreadable(scrub(f"{error}. Check the URL's scheme and storage_options.")) from None
-    return store, path
+    def _open(self, store: Any, path: str) -> None:
+        _forget(store, path)
+        self._file = store.open(path, "rb", cache_type="none")
+        self._examine(self._file.details)
+
+    def _read_block(self, store: Any, path: str, start: int, end: int) -> bytes:
+        block: bytes = self._file._fetch_range(start, end)  # `read` moves a position, which threads cannot share
+        return block
 
 
-def _examine(store: Any, path: str, job: Download) -> int:
+class GcsObject(StoreObject):
+    """Each range names the generation that the listing gave, or else one look-up."""
+
+    _inflated: bytes | None = None
+
+    def _open(self, store: Any, path: str) -> None:
+        if self.url in self.access.generations:
+            self.size, self._generation = self.access.generations[self.url]
+            self.stated_size = self.size
+            return
+        _forget(store, path)
+        info = store.info(path)
+        self._generation = info.get("generation")
+        if _transcoded(info):
+            self._inflated = store.cat_file(path, generation=self._generation)
+            info = info | {"size": len(self._inflated)}
+        self._examine(info)
+
+    def _read_block(self, store: Any, path: str, start: int, end: int) -> bytes:
+        if self._inflated is not None:
+            return self._inflated[start:end]
+        try:
+            block: bytes = store.cat_file(path, start=start, end=end, generation=self._generation)
+        except FileNotFoundError:
+            raise changed() from None
+        self.server.answered = True
+        return block
+
+
+def _forget(store: Any, path: str) -> None:
+    """Drivers answer from the folder's listing if they have it, and adlfs forgets only the very path it is given."""
     store.invalidate_cache(path)
-    info = store.info(path)
-    if info["type"] == "directory":
-        raise Unreadable("it is a folder. Name the shards in it.")
-    job.met(info["size"], next((info[key] for key in _VERSION_KEYS if info.get(key)), None))
-    return int(info["size"])
+    store.invalidate_cache(path.rpartition("/")[0])
 
 
-def _classify(error: Exception) -> Exception:
-    """Drivers share no error classes, so whatever is not known to be final is tried again."""
-    name = type(error).__name__
-    status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
-    if isinstance(error, FileNotFoundError) or status == 404:
-        return Unreadable("not found. Check the URL.")
-    if isinstance(error, PermissionError) or status in (401, 403) or "Credentials" in name:
-        return Unreadable(scrub(f"access refused ({error}). Check the credentials and storage_options."))
-    if name == "FileExpired":
-        return changed()
-    if isinstance(error, TypeError) or getattr(error, "errno", None) == errno.EINVAL:
-        return Unreadable(scrub(f"{error}. Check the URL and storage_options."))
-    return Interrupted(error, 0.0 if getattr(error, "errno", None) == errno.EBUSY else None)
+def store_object(url: str, access: Access) -> StoreObject:
+    return {"s3": S3Object, "gs": GcsObject}.get(driver_of(url) or "", StoreObject)(url, access)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from urllib.parse import urlsplit
 
 PIPE = "pipe:"
 ARCHIVE_SUFFIXES = tuple(
@@ -29,6 +30,11 @@ def scheme(url: str) -> str:
 
 def is_web(url: str) -> bool:
     return scheme(url) in ("http", "https")
+
+
+def origin(url: str) -> tuple[str, str]:
+    """The scheme, and the host with its port. Secrets that were given for one origin never go to another."""
+    return scheme(url), urlsplit(url).netloc.rpartition("@")[2].lower()
 
 
 def is_archive(name: str) -> bool:

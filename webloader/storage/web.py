@@ -1,99 +1,162 @@
-"""Read over HTTP. The standard library's client is used because it never logs a URL."""
+"""Read ranges over HTTP, and judge by RFC 9110 whether each answer continues the ones before."""
 
 from __future__ import annotations
 
-import base64
 import re
 import ssl
-import string
 from collections.abc import Iterator
-from functools import cache
-from http.client import HTTPException, HTTPResponse, InvalidURL
-from typing import Any
-from urllib.error import HTTPError
-from urllib.parse import quote, unquote, urlsplit
-from urllib.request import HTTPRedirectHandler, HTTPSHandler, Request, build_opener
+from functools import partial
+from http.client import HTTPException, InvalidURL
+from urllib.parse import urlsplit
 
-from .access import CHUNK, Unreadable
-from .retry import Download, Interrupted, changed
+from urllib3 import BaseHTTPResponse
+from urllib3.exceptions import HTTPError
 
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
-_CREDENTIALS = "Check the signature, or pass storage_options={'headers': {...}}."
-_REMEDIES = {401: _CREDENTIALS, 403: _CREDENTIALS, 404: "Check the URL."}
+from .access import CHUNK, Access, Unreadable
+from .compression import inflate
+from .connections import Target, close_idle, get, release, skip_body
+from .readahead import Chunks
+from .remote import Interrupted, Range, RemoteObject, changed, root_cause
+from .retry import retry_after
+
+_FIRST_SILENCE = 20.0  # after this, a new connection is a better bet than more waiting
+_CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,20})-\d+|\*)/(?:(\d{1,20})|\*)", re.IGNORECASE)
+_CODINGS = {"gzip": "gzip", "x-gzip": "gzip", "zstd": "zstd"}
+_UNREADABLE_CODINGS = ("br", "deflate", "compress")  # any other word, such as S3's aws-chunked, changes no byte
 
 
-def read_web(job: Download) -> Iterator[bytes]:
-    try:
-        with _open(job) as response:
-            surplus = job.offset - _examine(response, job)
-            while not job.transfer.stop.is_set() and (chunk := response.read1(CHUNK)):
-                if surplus < len(chunk):
-                    yield chunk[surplus:]
-                surplus = max(surplus - len(chunk), 0)
-                job.transfer.alive()
-    except HTTPError as answer:
-        with answer:
-            raise _refusal(answer) from None
-    except (OSError, HTTPException, ValueError) as error:
-        cause = getattr(error, "reason", None) or error
+class WebObject(RemoteObject):
+    how_to_log_in = "Check the signature, or pass storage_options={'headers': {...}}."
+
+    def __init__(self, url: str, access: Access) -> None:
+        super().__init__(url, access)
+        self._silence = min(_FIRST_SILENCE, access.timeout / 5)  # how long to wait on one connection
+        self._redirected: Target | None = None  # later ranges go straight there, for as long as that works
+        self._coding: str | None = None  # of the bytes passed on so far
+        self._only_whole = False
+        self._closed_at: int | None = None  # where a body that had no stated end was seen to stop
+
+    def target(self) -> Target:
+        return Target(self.url, self.access.storage_options.get("headers", {}))
+
+    def read(self, part: Range) -> Chunks:
+        redirected = self._redirected
+        target, before = redirected or self.target(), part.offset
+        try:
+            response, source = get(target, self._headers(part), self._silence)
+            try:
+                yield from self._answer(response, part, source, may_have_expired=redirected is not None)
+            finally:
+                release(response)
+        except (Interrupted, HTTPError, HTTPException, OSError, ValueError) as error:
+            self._redirected = None
+            failure = error if isinstance(error, Interrupted) else self._failure(error)
+            if isinstance(failure, Interrupted) and part.offset == before:
+                close_idle(target.url)
+            raise failure from None
+
+    def _headers(self, part: Range) -> dict[str, str]:
+        last = "" if part.end is None else part.end - 1
+        extent = {} if self._only_whole else {"Range": f"bytes={part.offset}-{last}"}
+        return extent | ({"Connection": "close"} if self.server.crowded else {})
+
+    def _answer(self, response: BaseHTTPResponse, part: Range, source: Target, *, may_have_expired: bool) -> Chunks:
+        if response.status in (200, 203, 206):
+            self._redirected = source if source.url != self.url else None
+            yield from self._content(response, part)
+            return
+        skip_body(response)
+        if response.status == 416:
+            self._past_the_end(response, part)
+        elif response.status in (408, 429) or response.status >= 500 or may_have_expired:
+            raise Interrupted(f"HTTP {response.status}", retry_after(response.headers))
+        else:
+            raise Unreadable(f"HTTP {response.status}. {self._remedy(response.status)}")
+
+    def _past_the_end(self, response: BaseHTTPResponse, part: Range) -> None:
+        size = _extent(response)[1]
+        if self.size is None and (size is None or size <= part.offset):
+            self.size = part.offset if size is None else size
+        elif self.missing(part):
+            raise changed()
+        if self._closed_at is None:  # nothing was read, as when a resumed shard has become shorter
+            self.stated_size = self.stated_size or size
+
+    def _content(self, response: BaseHTTPResponse, part: Range) -> Chunks:
+        whole = response.status != 206
+        position, size = (0, response.length_remaining) if whole else _extent(response)
+        if position is None or position > part.offset:
+            raise Unreadable("the server answered with a range that was not asked for.")
+        body: Iterator[bytes] = iter(partial(response.read1, CHUNK), b"")
+        tag, date = response.headers.get("ETag", "").removeprefix("W/"), response.headers.get("Last-Modified")
+        if coding := self._coding_to_undo(response, part):
+            body, size, tag = inflate(body, coding), None, tag.replace(f"-{coding}", "")
+        self.met(size, tag=tag, date=date)
+        self._note_ranges(response, part)
+        if whole and part.offset == self._closed_at and not (size or tag or date):
+            self.size = part.offset  # nothing could show that a second body has the same bytes as the first
+        while self.missing(part) and not part.transfer.stop.is_set() and (chunk := next(body, b"")):
+            skipped, position = part.offset - position, position + len(chunk)
+            if skipped < len(chunk):
+                yield chunk[skipped : int(min(len(chunk), skipped + self.missing(part)))]
+            elif part.failures <= 1:  # being sent the same bytes over and over is no progress
+                part.transfer.alive()
+        if self.size is None and self.missing(part):
+            self._ended(response, part, position)
+
+    def _coding_to_undo(self, response: BaseHTTPResponse, part: Range) -> str:
+        """Compressed content is passed on as it is, since ranges count its bytes. Only a change needs care."""
+        names = re.findall(r"[\w-]+", response.headers.get("Content-Encoding", "").lower())
+        if unreadable := [name for name in names if name in _UNREADABLE_CODINGS]:
+            raise Unreadable(f"it is sent with Content-Encoding: {unreadable[0]}. Serve it as it is, or with gzip.")
+        coding = next((_CODINGS[name] for name in names if name in _CODINGS), "")
+        if self._coding is None:
+            self._coding = "" if part.offset else coding
+        if coding == self._coding:
+            return ""
+        if response.status == 206 or self._coding:
+            self._only_whole = True
+            raise Interrupted("its Content-Encoding changed", 0.0)
+        return coding
+
+    def _note_ranges(self, response: BaseHTTPResponse, part: Range) -> None:
+        if response.status == 206:
+            self.serves_ranges = True
+        elif not self.serves_ranges:
+            part.end = None
+            self.server.ignores_ranges |= part.offset > 0 or response.headers.get("Accept-Ranges") == "none"
+
+    def _ended(self, response: BaseHTTPResponse, part: Range, position: int) -> None:
+        """A body that ends by closing its connection may have been cut, so the rest is asked for once more."""
+        chunked = "chunked" in response.headers.get("Transfer-Encoding", "").lower()
+        if response.status != 206 and (chunked or position == self._closed_at):
+            if position < part.offset:
+                raise changed()
+            self.size = position
+        elif position == part.offset:
+            self._closed_at = position
+
+    def _failure(self, error: Exception) -> Exception:
+        cause = root_cause(error)
         if isinstance(cause, ssl.SSLCertVerificationError):
-            raise Unreadable(f"{cause.verify_message}. Point SSL_CERT_FILE at the right authority.") from None
+            return Unreadable(f"{cause.verify_message}. Point SSL_CERT_FILE at the right authority.")
         if isinstance(error, InvalidURL | ValueError):
             # The library's message would quote the offending text, which may be a secret.
-            raise Unreadable("the URL or a header is malformed. Check urls and storage_options.") from None
+            return Unreadable("the URL, a header or the proxy is malformed. Check them.")
         if isinstance(cause, TimeoutError):
-            job.silence *= 2  # the server may be slow, not gone
-        raise Interrupted(cause) from None
+            self._silence *= 2  # the server may be slow, not gone
+        return Interrupted("the body ended early" if type(cause).__name__ == "IncompleteRead" else cause)
+
+    def _remedy(self, status: int) -> str:
+        if status in (401, 403):
+            return self.how_to_log_in
+        if status == 404 and "*" in urlsplit(self.url).path:
+            return "A web server cannot be searched with *: write a range, such as {000..099}."
+        return "Check the URL." if status == 404 else "Check the URL and the server."
 
 
-def _open(job: Download) -> HTTPResponse:
-    parts = urlsplit(job.url)
-    headers = dict(job.access.storage_options.get("headers", {}))
-    if parts.username is not None:
-        pair = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-        headers["Authorization"] = "Basic " + base64.b64encode(pair.encode()).decode()
-    if job.offset:
-        headers["Range"] = f"bytes={job.offset}-"
-    address = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-    request = Request(quote(address, safe=string.punctuation), headers={"User-Agent": "webloader", **headers})
-    opener = build_opener(_Redirects, HTTPSHandler(context=_tls()))
-    response: HTTPResponse = opener.open(request, timeout=job.silence)
-    return response
-
-
-@cache
-def _tls() -> ssl.SSLContext:
-    return ssl.create_default_context()  # loading the authorities takes tens of milliseconds
-
-
-class _Redirects(HTTPRedirectHandler):
-    """The user's headers follow a redirect only within the same origin."""
-
-    def redirect_request(self, req: Request, *args: Any, **kwargs: Any) -> Request | None:
-        new = super().redirect_request(req, *args, **kwargs)
-        if new is not None and (new.type, new.host) != urlsplit(req.full_url)[:2]:
-            new.headers = {name: new.headers[name] for name in ("Range", "User-agent") if name in new.headers}
-        return new
-
-
-def _examine(response: HTTPResponse, job: Download) -> int:
-    """Return the offset of the body's first byte: zero when the server ignores Range."""
-    first, size = 0, response.length
-    if response.status == 206:
-        match = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
-        if not match or int(match[1]) > job.offset:
-            raise Unreadable("the server answered with a range that was not asked for.")
-        first, size = int(match[1]), None if match[2] == "*" else int(match[2])
-    job.met(size, response.headers.get("ETag") or response.headers.get("Last-Modified"))
-    return first
-
-
-def _refusal(answer: HTTPError) -> Exception:
-    if answer.code in (408, 429) or answer.code >= 500:
-        wait = answer.headers.get("Retry-After", "")
-        return Interrupted(f"HTTP {answer.code}", float(wait) if wait.isdecimal() else 0.0)
-    if answer.code == 416:
-        return changed()
-    if answer.code == 404 and "*" in urlsplit(answer.url).path:
-        return Unreadable("HTTP 404. A web server cannot be searched with *: write a range, such as {000..099}.")
-    return Unreadable(f"HTTP {answer.code}. {_REMEDIES.get(answer.code, 'Check the URL and the server.')}")
+def _extent(response: BaseHTTPResponse) -> tuple[int | None, int | None]:
+    """The offset of the body's first byte and the object's size, as far as Content-Range tells them."""
+    match = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", "").strip())
+    first, size = (None if number is None else int(number) for number in (match.groups() if match else (None, None)))
+    return first, size

@@ -1,0 +1,86 @@
+"""Download an object as a series of ranges.
+
+A range is requested only when there is room for all of it, so no connection waits for the reader, and each can serve
+another shard afterwards. Once the reader has had to wait, the object's ranges are requested several at a time.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+
+from .access import CHUNK, Transfer
+from .readahead import Chunks, ReadAhead
+from .remote import Range, RemoteObject
+from .retry import read_range
+
+MOST_REQUESTED = 64 * CHUNK
+_MOST_AT_ONCE = 8
+_FIRST_RANGE = 2 * CHUNK  # short, since nothing else can be requested before its answer has told the size
+
+
+class Download:
+    def __init__(self, remote: RemoteObject, start: int, transfer: Transfer) -> None:
+        self._remote, self._transfer = remote, transfer
+        self._start = self._offset = start
+        self._room = max(transfer.room, CHUNK)
+        self._requested: deque[tuple[Range, ReadAhead]] = deque()
+        self._behind = False
+
+    def chunks(self) -> Chunks:
+        try:
+            while not self._transfer.stop.is_set() and self._has(self._offset):
+                self._request()
+                part, ahead = self._requested[0]
+                part.transfer.awaited = self._transfer.awaited
+                chunk = ahead.take(self._waiting)
+                self._transfer.size = self._remote.stated_size
+                self._behind |= self._transfer.awaited.is_set()
+                self._offset += len(chunk)
+                if chunk:
+                    yield chunk
+                else:
+                    self._requested.popleft()
+        finally:
+            for _, ahead in self._requested:
+                ahead.close()
+
+    def _has(self, offset: int) -> bool:
+        return self._remote.size is None or offset < self._remote.size
+
+    def _request(self) -> None:
+        if not self._requested:
+            self._begin(self._offset)
+        if self._behind and self._remote.serves_ranges and self._remote.size is not None:
+            while (start := self._requested[-1][0].end) is not None and self._fits(start):
+                self._begin(start)
+
+    def _fits(self, start: int) -> bool:
+        held = start + self._length(start) - self._offset
+        return len(self._requested) < _MOST_AT_ONCE and self._has(start) and held <= self._room
+
+    def _length(self, start: int) -> int:
+        """Short ranges bring the next bytes sooner, and long ones cost fewer requests."""
+        if start > self._start and not self._behind:
+            return self._room
+        growing = min((start - self._start) // 4, self._room // _MOST_AT_ONCE)
+        return min(max(growing, _FIRST_RANGE), self._room)
+
+    def _begin(self, start: int) -> None:
+        remote, transfer = self._remote, Transfer(awaited=threading.Event())
+        part = Range(start, start + self._length(start), transfer)
+        ahead = ReadAhead(read_range(remote, part), self._room + 1, transfer, remote.access.timeout, self._gives_up)
+        self._requested.append((part, ahead))
+
+    def _gives_up(self) -> bool:
+        """Whether to drop a connection that sends more than was asked for, now that the room is used up."""
+        server = self._remote.server
+        can_resume = self._remote.size is not None and not server.ignores_ranges
+        return can_resume or server.crowded
+
+    def _waiting(self) -> None:
+        """The first range speaks for the object: progress in a later one is no help to the reader."""
+        part, ahead = self._requested[0]
+        self._transfer.heard, self._transfer.trouble = part.transfer.heard, part.transfer.trouble
+        if self._transfer.stop.is_set():
+            ahead.close()

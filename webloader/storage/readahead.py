@@ -1,0 +1,90 @@
+"""Produce chunks in a thread, a bounded number of bytes ahead of whoever takes them."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator
+from contextlib import closing
+
+from ..clock import Clock
+from ..errors import Shortage, raise_if_shortage
+from .access import TICK, Transfer, Unreadable
+
+Chunks = Generator[bytes, None, None]
+
+
+class ReadAhead:
+    """With `limit` bytes buffered the thread waits for room, or ends early if `gives_up()` says so."""
+
+    def __init__(
+        self, source: Chunks, limit: int, transfer: Transfer, timeout: float, gives_up: Callable[[], bool] | None = None
+    ) -> None:
+        self._limit, self._transfer, self._timeout, self._gives_up = max(limit, 1), transfer, timeout, gives_up
+        self._chunks: deque[bytes | Exception] = deque()  # b"" or an exception comes last
+        self._buffered = 0
+        self._changed = threading.Condition()
+        try:
+            threading.Thread(target=self._fill, args=(source,), name="webloader-fetch", daemon=True).start()
+        except RuntimeError as error:
+            raise Shortage("No thread can be started. Raise the memory limit or `ulimit -u`.") from error
+
+    def _fill(self, source: Chunks) -> None:
+        last: bytes | Exception = b""
+        try:
+            with closing(source):
+                for chunk in source:
+                    if not self._put(chunk):
+                        break
+        except Exception as error:
+            last = error
+        with self._changed:
+            self._chunks.append(last)
+            self._changed.notify()
+
+    def _put(self, chunk: bytes) -> bool:
+        """Return whether to go on. An empty chunk is only a sign of life."""
+        self._transfer.alive()
+        with self._changed:
+            if chunk:
+                self._chunks.append(chunk)
+                self._buffered += len(chunk)
+                self._changed.notify()
+            while self._buffered >= self._limit and not self._transfer.stop.is_set():
+                if self._gives_up and self._gives_up():
+                    return False
+                self._changed.wait(TICK if self._gives_up else None)
+        return not self._transfer.stop.is_set()
+
+    def take(self, waiting: Callable[[], None]) -> bytes:
+        """The next chunk, or b"" at the end. `waiting` is called again and again while there is none."""
+        with self._changed:
+            if not self._chunks:
+                self._wait(waiting)
+            chunk = self._chunks[0]
+            if isinstance(chunk, Exception):
+                raise_if_shortage(chunk)
+                raise chunk
+            if chunk:
+                self._chunks.popleft()
+                self._buffered -= len(chunk)
+                self._changed.notify()
+            return chunk
+
+    def _wait(self, waiting: Callable[[], None]) -> None:
+        transfer = self._transfer
+        clock, heard = Clock(), transfer.heard
+        waiting()
+        while not self._changed.wait_for(lambda: self._chunks, min(TICK, self._timeout / 4)):
+            waiting()
+            if transfer.heard != heard:
+                clock, heard = Clock(), transfer.heard
+            elif clock.now() > self._timeout:
+                cause = f" ({transfer.trouble})" if transfer.trouble else ""
+                raise Unreadable(f"no data for {self._timeout:g} s{cause}. Raise timeout to wait longer.")
+
+    def close(self) -> None:
+        self._transfer.stop.set()
+        with self._changed:
+            self._chunks = deque([b""])
+            self._changed.notify_all()
