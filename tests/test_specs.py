@@ -5,9 +5,10 @@ import os
 from pathlib import Path
 
 import pytest
-from helpers import make_manifest, make_shards, write_tar
+from helpers import make_manifest, make_shards, run, write_tar
 
 from webloader import ShardError, WebLoader
+from webloader.storage.specs import expand
 
 
 def names(urls):
@@ -60,9 +61,31 @@ def test_nothing_there_is_an_error(folder, urls, remedy):
     assert caught.value.url == urls
 
 
-def test_an_absurd_range_is_refused():
-    with pytest.raises(ValueError, match="more than 10,000,000"):
-        WebLoader("x-{0..99999999999}.tar")
+@pytest.mark.parametrize(
+    "pattern", ["{a,b{1..3}}-{11..9}", "{a,{b,{c,d{0..1}}}}", "x{,a,}y", "{{a,b}}", "{x}{a,b}", "{a,b", "{x,{a,b}y"]
+)
+def test_braces_expand_as_in_bash(pattern):
+    assert expand(pattern) == run("bash", "-c", f"echo {pattern}").stdout.split()
+
+
+@pytest.mark.parametrize("text", ["{a..c}.tar", "{1..9..2}.tar", r"pipe:awk '{print}' a\b }"])
+def test_other_braces_are_left_alone(text):
+    assert expand(text) == [text]
+
+
+def test_a_long_list_is_counted_exactly():
+    listed = [f"{n}.tar" for n in range(20_000)]
+    assert expand("{" + ",".join(listed) + ",x{0..999}}") == listed + [f"x{n}" for n in range(1000)]
+
+
+@pytest.mark.parametrize(
+    ("urls", "limit"),
+    [("x-{0..99999999999}.tar", "10,000,000"), ("{a,b}" * 5000, "10,000,000"), ("{a," * 5000 + "}" * 5000, "32 deep")],
+    ids=["range", "product", "nesting"],
+)
+def test_an_absurd_pattern_is_refused(urls, limit):
+    with pytest.raises(ValueError, match=f"more than {limit}"):
+        WebLoader(urls)
 
 
 def test_a_listed_file_is_never_a_command(folder):

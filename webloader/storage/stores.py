@@ -12,7 +12,7 @@ from .readahead import Chunks
 from .remote import Range, RemoteObject, changed
 from .urls import is_shard, label, scheme
 
-_VERSION_KEYS = ("generation", "ETag", "etag", "LastModified", "last_modified", "mtime")
+_VERSION_KEYS = ("ETag", "etag", "LastModified", "last_modified", "mtime")
 # A driver gives a block whole or not at all, so blocks shrink on a bad line and grow on a good one.
 _SMALLEST_BLOCK = 1 << 12
 _LARGEST_BLOCK = 1 << 23
@@ -87,15 +87,14 @@ class StoreObject(RemoteObject):
         self._look_up(store, path)
         return block
 
-    def _look_up(self, store: Any, path: str) -> dict[str, Any]:
+    def _look_up(self, store: Any, path: str) -> None:
         _forget(store, path)
-        return self._examine(store.info(path))
+        self._examine(store.info(path))
 
-    def _examine(self, info: dict[str, Any]) -> dict[str, Any]:
+    def _examine(self, info: dict[str, Any]) -> None:
         if info["type"] == "directory":
             raise Unreadable("it is a folder. Name the shards in it.")
         self.met(int(info["size"]), **{key: info.get(key) for key in _VERSION_KEYS})
-        return info
 
 
 class S3Object(StoreObject):
@@ -118,16 +117,16 @@ class GcsObject(StoreObject):
 
     def _open(self, store: Any, path: str) -> None:
         if self.url in self.access.generations:
-            self.size, self._generation = self.access.generations[self.url]
-            self.stated_size = self.size
-            return
-        _forget(store, path)
-        info = store.info(path)
-        self._generation = info.get("generation")
-        if _transcoded(info):
-            self._inflated = store.cat_file(path, generation=self._generation)
-            info = info | {"size": len(self._inflated)}
-        self._examine(info)
+            size, self._generation = self.access.generations[self.url]
+        else:
+            # `info` would also ask whether the name is a folder, which costs two listings.
+            bucket, key, generation = store.split_path(path)
+            info = store.call("GET", "b/{}/o/{}", bucket, key, generation=generation, json_out=True)
+            size, self._generation = int(info["size"]), info.get("generation")
+            if _transcoded(info):
+                self._inflated = inflated = store.cat_file(path, generation=self._generation)
+                size = len(inflated)
+        self.met(size)
 
     def _read_block(self, store: Any, path: str, start: int, end: int) -> bytes:
         if self._inflated is not None:
@@ -136,7 +135,6 @@ class GcsObject(StoreObject):
             block: bytes = store.cat_file(path, start=start, end=end, generation=self._generation)
         except FileNotFoundError:
             raise changed() from None
-        self.server.answered = True
         return block
 
 

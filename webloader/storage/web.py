@@ -75,12 +75,11 @@ class WebObject(RemoteObject):
 
     def _past_the_end(self, response: BaseHTTPResponse, part: Range) -> None:
         size = _extent(response)[1]
-        if self.size is None and (size is None or size <= part.offset):
-            self.size = part.offset if size is None else size
-        elif self.missing(part):
+        if self._coding is None:  # nothing has been read: it is empty, or shorter than when a state was saved
+            self.met(size)
+        elif self.size is not None or size not in (None, part.offset):
             raise changed()
-        if self._closed_at is None:  # nothing was read, as when a resumed shard has become shorter
-            self.stated_size = self.stated_size or size
+        self.size = min(part.offset, part.offset if size is None else size)
 
     def _content(self, response: BaseHTTPResponse, part: Range) -> Chunks:
         whole = response.status != 206
