@@ -165,11 +165,21 @@ def test_a_shard_that_the_reader_waits_for_comes_over_several_connections():
     assert not together.broken and len(server.requests) <= 10
 
 
-def test_a_shard_that_is_read_ahead_takes_two_requests_on_one_connection():
-    with serving(Scripted(ranged(NOISE))) as server, stream(server.url, 100 * MB) as source:
-        assert eventually(lambda: len(server.requests) == 2, 10)
+@pytest.mark.parametrize("ahead", [1, 12 * MB, 200 * MB])
+def test_faults_in_any_of_many_ranges_change_nothing(ahead):
+    rng = random.Random(ahead)
+    cuts = [ranged(NOISE, cut=rng.randrange(MB)) for _ in range(10)]
+    faults = [*cuts, *[ranged(NOISE)] * 6, whole(NOISE), lambda handler: handler.send(503)]
+    rng.shuffle(faults)
+    with serving(Scripted(*faults, ranged(NOISE))) as server, stream(server.url, ahead) as source:
         assert source.read(0, len(NOISE) + 1) == NOISE
-    assert (len(server.requests), len(server.connections)) == (2, 1)
+
+
+def test_a_shard_that_is_read_ahead_takes_few_long_ranges():
+    with serving(Scripted(ranged(NOISE))) as server, stream(server.url, 100 * MB) as source:
+        assert eventually(lambda: len(server.requests) == 3, 10)
+        assert source.read(0, len(NOISE) + 1) == NOISE
+    assert len(server.requests) == 3
 
 
 def test_no_more_is_requested_than_there_is_room_for():

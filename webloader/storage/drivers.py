@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import missing_extra
 from .access import Access, Unreadable
-from .remote import Interrupted, changed, root_cause
+from .remote import Interrupted, changed, raise_any_shortage
 from .retry import retry_after
 from .urls import scheme, scrub
 
@@ -27,7 +27,7 @@ def connect(url: str, access: Access) -> tuple[Any, str]:
 
         store, path = url_to_fs(url, **options)
     except Exception as error:
-        root_cause(error)
+        raise_any_shortage(error)
         if isinstance(error, ImportError) and (extra := driver_of(url)):
             raise Unreadable(str(missing_extra(f"{scheme(url)}://", extra))) from None
         raise Unreadable(scrub(f"{error}. Check the URL's scheme and storage_options.")) from None
@@ -36,7 +36,7 @@ def connect(url: str, access: Access) -> tuple[Any, str]:
 
 def classify(error: Exception) -> Exception:
     """Drivers share no error classes, so whatever is not known to be final is tried again."""
-    root_cause(error)
+    raise_any_shortage(error)
     name, status, number = type(error).__name__, _status(error), getattr(error, "errno", None)
     if isinstance(error, Unreadable | Interrupted):
         return error

@@ -1,7 +1,7 @@
 """Download an object as a series of ranges.
 
 A range is requested only when there is room for all of it, so no connection waits for the reader, and each can serve
-another shard afterwards. Once the reader has had to wait, the object's ranges are requested several at a time.
+another shard afterwards. Once the reader has had to wait, ranges become shorter and more come at once.
 """
 
 from __future__ import annotations
@@ -15,7 +15,9 @@ from .remote import Range, RemoteObject
 from .retry import read_range
 
 MOST_REQUESTED = 64 * CHUNK
-_MOST_AT_ONCE = 8
+_AT_ONCE_AHEAD = 2  # so that the wait for one answer overlaps the body of another
+_AT_ONCE_BEHIND = 8
+_LONGEST_RANGE = 16 * CHUNK
 _FIRST_RANGE = 2 * CHUNK  # short, since nothing else can be requested before its answer has told the size
 
 
@@ -51,19 +53,20 @@ class Download:
     def _request(self) -> None:
         if not self._requested:
             self._begin(self._offset)
-        if self._behind and self._remote.serves_ranges and self._remote.size is not None:
+        if self._remote.serves_ranges and self._remote.size is not None:
             while (start := self._requested[-1][0].end) is not None and self._fits(start):
                 self._begin(start)
 
     def _fits(self, start: int) -> bool:
         held = start + self._length(start) - self._offset
-        return len(self._requested) < _MOST_AT_ONCE and self._has(start) and held <= self._room
+        at_once = _AT_ONCE_BEHIND if self._behind else _AT_ONCE_AHEAD
+        return len(self._requested) < at_once and self._has(start) and held <= self._room
 
     def _length(self, start: int) -> int:
         """Short ranges bring the next bytes sooner, and long ones cost fewer requests."""
         if start > self._start and not self._behind:
-            return self._room
-        growing = min((start - self._start) // 4, self._room // _MOST_AT_ONCE)
+            return min(_LONGEST_RANGE, self._room)
+        growing = min((start - self._start) // 4, self._room // _AT_ONCE_BEHIND)
         return min(max(growing, _FIRST_RANGE), self._room)
 
     def _begin(self, start: int) -> None:
@@ -74,8 +77,8 @@ class Download:
 
     def _gives_up(self) -> bool:
         """Whether to drop a connection that sends more than was asked for, now that the room is used up."""
-        server = self._remote.server
-        can_resume = self._remote.size is not None and not server.ignores_ranges
+        remote, server = self._remote, self._remote.server
+        can_resume = remote.serves_ranges or (remote.size is not None and not server.ignores_ranges)
         return can_resume or server.crowded
 
     def _waiting(self) -> None:

@@ -66,15 +66,14 @@ def changed() -> Unreadable:
     return Unreadable("the object changed while it was being read. Start again once it is stable.")
 
 
-def root_cause(error: BaseException) -> BaseException:
-    """What lies under a client's own exceptions. If any of them is a shortage, that is raised."""
-    causes = list(_causes(error))
-    for cause in causes:
+def raise_any_shortage(error: BaseException) -> None:
+    """Clients wrap the system's errors in their own."""
+    for cause in causes(error):
         raise_if_shortage(cause)
-    return causes[-1]
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and then each one that led to it."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

@@ -29,6 +29,7 @@ def list_store(url: str, access: Access, *, wild: bool) -> list[str]:
             entries = [entry for entry in store.ls(path, detail=True) if is_shard(entry["name"])]
         else:
             return [url]
+        store.invalidate_cache()  # the Hub's driver would copy the listing for each thread
     except Exception as error:
         raise ShardError(label(url), f"cannot be listed: {classify(error)}") from None
     files = {_full_name(entry["name"], url, path): entry for entry in entries if entry["type"] == "file"}

@@ -16,6 +16,8 @@ from .ranges import MOST_REQUESTED
 from .readahead import Chunks, ReadAhead
 from .urls import scheme
 
+_MOST_RESERVED = 1 << 26  # a damaged header may claim any size, and blocks this large grow without being copied
+
 
 class StreamBuffer(Buffer):
     """A thread fetches and inflates into a bounded buffer. It decides nothing, so timing cannot matter."""
@@ -42,11 +44,13 @@ class StreamBuffer(Buffer):
     def read(self, offset: int, size: int) -> bytes:
         if offset + size <= self._taken:
             return super().read(offset, size)
-        member = BytesIO()  # it grows in place and hands its bytes over, where joining would hold them twice
+        # BytesIO is filled in place and hands its bytes over, where joining chunks would hold them twice.
+        member = BytesIO(bytes(min(size, _MOST_RESERVED)))
         member.write(memoryview(self._buffer)[offset - self._base :])
         while (base := self._taken) < offset + size and (chunk := self._take()):
             self._buffer, self._base = chunk, base  # as it is, which saves copying the stream twice
             member.write(memoryview(chunk)[max(offset - base, 0) : offset + size - base])
+        member.truncate()
         return member.getvalue()
 
     def _load(self, offset: int, need: int) -> bytes:

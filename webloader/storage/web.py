@@ -6,7 +6,7 @@ import re
 import ssl
 from collections.abc import Iterator
 from functools import partial
-from http.client import HTTPException, InvalidURL
+from http.client import HTTPException, IncompleteRead, InvalidURL
 from urllib.parse import urlsplit
 
 from urllib3 import BaseHTTPResponse
@@ -16,7 +16,7 @@ from .access import CHUNK, Access, Unreadable
 from .compression import inflate
 from .connections import Target, close_idle, get, release, skip_body
 from .readahead import Chunks
-from .remote import Interrupted, Range, RemoteObject, changed, root_cause
+from .remote import Interrupted, Range, RemoteObject, causes, changed, raise_any_shortage
 from .retry import retry_after
 
 _FIRST_SILENCE = 20.0  # after this, a new connection is a better bet than more waiting
@@ -41,16 +41,16 @@ class WebObject(RemoteObject):
 
     def read(self, part: Range) -> Chunks:
         redirected = self._redirected
-        target, before = redirected or self.target(), part.offset
+        target, before, silence = redirected or self.target(), part.offset, self._silence
         try:
-            response, source = get(target, self._headers(part), self._silence)
+            response, source = get(target, self._headers(part), silence)
             try:
                 yield from self._answer(response, part, source, may_have_expired=redirected is not None)
             finally:
                 release(response)
         except (Interrupted, HTTPError, HTTPException, OSError, ValueError) as error:
             self._redirected = None
-            failure = error if isinstance(error, Interrupted) else self._failure(error)
+            failure = error if isinstance(error, Interrupted) else self._failure(error, silence)
             if isinstance(failure, Interrupted) and part.offset == before:
                 close_idle(target.url)
             raise failure from None
@@ -135,16 +135,17 @@ class WebObject(RemoteObject):
         elif position == part.offset:
             self._closed_at = position
 
-    def _failure(self, error: Exception) -> Exception:
-        cause = root_cause(error)
+    def _failure(self, error: Exception, silence: float) -> Exception:
+        raise_any_shortage(error)
+        *_, cause = causes(error)
         if isinstance(cause, ssl.SSLCertVerificationError):
             return Unreadable(f"{cause.verify_message}. Point SSL_CERT_FILE at the right authority.")
         if isinstance(error, InvalidURL | ValueError):
             # The library's message would quote the offending text, which may be a secret.
             return Unreadable("the URL, a header or the proxy is malformed. Check them.")
         if isinstance(cause, TimeoutError):
-            self._silence *= 2  # the server may be slow, not gone
-        return Interrupted("the body ended early" if type(cause).__name__ == "IncompleteRead" else cause)
+            self._silence = 2 * silence  # the server may be slow, not gone
+        return Interrupted("the body ended early" if isinstance(cause, IncompleteRead) else cause)
 
     def _remedy(self, status: int) -> str:
         if status in (401, 403):
