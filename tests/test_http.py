@@ -10,7 +10,7 @@ import subprocess
 import threading
 import time
 import tracemalloc
-from contextlib import closing
+from contextlib import ExitStack, closing
 from email.utils import formatdate
 
 import pytest
@@ -60,8 +60,8 @@ def numbers(url, **options):
     return labels(WebLoader(url, fields="cls", batch_size=5, **{"timeout": 10} | options))
 
 
-def stream(url, ahead, **options):
-    return closing(StreamBuffer(url, Access(**options), 0, False, ahead, lambda: None))
+def stream(url, ahead, progress=lambda: None, **options):
+    return closing(StreamBuffer(url, Access(**options), 0, False, ahead, progress))
 
 
 SOUND = {
@@ -149,10 +149,10 @@ def test_connections_are_reused(web, tmp_path):
 
 
 def test_a_shard_that_the_reader_waits_for_comes_over_several_connections():
-    together = threading.Barrier(4, timeout=10)
+    together, ticks = threading.Barrier(4, timeout=10), []
 
     def first(handler):
-        time.sleep(0.05)
+        eventually(lambda: len(ticks) > 1, 10)  # the reader is waiting
         handler.send_range(NOISE)
 
     def with_three_others(handler):
@@ -160,7 +160,7 @@ def test_a_shard_that_the_reader_waits_for_comes_over_several_connections():
         handler.send_range(NOISE)
 
     answers = [first, *[with_three_others] * 4, ranged(NOISE)]
-    with serving(Scripted(*answers)) as server, stream(server.url, 100 * MB) as source:
+    with serving(Scripted(*answers)) as server, stream(server.url, 100 * MB, lambda: ticks.append(0)) as source:
         assert source.read(0, len(NOISE) + 1) == NOISE
     assert not together.broken and len(server.requests) <= 10
 
@@ -217,13 +217,26 @@ def limited(answer, places, wait):
 @pytest.mark.parametrize("answer", [ranged, whole])
 def test_more_open_shards_than_the_server_has_places(answer, wait):
     data = NOISE[: 12 * MB]  # too much for the sockets' buffers
-    with serving(Scripted(limited(answer(data), 2, wait))) as server:
-        sources = [StreamBuffer(f"{server.url}/{n}", Access(5), 0, False, 2 * MB, lambda: None) for n in range(5)]
+    with serving(Scripted(limited(answer(data), 2, wait))) as server, ExitStack() as stack:
+        sources = [stack.enter_context(stream(f"{server.url}/{n}", 2 * MB, timeout=5)) for n in range(5)]
         for offset in range(0, len(data), 4 * MB):
             for source in sources:
                 assert source.read(offset, 4 * MB) == data[offset : offset + 4 * MB]
-        for source in sources:
-            source.close()
+
+
+def test_a_server_that_counts_idle_connections_too():
+    served = []
+
+    def two_connections(handler):
+        with lock:
+            if handler.connection not in served and sum(other.fileno() >= 0 for other in served) < 2:
+                served.append(handler.connection)
+        handler.send_range(NOISE) if handler.connection in served else handler.send(503, Connection="close")
+
+    lock = threading.Lock()
+    with serving(Scripted(two_connections)) as server, ExitStack() as stack:
+        sources = [stack.enter_context(stream(f"{server.url}/{n}", 8 * MB, timeout=5)) for n in range(6)]
+        assert all(source.read(0, len(NOISE)) == NOISE for source in sources)
 
 
 def test_the_limit_is_shared_by_all_readers_of_a_process_but_never_holds_up_the_one_that_waits():
@@ -234,8 +247,8 @@ def test_the_limit_is_shared_by_all_readers_of_a_process_but_never_holds_up_the_
             go_on.wait(20)
         handler.send_range(TAR)
 
-    with serving(Scripted(held)) as server:
-        sources = [StreamBuffer(f"{server.url}/{n}", Access(), 0, False, MB, lambda: None) for n in range(80)]
+    with serving(Scripted(held)) as server, ExitStack() as stack:
+        sources = [stack.enter_context(stream(f"{server.url}/{n}", MB)) for n in range(80)]
         assert eventually(lambda: len(server.requests) >= MOST_REQUESTS, 10)
         with stream(f"{server.url}/wanted", MB) as wanted:
             assert wanted.read(0, MB) == TAR
