@@ -53,7 +53,8 @@ def _stage(moments: Any, dtype: torch.dtype | None, field: int | str, batches: I
             both = np.array([1 / std / (255 if images.dtype == torch.uint8 else 1), -mean / std])
             factors[kind] = torch.tensor(both, dtype=torch.float32, device=images.device)
         scale, shift = factors[kind].reshape(2, *_channel_shape(images.shape, moments.shape[1]))
-        return torch.addcmul(shift, images, scale).to(dtype or torch.float32)
+        plain = images.is_cpu and images.dtype in (torch.uint8, torch.float32) and not images.requires_grad
+        return (_addcmul_on_cpu if plain else torch.addcmul)(shift, images, scale).to(dtype or torch.float32)
 
     for batch in batches:
         if isinstance(batch, tuple | list):
@@ -66,6 +67,16 @@ def _stage(moments: Any, dtype: torch.dtype | None, field: int | str, batches: I
             yield {**batch, field: apply(batch[field])}
         else:
             yield apply(batch)
+
+
+def _addcmul_on_cpu(shift: torch.Tensor, images: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """The values of `torch.addcmul`, which on its own spends most of its time on page faults and unvectorised loops."""
+    import torch
+
+    result = torch.from_numpy(np.empty_like(images.numpy(), np.float32))  # NumPy asks for huge pages
+    row = (len(scale), 1, images.shape[-1]) if scale.ndim == 3 else images.shape[-2:]
+    shift, scale = (factor.expand(row).contiguous() for factor in (shift, scale))
+    return torch.addcmul(shift, result.copy_(images), scale, out=result)
 
 
 def _channel_shape(shape: Sequence[int], channels: int) -> tuple[int, ...]:
