@@ -2,15 +2,17 @@
 
 import io
 import random
+import re
 
 import numpy as np
 import pytest
-from helpers import encoded, noise, picture, write_tar
+from helpers import ROOT, encoded, noise, picture, run, script, write_tar
 from PIL import Image, ImageFile
 
 from webloader import CenterCrop, MultiWebLoader, RandomResizedCrop, SampleError, WebLoader
 from webloader.decode import resize
 from webloader.decode.crops import plan
+from webloader.decode.members import Codecs
 
 PHOTO = Image.fromarray(picture(90, 120))
 RGBA = Image.fromarray(noise(30, 40, 4))
@@ -36,8 +38,9 @@ FILES = {
     "jpeg with an orientation": encoded(PHOTO, "JPEG", exif=TURNED),
     "jpeg padded in its header": JPEG.replace(b"\xff\xdb", b"\0\0\0\xff\xdb", 1),
     "jpeg padded before its end": JPEG[:-2] + bytes(40) + JPEG[-2:],
+    "png with a 2 MiB profile": encoded(PHOTO, icc_profile=bytes(2 << 20)),
     "jpeg with a trailer": JPEG + b"trailer",
-    **{kind: encoded(PHOTO, kind) for kind in ("WEBP", "BMP", "GIF", "TIFF", "PPM")},
+    **{kind: encoded(PHOTO, kind) for kind in ("WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF")},
 }
 
 
@@ -55,7 +58,7 @@ def decoded(tmp_path):
 @pytest.mark.parametrize("name", FILES)
 def test_every_mode_equals_pillow(decoded, name):
     for mode, target in ("rgb", "RGB"), ("gray", "L"), ("rgba", "RGBA"):
-        expected = np.asarray(Image.open(io.BytesIO(FILES[name])).convert(target))
+        expected = np.asarray(Image.open(io.BytesIO(FILES["png" if "profile" in name else name])).convert(target))
         np.testing.assert_array_equal(decoded(FILES[name], f"{mode}8"), expected, strict=True)
         np.testing.assert_array_equal(decoded(FILES[name], mode), expected.astype(np.float32) / 255, strict=True)
     assert np.array_equal(decoded(FILES[name], "PIL"), decoded(FILES[name]))
@@ -93,12 +96,13 @@ def half(data):
         b"<html>",
         half(JPEG),
         half(FILES["png"]),
+        half(FILES["JPEG2000"]),
         *(
             half(FILES[name]) + b"\xff\xd9"
             for name in ("jpeg", "CMYK jpeg", "progressive jpeg", "jpeg padded in its header")
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_damaged_image_is_never_half_a_picture(decoded, monkeypatch, data, mode):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
@@ -116,7 +120,7 @@ def test_a_hundred_megapixels_are_within_the_limit(decoded):
 @pytest.fixture(params=["SIMD", "Pillow"])
 def resizer(request, monkeypatch):
     if request.param == "Pillow":
-        monkeypatch.setattr(resize, "simd", None)
+        monkeypatch.setattr(resize, "_simd", lambda: None)
 
 
 def distance(ours, theirs):
@@ -201,3 +205,158 @@ def test_fused_crops_keep_the_mode_and_are_writable(decoded, mode, shape):
 def test_pil_images_cross_from_the_workers(tmp_path):
     ((image,),) = MultiWebLoader(write_tar(tmp_path / "x.tar", [("0.png", FILES["png"])]), fields="png", decode="PIL")
     assert isinstance(image, Image.Image) and image.tobytes() == PHOTO.tobytes()
+
+
+@pytest.mark.parametrize("name", ["jpeg", "grey jpeg", "CMYK jpeg"])
+def test_a_jpeg_is_decoded_once_and_keeps_its_metadata(decoded, monkeypatch, name):
+    import simplejpeg
+
+    data = encoded(Image.open(io.BytesIO(FILES[name])), "JPEG", exif=TURNED, dpi=(300, 300), comment="hello")
+    info, calls, strict = Image.open(io.BytesIO(data)).info, [], simplejpeg.decode_jpeg
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda *args, **more: calls.append(1) or strict(*args, **more))
+    monkeypatch.setattr(ImageFile.ImageFile, "load", None)
+    for transform in None, CenterCrop(8):
+        image = decoded(data, "PIL", transforms=transform)
+        assert image.info == info and image.getexif()[0x0112] == 6
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("name", ["jpeg", "CMYK jpeg", "palette png"])
+def test_a_crop_that_leads_a_chain_hands_on_a_pil_image(name):
+    crop = RandomResizedCrop(48, flip=0.5)
+    decode = Codecs("PIL", {}).decoder("jpg", [crop, lambda image: image.rotate(90)])
+    for seed in range(4):
+        expected = by_torchvision(Image.open(io.BytesIO(FILES[name])).convert("RGB"), crop, seed, "bilinear")
+        random.seed(seed)
+        assert distance(np.asarray(decode(FILES[name])), expected.rotate(90))[0] <= 2
+
+
+def test_a_crop_of_a_pil_image_is_fused():
+    data, crop = encoded(picture(400, 400), "JPEG"), CenterCrop(16, resize=16)
+    reduced = Codecs("rgb8", {}).decoder("jpg", [crop])(data)
+    assert not np.array_equal(reduced, crop(Image.open(io.BytesIO(data))))
+    assert np.array_equal(reduced, Codecs("PIL", {}).decoder("jpg", [crop])(data))
+
+
+@pytest.mark.parametrize("shape", [(90, 120), (121, 77), (20, 45), (500, 375)])
+def test_nearest_crops_equal_torchvisions(shape):
+    from torchvision.transforms import functional
+
+    places = np.arange(shape[0] * shape[1], dtype=np.int32).reshape(shape)
+    image, crop = Image.fromarray(places), RandomResizedCrop((33, 48), flip=0.5, interpolation="nearest")
+    for seed in range(30):
+        expected = by_torchvision(image, crop, seed, "nearest")
+        random.seed(seed)
+        assert np.array_equal(crop(places), expected)
+    for shorter in None, 24, 37, 256:
+        resized = functional.resize(image, shorter, functional.InterpolationMode.NEAREST) if shorter else image
+        expected = functional.center_crop(resized, (32, 30))
+        assert np.array_equal(CenterCrop((32, 30), shorter, interpolation="nearest")(places), expected)
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", ">u2", "i8", "u8", "f2", "f8"])
+@pytest.mark.parametrize("bands", [(), (1,), (7,)])
+def test_nearest_crops_keep_values_of_any_type(dtype, bands):
+    mask = np.random.default_rng(0).integers(1 << (62 if "8" in dtype else 1), size=(6, 9, *bands)).astype(dtype)
+    cropped = CenterCrop(2, resize=2, interpolation="nearest")(mask)
+    np.testing.assert_array_equal(cropped, mask[1::3, 1:5:3], strict=True)
+
+
+@pytest.mark.parametrize("mode", ["P", "PA", "1", "I", "I;16", "LA", "CMYK"])
+def test_nearest_crops_keep_a_pil_images_mode_and_palette(mode):
+    image = PHOTO.quantize(9).convert(mode) if mode[0] == "P" else PHOTO.convert("L").convert(mode)
+    image.info["transparency"] = 3
+    assert CenterCrop((30, 40), 30, interpolation="nearest")(image) == image.resize((40, 30), Image.NEAREST)
+
+
+@pytest.mark.parametrize("mode", ["rgb8", "PIL", "raw"])
+def test_nearest_crops_never_come_from_a_reduced_jpeg(decoded, mode):
+    cropped = decoded(JPEG, mode, transforms=CenterCrop((6, 8), 6, interpolation="nearest"))
+    assert np.array_equal(cropped, np.asarray(Image.open(io.BytesIO(JPEG)))[7::15, 7::15])
+
+
+@pytest.mark.parametrize(("field", "kind"), [("avif", "AVIF"), ("jfif", "jpeg"), ("pnm", "PPM"), ("jp2", "JPEG2000")])
+def test_other_extensions_stay_bytes_until_a_decoder_is_named(tmp_path, field, kind):
+    path, crop = write_tar(tmp_path / "x.tar", [(f"0.{field}", FILES[kind])]), CenterCrop(90)
+    assert list(WebLoader(path, fields=field)) == [(FILES[kind],)]
+    with pytest.raises(SampleError, match=r"not bytes.*decoders=\{"):
+        list(WebLoader(path, fields=field, transforms=crop))
+    ((image,),) = WebLoader(path, fields=field, transforms=crop, decoders={field: "rgb8"})
+    assert np.array_equal(image, np.asarray(Image.open(io.BytesIO(FILES[kind])))[:, 15:105])
+
+
+SKY = PHOTO.copy()
+SKY.paste("white", (20, 0, 120, 64))  # where coded data ends in zeros of its own
+IN_PIECES = {
+    "restarts": encoded(PHOTO, "JPEG", restart_marker_rows=1),
+    "flat restarts": encoded(SKY, "JPEG", restart_marker_blocks=1),
+    "scans": encoded(PHOTO, "JPEG", progressive=True),
+    "CMYK": encoded(PHOTO.convert("CMYK"), "JPEG", restart_marker_rows=1),
+}
+
+
+def borders(data):
+    """Where the restart markers are, and the segments of all scans but the first."""
+    first = data.index(b"\xff\xda") + 2
+    return [marker.start() for marker in re.compile(rb"\xff[\xd0-\xd7\xc4\xda]").finditer(data, first)]
+
+
+def padded(data, places, fill=bytes(12)):
+    return fill.join(data[start:end] for start, end in zip([0, *places], [*places, None], strict=True))
+
+
+@pytest.mark.parametrize("fill", [bytes(1), bytes(12), bytes(300), b"U" * 12, b"\xff" * 3], ids=range(5))
+@pytest.mark.parametrize("name", IN_PIECES)
+def test_padding_between_a_jpegs_pieces_changes_no_pixel(name, fill):
+    data, decode = IN_PIECES[name], Codecs("rgb8", {}).decoder("jpg")
+    expected, places = Image.open(io.BytesIO(data)).convert("RGB"), borders(data)
+    for chosen in places[:1], places[-1:], places:
+        assert np.array_equal(decode(padded(data, chosen, fill)), expected)
+
+
+@pytest.mark.parametrize("name", IN_PIECES)
+def test_padding_hides_no_damage(name):
+    data = padded(IN_PIECES[name], borders(IN_PIECES[name])[:1])
+    before, border = borders(data)[2:4] if name == "scans" else borders(data)[-2:]
+    damaged = [
+        half(data) + b"\xff\xd9",
+        data[: before - 9] + data[before:],
+        data[:before] + b"left over by a flipped bit" + data[before:],
+        data[:border] + bytes(2) + data[border + 2 :],
+    ]
+    for broken in damaged:
+        with pytest.raises(ValueError):
+            Codecs("rgb8", {}).decoder("jpg")(broken)
+
+
+def test_a_shortage_of_memory_is_not_blamed_on_the_image(monkeypatch):
+    import simplejpeg
+
+    def refuse(*args, **options):
+        raise ValueError("Insufficient memory (case 4)")
+
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", refuse)
+    with pytest.raises(MemoryError):
+        Codecs("rgb8", {}).decoder("jpg")(JPEG)
+
+
+def test_a_codec_is_imported_when_an_image_needs_it(tmp_path):
+    code = f"""
+        import sys, types
+        # Without the package's front page, which is not a worker's concern.
+        sys.modules["webloader"] = types.ModuleType("webloader")
+        sys.modules["webloader"].__path__ = [{str(ROOT / "webloader")!r}]
+        from webloader.decode.crops import CenterCrop
+        from webloader.decode.members import Codecs
+
+        def show():
+            print(*sorted({{"PIL", "pyspng", "simplejpeg", "cykooz_resizer"}} & set(sys.modules)))
+
+        codecs, data = Codecs("rgb", {{"mask.png": "raw"}}), {JPEG!r}
+        decode = codecs.decoder("jpg", [CenterCrop(8)])
+        codecs.decoder("mask.png"), codecs.decoder("cls")(b"1"), codecs.shape("jpg", data)
+        show()
+        decode(data)
+        show()
+    """
+    assert run(*script(tmp_path, code)).stdout.splitlines() == ["", "simplejpeg"]

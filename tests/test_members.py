@@ -11,6 +11,7 @@ import pytest
 from helpers import encoded, frozen, noise, npy, run, script, tar_bytes, write_tar
 
 from webloader import SampleError, WebLoader
+from webloader.decode.members import Codecs
 
 BOM = b"\xef\xbb\xbf"
 
@@ -56,11 +57,58 @@ def test_npz_and_torch_files(decoded):
 
     np.savez_compressed(file := io.BytesIO(), a=np.arange(3), b=np.float32(2))
     assert frozen(decoded("npz", file.getvalue())) == frozen({"a": np.arange(3), "b": np.array(2, np.float32)})
-    torch.save({"t": torch.arange(3)}, file := io.BytesIO())
-    assert decoded("pth", file.getvalue())["t"].tolist() == [0, 1, 2]
-    torch.save(io.StringIO, file := io.BytesIO())
+    assert decoded("pth", saved({"t": torch.arange(3)}))["t"].tolist() == [0, 1, 2]
     with pytest.raises(SampleError, match="weights_only"):
-        decoded("pt", file.getvalue())
+        decoded("pt", saved(io.StringIO))
+
+
+def saved(value):
+    import torch
+
+    torch.save(value, file := io.BytesIO())
+    return file.getvalue()
+
+
+def test_numpy_values_in_a_torch_file_need_the_switch(decoded):
+    data = saved({"a": np.arange(2), "b": np.float32(3)})
+    with pytest.raises(SampleError, match="allow_pickle=True"):
+        decoded("pth", data)
+    value = decoded("pth", data, allow_pickle=True)
+    assert (value["a"].tolist(), value["b"]) == ([0, 1], 3)
+
+
+def test_a_sparse_tensor_is_loaded_without_a_warning():
+    import torch
+
+    assert Codecs("rgb", {}).decoder("pth")(saved(torch.eye(3).to_sparse())).to_dense().equal(torch.eye(3))
+
+
+@pytest.mark.parametrize("decode", [True, False])
+@pytest.mark.parametrize(
+    ("field", "name", "data", "value"),
+    [("transcript", "text", "é".encode(), "é"), ("jsn.gz", "json", gzip.compress(b"[1]"), [1])],
+)
+def test_other_extensions_can_name_a_decoder(decoded, field, name, data, value, decode):
+    assert decoded(field, data, decode=decode, decoders={field: name}) == value
+
+
+def test_ten_members_are_read_as_webdataset_writes_them(decoded):
+    from webdataset import tenbin
+
+    arrays = [noise(5, 13), np.arange(8.0), np.ones((2, 0), np.float16), np.arange(3, dtype=np.int16)]
+    data = bytes(tenbin.encode_buffer(arrays))
+    assert decoded("ten", data) == data
+    assert frozen(decoded("tb", data, decoders={"tb": "ten"})) == frozen(arrays)
+    for broken in data[:10], data[:80], data[:130], data[1:]:
+        with pytest.raises(SampleError, match="ten data"):
+            decoded("ten", broken, decoders={"ten": "ten"})
+
+
+@pytest.mark.parametrize("write", [np.lib.format.write_array_header_1_0, np.lib.format.write_array_header_2_0])
+def test_an_array_that_overstates_its_size_is_damage_and_not_a_shortage(write):
+    write(file := io.BytesIO(), {"descr": ">f8", "fortran_order": True, "shape": (1 << 25, 1 << 25)})
+    with pytest.raises(ValueError, match="cut short"):
+        Codecs("rgb", {}).decoder("npy")(file.getvalue())
 
 
 def test_decoders_override_by_field_then_by_extension(tmp_path):

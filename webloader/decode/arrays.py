@@ -14,6 +14,8 @@ NpyLayout = tuple[bytes, tuple[int, ...], np.dtype, int]  # header, shape, type,
 
 NEEDS_PICKLE = "loading it would unpickle, which can run code. Pass allow_pickle=True if you trust the shards"
 
+NPY_SIGNATURE = npy_format.MAGIC_PREFIX
+
 _UNUSUAL: NpyLayout = (b"", (), np.dtype(np.uint8), -1)
 
 
@@ -24,7 +26,9 @@ def array_decoder(allow_pickle: bool) -> Callable[[bytes], np.ndarray]:
         header, shape, dtype, size = npy_layout(data)
         if len(data) == size:
             return np.ndarray(shape, dtype, data, len(header))
-        if len(data) < size:
+        # NumPy takes the memory before it reads, and a header that lies must not look like a shortage.
+        length, shape, _, dtype = _header(data)
+        if not dtype.hasobject and len(data) < (size := length + math.prod(shape) * dtype.itemsize):
             raise ValueError(f"the array is cut short: {len(data):,} of {size:,} bytes")
         try:
             array: np.ndarray = npy_format.read_array(io.BytesIO(data), allow_pickle=allow_pickle)
@@ -40,12 +44,27 @@ def npy_layout(data: bytes) -> NpyLayout:
     return _parsed(data[: 10 + int.from_bytes(data[8:10], "little")])
 
 
+def npy_shape(data: bytes) -> tuple[int, ...]:
+    _, shape, _, size = npy_layout(data)
+    return shape if size >= 0 else _header(data)[1]
+
+
 @lru_cache(1024)  # parsing a header takes far longer than reading a small array, and most headers repeat
 def _parsed(header: bytes) -> NpyLayout:
-    file = io.BytesIO(header)
-    if npy_format.read_magic(file) != (1, 0):
+    if npy_format.read_magic(io.BytesIO(header)) != (1, 0):
         return _UNUSUAL
-    shape, fortran_order, dtype = npy_format.read_array_header_1_0(file)
+    length, shape, fortran_order, dtype = _header(header)
     if fortran_order or dtype.hasobject or not dtype.isnative or min(shape, default=0) < 0:
         return _UNUSUAL
-    return header, shape, dtype, len(header) + math.prod(shape) * dtype.itemsize
+    return header, shape, dtype, length + math.prod(shape) * dtype.itemsize
+
+
+def _header(data: bytes) -> tuple[int, tuple[int, ...], bool, np.dtype]:
+    """Its length, the shape, whether that is in Fortran's order, and the type."""
+    file = io.BytesIO(data)
+    # Version 3 differs from 2 only in how it encodes the names of fields.
+    read = (
+        npy_format.read_array_header_1_0 if npy_format.read_magic(file) == (1, 0) else npy_format.read_array_header_2_0
+    )
+    shape, fortran_order, dtype = read(file)
+    return file.tell(), shape, fortran_order, dtype

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import random
+import sys
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from .. import checks
 from .resize import INTERPOLATIONS, Box, mirror, resize
@@ -35,13 +35,21 @@ class Crop:
 
     def __call__(self, image: Any) -> Any:
         """Crop a PIL image, or an H×W or H×W×C array of any depth."""
-        if isinstance(image, Image.Image):
-            if image.mode not in ("L", "RGB", "RGBA", "F"):
+        if _is_pil(image):
+            from .pillow import from_pixels
+
+            if self._interpolation != "nearest" and image.mode not in ("L", "RGB", "RGBA", "F"):
                 image = image.convert("RGB")
-            return Image.fromarray(self(np.asarray(image)))
+            return from_pixels(self(np.asarray(image)), image.mode, like=image)
         if not isinstance(image, np.ndarray) or image.ndim not in (2, 3):
-            raise TypeError(f"{type(self).__name__} needs a decoded image, not {type(image).__name__}.")
+            remedy = ' Name the decoder for its extension, as in decoders={"avif": "rgb8"}.' * isinstance(image, bytes)
+            raise TypeError(f"{type(self).__name__} needs a decoded image, not {type(image).__name__}.{remedy}")
         return np.array(cut(self, image, self._plan(*image.shape[:2])))
+
+
+def _is_pil(value: object) -> bool:
+    module = sys.modules.get("PIL.Image")
+    return module is not None and isinstance(value, module.Image)
 
 
 def fusable(transform: object) -> Crop | None:
@@ -53,8 +61,10 @@ def plan(crop: Crop, height: int, width: int) -> Box:
     return crop._plan(height, width)
 
 
-def reduction(box: Box) -> int:
+def reduction(crop: Crop, box: Box) -> int:
     """The factor by which a JPEG may be shrunk while it is decoded."""
+    if crop._interpolation == "nearest":  # shrinking would blend pixels
+        return 1
     room = min(box.width / box.to_width, box.height / box.to_height) / _REDUCING_GAP
     return 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
 

@@ -1,59 +1,156 @@
-"""Decode JPEG strictly, so that damage is an error and harmless quirks are not."""
+"""Decode JPEG strictly, so that damage is an error and harmless quirks are not.
+
+libjpeg reports only its first complaint, so a harmless one could hide a missing half. A file that draws one has
+the harmless causes removed, and must then pass as any other does.
+"""
 
 from __future__ import annotations
 
 import re
+import struct
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
-import simplejpeg
+
+SIGNATURE = b"\xff\xd8\xff"
 
 _MARKER = re.compile(rb"\xff[^\x00\xff]")
-_SEQUENTIAL, _SCAN, _ADOBE = (0xC0, 0xC1), 0xDA, 0xEE
-_END = b"\xff\xd9"
-_PADDED_END = "extraneous bytes before marker 0xd9"
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_RESTARTS = range(0xD0, 0xD8)
+_SEQUENTIAL, _END, _SCAN, _METADATA, _ADOBE = (0xC0, 0xC1), 0xD9, 0xDA, 0xE0, 0xEE
+_LEFT_OVER = "extraneous bytes before marker"
+_LEFT_AT_END = re.compile(rf"(\d+) {_LEFT_OVER} {_END:#x}")
+
+# Coded data can end in a few bytes that look like padding. If it needs more of them, its end was overwritten.
+_MOST_SPARED = 2
+# Each correction takes about ten decodes, and a damaged file should be refused soon.
+_MOST_CORRECTIONS = 16
 
 
-def jpeg_header(data: bytes) -> tuple[int, int, str] | None:
+def shape(data: bytes) -> tuple[int, int]:
+    for kind, segment, _ in _segments(data):
+        if kind in _FRAMES:
+            return struct.unpack_from(">HH", segment, 5)
+    raise ValueError("the JPEG has no frame header")
+
+
+def header(data: bytes) -> tuple[int, int, str] | None:
     """Height, width and colour space, or None for a kind that only Pillow may know."""
+    import simplejpeg
+
     try:
         height, width, space, _ = simplejpeg.decode_jpeg_header(data)
     except (ValueError, KeyError):
         try:
-            height, width, space, _ = simplejpeg.decode_jpeg_header(_tidy(data))
+            height, width, space, _ = simplejpeg.decode_jpeg_header(b"".join(_tidy(data)))
         except (ValueError, KeyError):
             return None
     return height, width, space
 
 
-def decode_jpeg(data: bytes, space: str, height: int, width: int) -> np.ndarray:
+def decode(data: bytes, space: str, height: int, width: int) -> np.ndarray:
     """Decode at the smallest scale that gives at least `height` by `width`."""
-    pixels: np.ndarray
     try:
-        pixels = simplejpeg.decode_jpeg(data, space, min_height=height, min_width=width)
+        return _decode(data, space, height, width)
     except ValueError:
-        # libjpeg reports its first complaint only, so a harmless one could hide a missing half.
-        # Remove the harmless causes and ask again.
-        data = _tidy(data)
-        try:
-            pixels = simplejpeg.decode_jpeg(data, space, min_height=height, min_width=width)
-        except ValueError as error:
-            if _PADDED_END not in str(error):  # which comes last, so hides nothing
-                raise
-            pixels = simplejpeg.decode_jpeg(data, space, min_height=height, min_width=width, strict=False)
+        data = _without_padding(_tidy(data), space)
+    try:
+        return _decode(data, space, height, width)
+    except ValueError as error:
+        # Any bytes may pad the end, unless the decoder passed over them in search of a restart marker.
+        padding = _LEFT_AT_END.search(str(error))
+        if not padding or "instead of RST" in _complaint(data[: -2 - int(padding[1])] + data[-2:], space):
+            raise
+    return _decode(data, space, height, width, strict=False)
+
+
+def _decode(data: bytes, space: str, height: int, width: int, strict: bool = True) -> np.ndarray:
+    import simplejpeg
+
+    try:
+        pixels: np.ndarray = simplejpeg.decode_jpeg(data, space, min_height=height, min_width=width, strict=strict)
+    except ValueError as error:
+        if "Insufficient memory" in str(error):
+            raise MemoryError(str(error)) from None
+        raise
     return pixels
 
 
-def _tidy(data: bytes) -> bytes:
-    """Drop metadata and stray bytes from the header, and mend a sequential scan's parameters and end."""
-    kept, at, sequential = [data[:2]], 2, False
-    while marker := _MARKER.search(data, at):
+def _complaint(data: bytes, space: str) -> str:
+    try:
+        _decode(data, space, 1, 1)
+    except ValueError as error:
+        return str(error)
+    return ""
+
+
+def _segments(data: bytes) -> Iterator[tuple[int, bytes, bytes]]:
+    """Each marker's kind, its segment, and the bytes from there to the next marker."""
+    marker = _MARKER.search(data, 2)
+    while marker:
         start, kind = marker.start(), marker[0][1]
-        at = start + 2 + int.from_bytes(data[start + 2 : start + 4])
-        if kind == _SCAN and sequential:
-            return b"".join([*kept, data[start : at - 3], b"\x00\x3f\x00", data[at:], _END])
-        if kind == _SCAN:
-            return b"".join([*kept, data[start:]])
+        bare = kind in _RESTARTS or kind == _END
+        end = start + 2 + (0 if bare else int.from_bytes(data[start + 2 : start + 4]))
+        marker = None if kind == _END else _MARKER.search(data, end)
+        yield kind, data[start:end], data[end : marker.start() if marker else None]
+
+
+def _tidy(data: bytes) -> list[bytes]:
+    """Drop metadata and stray bytes, and mend a sequential file's scan parameters and end.
+
+    The file comes in pieces, of which all but the last end with coded data.
+    """
+    pieces, pending, sequential, kind = [], [data[:2]], False, 0
+    for kind, segment, following in _segments(data):
         sequential |= kind in _SEQUENTIAL
-        if kind < 0xE0 or kind == _ADOBE:
-            kept.append(data[start:at])
-    return data
+        if kind < _METADATA or kind == _ADOBE:
+            pending.append(segment[:-3] + b"\x00\x3f\x00" if kind == _SCAN and sequential else segment)
+        if kind == _SCAN or kind in _RESTARTS:
+            pieces.append(b"".join([*pending, following.rstrip(b"\xff")]))
+            pending.clear()
+        elif pieces and kind != _END and len(set(following.rstrip(b"\xff"))) > 1:  # a scan that lost its marker
+            pending.append(following)
+    if sequential and kind != _END:
+        pending.append(bytes([0xFF, _END]))
+    return [*pieces, b"".join(pending)]
+
+
+def _without_padding(pieces: list[bytes], space: str) -> bytes:
+    """Join the pieces, less the runs of one byte with which some encoders pad them.
+
+    Other left-over bytes stay, since they are how a flipped bit shows. Only the decoder knows where coded data ends,
+    so every run is cut off, and bytes are given back where it then finds too few.
+    """
+    runs = [(n, start) for n, piece in enumerate(pieces[:-2]) if (start := _padding_start(piece)) < len(piece)]
+    spared: Counter[bytes] = Counter()  # by the bytes before the run: in a flat area many pieces end alike
+
+    def ending(n: int, start: int) -> bytes:
+        return pieces[n][start - 2 : start]
+
+    def trimmed(count: int) -> bytes:
+        kept = pieces.copy()
+        for n, start in runs[:count]:
+            if (more := spared[ending(n, start)]) <= _MOST_SPARED:
+                kept[n] = pieces[n][: start + more]
+        return b"".join(kept)
+
+    def is_short(count: int) -> bool:
+        complaint = _complaint(trimmed(count), space)
+        return bool(complaint) and _LEFT_OVER not in complaint
+
+    if not runs or is_short(0):
+        return trimmed(0)
+    for _ in range(_MOST_CORRECTIONS):
+        if not is_short(len(runs)):
+            break
+        spared[ending(*runs[bisect_left(range(1, len(runs)), True, key=is_short)])] += 1
+    return trimmed(len(runs))
+
+
+def _padding_start(piece: bytes) -> int:
+    start = len(piece.rstrip(piece[-1:]))
+    if piece[-1] == 0:
+        return start + (piece[start - 1] == 0xFF)  # a zero after 0xFF belongs to it
+    return start if len(piece) - start > 2 else len(piece)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import io
 import json
 import pickle
+import warnings
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial, reduce
 from typing import Any
@@ -14,20 +16,24 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from ..storage.access import Unreadable
 from ..storage.compression import detect, inflate
 from ..tar.fields import extension, is_image, member_type
 from . import images
-from .arrays import NEEDS_PICKLE, array_decoder
+from .arrays import NEEDS_PICKLE, NPY_SIGNATURE, array_decoder, npy_shape
 from .collate import for_user
 from .crops import fusable
+from .headers import image_shape
+from .tenbin import decode_tenbin
 
 Decoder = Callable[[bytes], Any]
 
 MAX_MEMBER_SIZE = 2 << 30  # a long video
 MAX_PIXELS = 1 << 28  # above the 200 megapixels of the largest phone cameras
-DECODER_NAMES = (*images.MODES, "raw", "bytes")
+DECODER_NAMES = (*images.MODES, "raw", "bytes", "text", "json", "ten")
 
 _INFLATED_UNCHECKED = 1 << 26
+_USUAL_HEADER = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -41,39 +47,57 @@ class Codecs:
     def decoder(self, field: str, transforms: Sequence[Callable[[Any], Any]] = ()) -> Decoder:
         """The function from a member's bytes to its value, with `transforms` applied in turn."""
         choice = self.overrides.get(field) or self.overrides.get(extension(field))
-        if choice is None and is_image(field):
-            choice = self.mode
+        if choice is None and self.mode:
+            choice = self.mode if is_image(field) else member_type(field) or "bytes"
         decode: Decoder
         if callable(choice):
             decode = choice
-        elif choice in (None, "bytes"):
-            decode = self._by_type(field) if choice is None and self.mode else bytes
-        else:
-            assert choice is not None
-            crop = fusable(transforms[0]) if transforms and choice in images.ARRAY_MODES else None
+        elif choice in images.MODES:
+            crop = fusable(transforms[0]) if transforms else None
             decode = partial(images.decode_image, choice, self.max_pixels, crop)
             transforms = transforms[1:] if crop else transforms
-        if field.endswith(".gz") and (self.mode or choice):
+        else:
+            decode = self._named(choice or "bytes")
+        if field.endswith(".gz") and choice:
             decode = _chain(partial(_gunzip, self.max_member_size), decode)
         return reduce(_chain, [for_user, *transforms], decode) if transforms else decode
 
     def shape(self, field: str, data: bytes) -> tuple[int, ...]:
-        """An image's height and width, or an array's shape, from the header at the start of `data`."""
-        return tuple(self.decoder(field)(data).shape[: 2 if is_image(field) else None])
+        """An image's height and width, or an array's shape, from its header, whatever its decoder is.
 
-    def _by_type(self, field: str) -> Decoder:
-        decoders: dict[str | None, Decoder] = {
+        `data` may be only the start of the member. If that is too little this raises, and never guesses.
+        """
+        if not field.endswith(".gz"):
+            return _shape(data)
+        with suppress(ValueError, OSError, Unreadable):
+            return _shape(next(inflate([data[:_USUAL_HEADER]], "gzip"), b""))
+        return _shape(_gunzip(self.max_member_size, data))
+
+    def _named(self, name: str) -> Decoder:
+        decoders: dict[str, Decoder] = {
+            "bytes": bytes,
+            "raw": partial(_raw, self.max_pixels),
             "integer": _integer,
             "text": _text,
             "json": json.loads,
             "msgpack": partial(msgpack.unpackb, strict_map_key=False),
             "npy": array_decoder(self.allow_pickle),
             "npz": partial(_npz, self.allow_pickle, self.max_member_size),
-            "torch": partial(_tensors, self.max_member_size),
+            "ten": decode_tenbin,
+            "torch": partial(_tensors, self.allow_pickle, self.max_member_size),
             "pickle": pickle.loads if self.allow_pickle else _refuse_pickle,
-            None: bytes,
         }
-        return decoders[member_type(field)]
+        return decoders[name]
+
+
+def _shape(data: bytes) -> tuple[int, ...]:
+    return npy_shape(data) if data.startswith(NPY_SIGNATURE) else image_shape(data)
+
+
+def _raw(max_pixels: int, data: bytes) -> np.ndarray:
+    from .raw import decode_raw  # which imports Pillow
+
+    return decode_raw(max_pixels, data)
 
 
 def _chain(first: Decoder, second: Callable[[Any], Any]) -> Decoder:
@@ -127,9 +151,16 @@ def _npz(allow_pickle: bool, limit: int, data: bytes) -> dict[str, np.ndarray]:
     return {name.removesuffix(".npy"): for_user(array) for name, array in arrays.items()}
 
 
-def _tensors(limit: int, data: bytes) -> Any:
+def _tensors(allow_pickle: bool, limit: int, data: bytes) -> Any:
     import torch
 
     if data[:2] == b"PK":
         _open_zip(limit, data).close()
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Validating sparse tensor")  # advice on the speed of large checkpoints
+        try:
+            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not allow_pickle)
+        except pickle.UnpicklingError as error:
+            if allow_pickle:
+                raise
+            raise ValueError(f"torch refuses it with weights_only, and {NEEDS_PICKLE}") from error

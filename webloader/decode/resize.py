@@ -1,21 +1,15 @@
-"""Antialiased resizing of a part of an image."""
+"""Resize a part of an image: with antialiasing, or by picking the nearest pixels."""
 
 from __future__ import annotations
 
 import math
 import threading
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
-try:
-    import cykooz_resizer as simd
-except ImportError:  # it has no wheel for Linux on Arm
-    simd = None
-
-INTERPOLATIONS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+INTERPOLATIONS = ("bilinear", "bicubic", "nearest")
 
 Area = tuple[float, float, float, float]  # left, top, right, bottom
 
@@ -39,6 +33,9 @@ class Box(NamedTuple):
 def resize(pixels: np.ndarray, box: Box, interpolation: str) -> np.ndarray:
     top, left, height, width, to_height, to_width, sealed, _ = box
     size = to_width, to_height
+    if interpolation == "nearest":
+        pixels = pixels.take(_nearest(top, height, to_height, pixels.shape[0], sealed), axis=0)
+        return pixels.take(_nearest(left, width, to_width, pixels.shape[1], sealed), axis=1)
     if sealed and isinstance(top, int):  # whole pixels, as a random crop has unless the image was reduced
         part: Any = slice(top, top + height), slice(left, left + width)
         return _resampled(pixels[part], None, size, interpolation)
@@ -59,6 +56,18 @@ def mirror(pixels: np.ndarray) -> np.ndarray:
     return mirrored
 
 
+def _nearest(start: float, length: float, to: int, limit: int, sealed: bool) -> np.ndarray:
+    """The pixel under the middle of each new one, along one axis.
+
+    A middle can fall on a border. Adding the steps up from the edge of what is resized settles that as Pillow does.
+    """
+    edge, extent = (int(start), length) if sealed else (0, limit)
+    step = extent / round(extent * to / length)
+    steps = np.full(round((start - edge) / step) + to, step)
+    steps[0] /= 2
+    return edge + steps.cumsum()[-to:].astype(np.intp)
+
+
 def _span(start: float, length: float, to: int, limit: int, sealed: bool) -> tuple[slice, float, float]:
     """The pixels that the filter needs along one axis, and the box's ends within them."""
     reach = 0 if sealed else _FILTER_REACH * max(length / to, 1) + 1
@@ -69,7 +78,7 @@ def _span(start: float, length: float, to: int, limit: int, sealed: bool) -> tup
 def _resampled(pixels: np.ndarray, area: Area | None, size: tuple[int, int], interpolation: str) -> np.ndarray:
     height, width, *rest = pixels.shape
     channels = rest[0] if rest else 1
-    if simd is None or pixels.dtype != np.uint8 or channels > 4:
+    if pixels.dtype != np.uint8 or channels > 4 or (simd := _simd()) is None:
         return _with_pillow(pixels, area, size, interpolation)
     resizer, kind, options, target = _tools(threading.get_ident(), channels, size, interpolation)
     if area is not None:
@@ -79,9 +88,19 @@ def _resampled(pixels: np.ndarray, area: Area | None, size: tuple[int, int], int
     return np.ndarray((size[1], size[0], *rest), np.uint8, target.get_buffer())
 
 
+@cache
+def _simd() -> Any:
+    try:
+        import cykooz_resizer
+    except ModuleNotFoundError:  # it has no wheel for Linux on Arm
+        return None
+    return cykooz_resizer
+
+
 @lru_cache(16)
 def _tools(thread: int, channels: int, size: tuple[int, int], interpolation: str) -> tuple[Any, ...]:
     """Making these anew costs a sixth as much as the resizing. They hold scratch memory, so threads cannot share."""
+    simd = _simd()
     kind = simd.PixelType(channels)
     kernel = simd.FilterType.bilinear if interpolation == "bilinear" else simd.FilterType.catmull_rom
     options = simd.ResizeOptions(simd.ResizeAlg.convolution(kernel), use_alpha=False)
@@ -89,11 +108,13 @@ def _tools(thread: int, channels: int, size: tuple[int, int], interpolation: str
 
 
 def _with_pillow(pixels: np.ndarray, area: Area | None, size: tuple[int, int], interpolation: str) -> np.ndarray:
+    from PIL import Image
+
     if pixels.ndim == 3 and (pixels.dtype != np.uint8 or pixels.shape[2] != 3):
         planes = [_with_pillow(pixels[:, :, n], area, size, interpolation) for n in range(pixels.shape[2])]
         return np.stack(planes, axis=2)
     image = Image.fromarray(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32))
-    resized = np.asarray(image.resize(size, INTERPOLATIONS[interpolation], area))
+    resized = np.asarray(image.resize(size, Image.Resampling[interpolation.upper()], area))
     if pixels.dtype.kind in "iu" and pixels.dtype != np.uint8:
         resized = resized.round().clip(np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max)
     return resized.astype(pixels.dtype, copy=False)
