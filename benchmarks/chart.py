@@ -7,21 +7,26 @@ TITLES = {
     "large": "large: 12-megapixel JPEG, random crop",
     "small": "small: 32×32 PNG",
     "tokens": "tokens: 2,048 int32",
+    "web": "web: filter, skip, crop and tokenize",
+    "recipe": "recipe: torchvision's crop, flip and RandAugment",
+    "normalized": "normalized: photos as float32",
 }
+COLOURS = {"webloader": "#1565c0", "codec alone": "#dde1e6"}
 
 
 def draw(results, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 4.2), layout="constrained")
-    for axes, (workload, runs) in zip(figure.subplots(2, 2).flat, results.items(), strict=False):
+    rows = (len(results) + 1) // 2
+    figure = Figure(figsize=(11, 0.4 + 2 * rows), layout="constrained")
+    for place, (workload, runs) in enumerate(results.items(), 1):
+        axes = figure.add_subplot(rows, 2, place)
         rates = [figures["rate"] for figures in runs.values()]
         medians = list(map(statistics.median, rates))
-        names = [name.partition(",")[0] if workload == "tokens" else name for name in runs]
-        colours = [{"webloader": "#1565c0", "codec alone": "#dde1e6"}.get(name, "#8d99a6") for name in names]
+        colours = [COLOURS.get(name.partition(",")[0], "#8d99a6") for name in runs]
         spread = [[m - min(r) for m, r in zip(medians, rates, strict=True)]]
         spread.append([max(r) - m for m, r in zip(medians, rates, strict=True)])
-        bars = axes.barh(names, medians, color=colours, xerr=spread, error_kw={"linewidth": 0.8})
+        bars = axes.barh(list(runs), medians, color=colours, xerr=spread, error_kw={"linewidth": 0.8})
         axes.bar_label(bars, [f"{median:,.0f}" for median in medians], padding=4)
         axes.set(xticks=[], xlim=(0, max(map(max, rates)) * 1.22))
         axes.set_title(TITLES[workload], loc="left", fontsize=10, fontweight="bold")

@@ -5,30 +5,73 @@ A contender takes a workload and shards, and returns a function that iterates ov
 """
 
 import io
+import json
+import logging
 import multiprocessing
 import subprocess
 import sys
 import tarfile
 from functools import partial
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from .corpus import KINDS, SAMPLES
+from .corpus import KINDS, LEAST_SIMILARITY, SAMPLES, tokenizer
 
 WORKERS = 2
-SHUFFLE = {"photos": 1000, "large": 32, "small": 1000, "tokens": 1000}
-BATCH = {"photos": 64, "large": 8, "small": 256, "tokens": 256}
-CROPPED = ("photos", "large")
+
+
+class Workload(NamedTuple):
+    corpus: str
+    batch_size: int
+    shuffle: int
+    contenders: tuple[str, ...]
+    shards: int | None = None  # if not all
+
+
+_WEBDATASET = "webdataset, Pillow", "webdataset, torchvision"
+WORKLOADS = {
+    "photos": Workload(
+        "photos", 64, 1000, ("webloader", "webloader, shuffle all", *_WEBDATASET, "DALI", "codec alone")
+    ),
+    "large": Workload("large", 8, 32, ("webloader", *_WEBDATASET, "DALI", "codec alone")),
+    "small": Workload("small", 256, 1000, ("webloader", "webloader, shuffle all", *_WEBDATASET, "DALI", "codec alone")),
+    "tokens": Workload("tokens", 256, 1000, ("webloader", "webloader, shuffle all", "webdataset", "DALI")),
+    "web": Workload("web", 64, 1000, ("webloader", *_WEBDATASET)),
+    "recipe": Workload("photos", 64, 1000, ("webloader", "webloader, own crop", "webdataset"), shards=8),
+    "normalized": Workload("photos", 64, 1000, ("webloader", "TurboLoader")),
+}
+BATCH = {name: workload.batch_size for name, workload in WORKLOADS.items()}
+SHUFFLE = {name: workload.shuffle for name, workload in WORKLOADS.items()}
+CROPPED = ("photos", "large", "web", "normalized")
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def main_field(workload):
+    return KINDS[WORKLOADS[workload].corpus][0]
+
+
+def recipe():
+    """An ordinary torchvision recipe for PIL images."""
+    from torchvision.transforms import v2
+
+    return [v2.RandomResizedCrop(224), v2.RandomHorizontalFlip(), v2.RandAugment(), v2.PILToTensor()]
+
+
+def tokenize():
+    """A closure, since a function of this module would make webloader's workers import torch with it."""
+    trained = tokenizer()
+    return lambda text: np.array(trained.encode(text).ids)
 
 
 def webloader_for(workload, shards, **more):
-    from webloader import MultiWebLoader, RandomResizedCrop
+    from webloader import MultiWebLoader, RandomResizedCrop, normalize
 
     options = {
-        "fields": [KINDS[workload][0], "cls"],
+        "fields": [main_field(workload), "cls"],
         "batch_size": BATCH[workload],
         "shuffle": SHUFFLE[workload],
         "processes": WORKERS,
@@ -36,11 +79,36 @@ def webloader_for(workload, shards, **more):
     }
     if workload in CROPPED:
         options |= {"decode": "rgb8", "transforms": [RandomResizedCrop(224), None]}
+    if workload == "web":
+        logging.getLogger("webloader").setLevel(logging.ERROR)  # the peer skips silently too
+        options |= {
+            "select": lambda sample: sample["json"]["similarity"] > LEAST_SIMILARITY,
+            "errors": "skip",
+            "fields": {"image": "jpg", "text": "txt"},
+            "transforms": {"image": RandomResizedCrop(224), "text": tokenize()},
+            "multi_pipe": lambda batches: (tuple(map(torch.from_numpy, batch.values())) for batch in batches),
+        }
+    elif workload == "recipe":
+        options |= {"decode": "PIL", "transforms": [recipe(), None], "converters": "torch", "multi_pipe": None}
+    elif workload == "normalized":
+        options |= {"converters": "torch", "multi_pipe": normalize(MEAN, STD)}
     return MultiWebLoader(shards, **options | more)
 
 
-def webloader(workload, shards):
-    return webloader_for(workload, shards).__iter__
+def webloader(workload, shards, **more):
+    return webloader_for(workload, shards, **more).__iter__
+
+
+def webloader_with_own_crop(workload, shards):
+    from webloader import RandomResizedCrop
+
+    return webloader(workload, shards, transforms=[[RandomResizedCrop(224, flip=0.5), *recipe()[2:]], None])
+
+
+def webloader_index(workload, shards):
+    """A first batch makes the index, which later loaders find."""
+    with webloader_for(workload, shards, shuffle="all") as loader:
+        next(iter(loader))
 
 
 def webdataset(workload, shards, codec="pillow", workers=WORKERS, **options):
@@ -49,11 +117,13 @@ def webdataset(workload, shards, codec="pillow", workers=WORKERS, **options):
     from torchvision.io import decode_image
     from torchvision.transforms import v2
 
-    crop = v2.RandomResizedCrop(224, antialias=True)
+    crop, augment = v2.RandomResizedCrop(224, antialias=True), v2.Compose(recipe())
 
     def with_pillow(data):
         image = Image.open(io.BytesIO(data))
         image = image if image.mode == "RGB" else image.convert("RGB")
+        if workload == "recipe":
+            return augment(image)
         return np.asarray(crop(image)) if workload in CROPPED else np.asarray(image, np.float32) / 255
 
     def with_torchvision(data):
@@ -64,13 +134,18 @@ def webdataset(workload, shards, codec="pillow", workers=WORKERS, **options):
         return np.lib.format.read_array(io.BytesIO(data))
 
     decode = array if workload == "tokens" else with_pillow if codec == "pillow" else with_torchvision
-    dataset = (
-        wds.WebDataset(shards, shardshuffle=len(shards))
-        .shuffle(SHUFFLE[workload])
-        .to_tuple(KINDS[workload][0], "cls")
-        .map_tuple(decode, int)
-        .batched(BATCH[workload])
-    )
+    dataset = wds.WebDataset(shards, shardshuffle=len(shards))
+    if workload == "web":
+        encode = tokenize()
+        dataset = (
+            dataset.select(lambda sample: json.loads(sample["json"])["similarity"] > LEAST_SIMILARITY)
+            .shuffle(SHUFFLE[workload])
+            .to_tuple("jpg", "txt")
+            .map_tuple(decode, lambda text: encode(text.decode()), handler=wds.ignore_and_continue)
+        )
+    else:
+        dataset = dataset.shuffle(SHUFFLE[workload]).to_tuple(main_field(workload), "cls").map_tuple(decode, int)
+    dataset = dataset.batched(BATCH[workload])
     return torch.utils.data.DataLoader(
         dataset, batch_size=None, num_workers=workers, persistent_workers=True, **options
     ).__iter__
@@ -93,7 +168,7 @@ def dali(workload, shards):
         data, label = fn.readers.webdataset(
             paths=shards,
             index_paths=dali_indexes(shards),
-            ext=[KINDS[workload][0], "cls"],
+            ext=[main_field(workload), "cls"],
             random_shuffle=True,
             initial_fill=SHUFFLE[workload],
         )
@@ -118,18 +193,64 @@ def dali(workload, shards):
     return epoch
 
 
+def turboloader_archive(shards):
+    """TurboLoader wants one tar of JPEGs, and the labels in an array. Making them is not timed."""
+    archive = Path(shards[0]).parent / "joined" / "all.tar"
+    labels = archive.with_suffix(".npy")
+    if not labels.exists():
+        archive.parent.mkdir(exist_ok=True)
+        found = []
+        with tarfile.open(archive, "w", format=tarfile.USTAR_FORMAT) as joined:
+            for shard in shards:
+                with tarfile.open(shard) as tar:
+                    for member in tar:
+                        if member.name.endswith(".cls"):
+                            found.append(int(tar.extractfile(member).read()))
+                        else:
+                            joined.addfile(member, tar.extractfile(member))
+        np.save(labels, found)
+    return str(archive), np.load(labels)
+
+
+def turboloader(workload, shards):
+    import turboloader
+
+    archive, labels = turboloader_archive(shards)
+    loader = turboloader.DataLoader(
+        archive,
+        batch_size=BATCH[workload],
+        num_workers=WORKERS,
+        image_size=224,
+        output_format="pytorch",
+        transform=turboloader.ImageNetNormalize(),
+        shuffle=True,
+        train_aug=True,
+        hflip_prob=0,
+        antialias=True,
+        pin_memory=True,  # which, also without a GPU, reuses a ring of batches
+    )
+    epochs = count()
+
+    def epoch():
+        loader.set_epoch(next(epochs))
+        for images, facts in loader:
+            yield images, torch.from_numpy(labels[facts["indices"]])
+
+    return epoch
+
+
 _members = []
 
 
-def _decode_many(workload, count):
+def _decode_many(workload, samples):
     import pyspng
     import simplejpeg
 
     smallest = {"min_height": 1, "min_width": 1} if workload == "large" else {}
     decode = partial(pyspng.load, format="RGB") if workload == "small" else partial(simplejpeg.decode_jpeg, **smallest)
-    for data in islice(cycle(_members), count):
+    for data in islice(cycle(_members), samples):
         decode(data)
-    return count
+    return samples
 
 
 def codec(workload, shards):
@@ -138,13 +259,17 @@ def codec(workload, shards):
         _members[:] = [tar.extractfile(member).read() for member in tar if not member.name.endswith(".cls")]
     pool = multiprocessing.get_context("fork").Pool(WORKERS)
     tasks = [SAMPLES[workload] // 32] * 32
-    return lambda: ((range(count), range(count)) for count in pool.imap(partial(_decode_many, workload), tasks))
+    return lambda: ((range(done), range(done)) for done in pool.imap(partial(_decode_many, workload), tasks))
 
 
 CONTENDERS = {
     "webloader": webloader,
+    "webloader, shuffle all": partial(webloader, shuffle="all"),
+    "webloader, own crop": webloader_with_own_crop,
+    "webdataset": webdataset,
     "webdataset, Pillow": webdataset,
     "webdataset, torchvision": partial(webdataset, codec="torchvision"),
     "DALI": dali,
+    "TurboLoader": turboloader,
     "codec alone": codec,
 }

@@ -7,6 +7,7 @@ SpaceX, Rachel Michetti, Stefan van der Walt and the Center for Microscopy and M
 import gzip
 import hashlib
 import io
+import json
 import shutil
 import tarfile
 from functools import cache
@@ -14,11 +15,12 @@ from itertools import cycle
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 DATA = Path(__file__).parent / "data"
 SHARDS = 16
-SAMPLES = {"photos": 4096, "large": 128, "small": 131_072, "tokens": 262_144}
+SAMPLES = {"photos": 4096, "large": 128, "small": 131_072, "tokens": 262_144, "web": 12_288}
+LEAST_SIMILARITY = 0.3
 
 
 @cache
@@ -68,6 +70,12 @@ def small(rng):
     return saved(view(rng, (32, 32), least=0.2), "PNG")
 
 
+def thumbnail(rng):
+    """As img2dataset makes it by default: fitted into 256×256 on white, at quality 95."""
+    size = [(256, 256), (256, 192), (192, 256), (256, 170)][rng.integers(4)]
+    return saved(ImageOps.pad(grainy(rng, view(rng, size), 1.7), (256, 256), color="white"), "JPEG", quality=95)
+
+
 def tokens(rng):
     file = io.BytesIO()
     np.save(file, rng.integers(50_000, size=2048, dtype=np.int32))
@@ -80,7 +88,77 @@ KINDS = {
     "large": ("jpg", large, 8),
     "small": ("png", small, 2048),
     "tokens": ("npy", tokens, 2048),
+    "web": ("jpg", thumbnail, 512),
 }
+
+
+@cache
+def captions():
+    """One for each web sample, of invented words whose frequencies fall off as real ones do."""
+    rng, syllables = np.random.default_rng(0), [first + second for first in "bdfgklmnprstvz" for second in "aeiou"]
+    words = np.array(["".join(rng.choice(syllables, rng.integers(1, 5))) for _ in range(20_000)])
+    picks = (rng.zipf(1.2, rng.integers(4, 24)) % len(words) for _ in range(SAMPLES["web"]))
+    return [" ".join(words[picked]).capitalize() for picked in picks]
+
+
+def similarity(n):
+    """Above LEAST_SIMILARITY for 30% of the samples, which are spread through every shard."""
+    return round(LEAST_SIMILARITY + 0.2 * (n * 0.618034 % 1 - 0.7), 6)
+
+
+def is_broken(n):
+    return n % 251 == 7
+
+
+def labelled(n, field, data):
+    return f"{n:07d}", {"cls": b"%d" % (n % 1000), field: data}
+
+
+def captioned(n, field, data):
+    """With img2dataset's keys, members and record. A broken image is half a download, or an error page."""
+    key, caption = "{:05d}{:04d}".format(*divmod(n, SAMPLES["web"] // SHARDS)), captions()[n]
+    record = {
+        "similarity": similarity(n),
+        "caption": caption,
+        "url": f"https://example.com/images/{key}.jpg",
+        "key": key,
+        "status": "success",
+        "error_message": None,
+        "width": 256,
+        "height": 256,
+        "original_width": 800,
+        "original_height": 600,
+        "exif": "{}",
+        "sha256": hashlib.sha256(data).hexdigest(),
+    }
+    if is_broken(n):
+        data = data[: len(data) // 2] if n % 2 else b"<html>Not found</html>"
+    return key, {field: data, "json": json.dumps(record, indent=4).encode(), "txt": caption.encode()}
+
+
+def usable(workload, shard_count):
+    """How many samples a loader should deliver from the first shards."""
+    stored = range(SAMPLES[workload] * shard_count // SHARDS)
+    if workload != "web":
+        return len(stored)
+    return sum(similarity(n) > LEAST_SIMILARITY and not is_broken(n) for n in stored)
+
+
+def train_tokenizer(path):
+    """Byte pairs, padded to CLIP's 77 tokens."""
+    from tokenizers import ByteLevelBPETokenizer
+
+    learner = ByteLevelBPETokenizer(lowercase=True)
+    learner.train_from_iterator(captions(), vocab_size=8000, special_tokens=["[PAD]"], show_progress=False)
+    learner.enable_truncation(77)
+    learner.enable_padding(length=77)
+    learner.save(str(path))
+
+
+def tokenizer():
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_file(str(DATA / "web" / "tokenizer.json"))
 
 
 def write_shard(path, samples):
@@ -102,14 +180,17 @@ def shards(workload, suffix=".tar", photos=None):
         field, make, distinct = KINDS[workload]
         rng = np.random.default_rng(0)
         members = cycle(own_photos(photos) if own else [make(rng) for _ in range(distinct)])
+        sample = captioned if workload == "web" else labelled
         folder.mkdir(parents=True, exist_ok=True)
         for shard in range(SHARDS):
             keys = range(shard * SAMPLES[workload] // SHARDS, (shard + 1) * SAMPLES[workload] // SHARDS)
             path = folder / f"{shard:02d}.tar"
-            write_shard(path, ((f"{n:07d}", {"cls": b"%d" % (n % 1000), field: next(members)}) for n in keys))
+            write_shard(path, (sample(n, field, next(members)) for n in keys))
             if workload == "small":
                 with open(path, "rb") as plain, gzip.open(path.with_suffix(".tgz"), "wb", 6) as packed:
                     shutil.copyfileobj(plain, packed)
+        if workload == "web":
+            train_tokenizer(folder / "tokenizer.json")
         (folder / "complete").touch()
     return sorted(map(str, folder.glob(f"*{suffix}")))
 

@@ -1,4 +1,4 @@
-"""webloader beside webdataset, DALI and the bare codec. Each has a process of its own, and they take turns."""
+"""webloader beside its peers and the bare codec. Each has a process of its own, and they take turns."""
 
 import argparse
 import gc
@@ -14,22 +14,47 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from subprocess import PIPE
 
 from . import corpus
 from .chart import draw
-from .contenders import BATCH, CONTENDERS, WORKERS, dali_indexes
+from .contenders import BATCH, CONTENDERS, WORKERS, WORKLOADS, dali_indexes, turboloader_archive, webloader_index
 from .measure import DOCS, cpu_seconds, hardware, memory, publish, rate, table
 
 # Importing is not part of the time to the first batch.
-IMPORTS = {"webloader": ["webloader"], "webdataset": ["webdataset", "torchvision"], "DALI": ["nvidia.dali"]}
+IMPORTS = {
+    "webloader": ["webloader"],
+    "webdataset": ["webdataset", "torchvision"],
+    "DALI": ["nvidia.dali"],
+    "TurboLoader": ["turboloader"],
+}
+WORKLOAD_IMPORTS = {"web": ["tokenizers"], "recipe": ["torchvision"]}
+COLD = ("photos", "small", "tokens")
+
+
+def imports(name):
+    return IMPORTS.get(name.partition(",")[0], [])
 
 
 def shards_for(name, workload, photos):
-    compressed = workload == "small" and name.startswith("web")  # DALI reads only plain tar
-    shards = corpus.shards(workload, ".tgz" if compressed else ".tar", photos)
+    # DALI reads only plain tar, and so does shuffle="all".
+    compressed = workload == "small" and (name == "webloader" or name.startswith("webdataset"))
+    shards = corpus.shards(WORKLOADS[workload].corpus, ".tgz" if compressed else ".tar", photos)
+    shards = shards[: WORKLOADS[workload].shards]
     # Whole epochs would take webdataset minutes, and tell no more.
     return shards[: {"small": 4, "tokens": 2}.get(workload)] if name.startswith("webdataset") else shards
+
+
+def prepare(name, workload, photos):
+    """Make the shards, and whatever else a loader needs beforehand."""
+    shards = shards_for(name, workload, photos)
+    if name == "DALI":
+        dali_indexes(shards)
+    elif name == "TurboLoader":
+        turboloader_archive(shards)
+    elif name == "webloader, shuffle all":
+        webloader_index(workload, shards)
 
 
 def forget(paths):
@@ -44,15 +69,15 @@ class Entrant:
     """One loader's trials. Each method returns some figures."""
 
     def __init__(self, name, workload, photos):
-        for module in IMPORTS.get(name.partition(",")[0], []):
+        for module in imports(name) + WORKLOAD_IMPORTS.get(workload, []):
             importlib.import_module(module)
         self.shards = shards_for(name, workload, photos)
         self.build = partial(CONTENDERS[name], workload, self.shards)
-        self.samples = corpus.SAMPLES[workload] * len(self.shards) // corpus.SHARDS
+        self.samples = corpus.usable(WORKLOADS[workload].corpus, len(self.shards))
         self.steps = self.samples // BATCH[workload]
 
     def cold(self):
-        forget(self.shards)
+        forget(filter(Path.is_file, Path(self.shards[0]).parent.rglob("*")))  # with any indexes beside them
         return {"cold": rate(self.build()())}
 
     def start(self):
@@ -85,20 +110,18 @@ def serve(entrant):
         print(json.dumps(figures), flush=True)
 
 
-def entrants(workload):
-    names = list(CONTENDERS)
-    if workload == "tokens":  # there is no codec to choose or to run alone
-        names = [name for name in names if name not in ("webdataset, torchvision", "codec alone")]
-    has_dali = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali")
-    return [name for name in names if name != "DALI" or has_dali]
+def is_installed(module):
+    return bool(importlib.util.find_spec(module.partition(".")[0]) and importlib.util.find_spec(module))
 
 
 def compare(workload, arguments):
-    names = [name for name in entrants(workload) if not arguments.only or name.startswith(tuple(arguments.only))]
-    if "DALI" in names:
-        dali_indexes(shards_for("DALI", workload, arguments.photos))
+    names = [name for name in WORKLOADS[workload].contenders if all(map(is_installed, imports(name)))]
+    if arguments.only is not None:
+        names = [name for name in names if name == "webloader" or name.startswith(tuple(arguments.only))]
+    for name in names:
+        prepare(name, workload, arguments.photos)
     runs = {name: defaultdict(list) for name in names}
-    cold = ["cold"] * 3 if workload == "photos" and hasattr(os, "posix_fadvise") else []
+    cold = ["cold"] * 3 if workload in COLD and hasattr(os, "posix_fadvise") else []
     with ExitStack() as stack:
         processes = {}
         for name in names:
@@ -132,7 +155,7 @@ def report(results, rounds):
             rows.append(
                 [
                     workload,
-                    "webdataset" if workload == "tokens" and name.startswith("webdataset") else name,
+                    name,
                     f"{median['rate']:,.0f} ({min(rates):,.0f}–{max(rates):,.0f})",
                     f"{statistics.median(ratios):.2f} ({min(ratios):.2f}–{max(ratios):.2f})" * (name != "webloader"),
                     f"{median['cold']:,.0f}" if "cold" in median else "",
@@ -142,7 +165,7 @@ def report(results, rounds):
                 ]
             )
     header = "workload|loader|samples/s (range)|webloader ÷ this|cold samples/s|CPU µs a sample|first batch, s|peak MB"
-    packages = {"torch", "webdataset", "nvidia-dali-cuda130"}
+    packages = {"torch", "webdataset", "nvidia-dali-cuda130", "turboloader"}
     versions = sorted(f"{d.name} {d.version}" for d in importlib.metadata.distributions() if d.name in packages)
     method = f"Medians of {rounds} rounds (3 for the cold rate and the first batch), with {WORKERS} workers or threads."
     method += f"\n{hardware()}; {', '.join(versions)}."
@@ -151,7 +174,7 @@ def report(results, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(corpus.SAMPLES))
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--photos", help="a folder of your own JPEGs")
     parser.add_argument("--only", nargs="*", help="the peers to run beside webloader")
@@ -161,8 +184,6 @@ def main():
     if arguments.serve:
         serve(Entrant(*json.loads(arguments.serve)))
         return
-    if arguments.only is not None:
-        arguments.only.append("webloader")
     results = {workload: compare(workload, arguments) for workload in arguments.workloads}
     publish("peers", report(results, arguments.rounds), arguments.write)
     if arguments.write:
