@@ -8,7 +8,7 @@ TITLES = {
     "small": "small: 32×32 PNG",
     "tokens": "tokens: 2,048 int32",
     "web": "web: filter, skip, crop and tokenize",
-    "recipe": "recipe: torchvision's crop, flip and RandAugment",
+    "recipe": "recipe: crop, flip and RandAugment",
     "normalized": "normalized: photos as float32",
 }
 COLOURS = {"webloader": "#1565c0", "codec alone": "#dde1e6"}

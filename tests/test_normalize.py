@@ -30,3 +30,10 @@ def test_gradients_pass():
     (result,) = normalize(0, 0.5)([images])
     result.sum().backward()
     assert images.grad.tolist() == [[2, 2], [2, 2]]
+
+
+def test_a_result_is_never_overwritten_while_any_view_of_it_is_held():
+    batches = [np.full((2, 4, 4, 3) if n != 5 else (1, 4, 4, 3), n, np.float32) for n in range(9)]
+    views = [lambda t: t, lambda t: t[0, 1], lambda t: t.numpy()[0], lambda t: t.clone()]
+    kept = [views[n % 4](result) for n, result in enumerate(normalize(0, 1)(batches))]
+    assert [np.unique(view.tolist()).tolist() for view in kept] == [[n] for n in range(9)]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -39,6 +41,7 @@ def _stage(moments: Any, dtype: torch.dtype | None, field: int | str, batches: I
     import torch
 
     factors: dict[Any, torch.Tensor] = {}  # kept on each device, since copying them would block the host
+    spare: deque[np.ndarray] = deque(maxlen=1)
 
     def apply(images: Any) -> Any:
         if isinstance(images, list):
@@ -53,8 +56,11 @@ def _stage(moments: Any, dtype: torch.dtype | None, field: int | str, batches: I
             both = np.array([1 / std / (255 if images.dtype == torch.uint8 else 1), -mean / std])
             factors[kind] = torch.tensor(both, dtype=torch.float32, device=images.device)
         scale, shift = factors[kind].reshape(2, *_channel_shape(images.shape, moments.shape[1]))
-        plain = images.is_cpu and images.dtype in (torch.uint8, torch.float32) and not images.requires_grad
-        return (_addcmul_on_cpu if plain else torch.addcmul)(shift, images, scale).to(dtype or torch.float32)
+        if _fits_numpy(images):
+            result = torch.from_numpy(_with_numpy(images.numpy(), scale.numpy(), shift.numpy(), spare))
+        else:
+            result = torch.addcmul(shift, images, scale)
+        return result.to(dtype or torch.float32)
 
     for batch in batches:
         if isinstance(batch, tuple | list):
@@ -69,14 +75,28 @@ def _stage(moments: Any, dtype: torch.dtype | None, field: int | str, batches: I
             yield apply(batch)
 
 
-def _addcmul_on_cpu(shift: torch.Tensor, images: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """The values of `torch.addcmul`, which on its own spends most of its time on page faults and unvectorised loops."""
+def _fits_numpy(images: torch.Tensor) -> bool:
     import torch
 
-    result = torch.from_numpy(np.empty_like(images.numpy(), np.float32))  # NumPy asks for huge pages
-    row = (len(scale), 1, images.shape[-1]) if scale.ndim == 3 else images.shape[-2:]
-    shift, scale = (factor.expand(row).contiguous() for factor in (shift, scale))
-    return torch.addcmul(shift, result.copy_(images), scale, out=result)
+    plain = images.is_cpu and images.is_contiguous() and not images.requires_grad
+    return plain and images.dtype in (torch.uint8, torch.float32) and images.numel() > 0
+
+
+def _with_numpy(images: np.ndarray, scale: np.ndarray, shift: np.ndarray, spare: deque[np.ndarray]) -> np.ndarray:
+    """Image by image, so that each stays in the cache. torch's threads would spin on the cores that workers need."""
+    if not spare or (memory := spare.pop()).shape != images.shape:
+        memory = np.empty(images.shape, np.float32)
+    if scale.ndim == 1:  # a loop over three channels is not vectorised, but one over whole rows is
+        scale, shift = (np.broadcast_to(factor, images.shape[-2:]).copy() for factor in (scale, shift))
+    each = -1, *images.shape[-3:]
+    for image, result in zip(images.reshape(each), memory.reshape(each), strict=True):
+        result[...] = image
+        result *= scale
+        result += shift
+    # Fresh pages cost as much as the arithmetic, so the memory comes back when the last tensor on it is gone.
+    lent = memory.view()
+    weakref.finalize(lent, spare.append, memory)
+    return lent
 
 
 def _channel_shape(shape: Sequence[int], channels: int) -> tuple[int, ...]:
