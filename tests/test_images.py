@@ -329,6 +329,12 @@ def test_padding_hides_no_damage(name):
             Codecs("rgb8", {}).decoder("jpg")(broken)
 
 
+def test_a_webp_bomb_is_refused_before_pillow_makes_its_canvas():
+    data = encoded(RGBA, "WEBP")
+    with pytest.raises(ValueError, match="60000×60000 pixels, over max_pixels"):
+        Codecs("rgb8", {}).decoder("webp")(data[:24] + (59_999).to_bytes(3, "little") * 2 + data[30:])
+
+
 def test_a_shortage_of_memory_is_not_blamed_on_the_image(monkeypatch):
     import simplejpeg
 
