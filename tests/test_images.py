@@ -286,7 +286,7 @@ def test_other_extensions_stay_bytes_until_a_decoder_is_named(tmp_path, field, k
 
 
 SKY = PHOTO.copy()
-SKY.paste("white", (20, 0, 120, 64))  # where coded data ends in zeros of its own
+SKY.paste("gray", (20, 0, 120, 64))  # where coded data ends in a zero of its own
 IN_PIECES = {
     "restarts": encoded(PHOTO, "JPEG", restart_marker_rows=1),
     "flat restarts": encoded(SKY, "JPEG", restart_marker_blocks=1),
