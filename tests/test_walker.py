@@ -39,7 +39,7 @@ def regular(prefix="", count=12):
 
 
 def test_look_alike_samples_take_the_short_cut():
-    with mock.patch.object(grouping, "_split", wraps=grouping._split) as singly:
+    with mock.patch.object(grouping, "split_name", wraps=grouping.split_name) as singly:
         assert len(groups(tar_bytes(regular("./v1.0/", 100), mtime=1.5))) == 100
     assert singly.call_count < 10
 

@@ -18,14 +18,18 @@ class Memory(Buffer):
 
 
 def groups(data, fields=None, *, bulk=True):
-    """Every sample or error with its weight and cursor, and last what ended the walk."""
+    """Every sample or error with its cursor, and last what ended the walk."""
     selection = Selection(fields and parse_fields(fields), 1 << 12)
     found = []
     finder = grouping.find_stretch if bulk else lambda *arguments: None
     with mock.patch.multiple(grouping, find_stretch=finder, _WORTH_BULK=1):
         try:
-            for entry, *rest in grouping.Grouper("x", Memory(data), selection, 1 << 14, lambda: None).groups(0):
-                found.append(((entry[0].fields, *entry[1:]) if isinstance(entry, tuple) else str(entry), *rest))
+            for table, ends, stray in grouping.Grouper("x", Memory(data), selection, 1 << 14, lambda: None).runs(0):
+                rows = [
+                    (getattr(kind, "fields", str(kind)), key, [c for c in cells if c[0]])
+                    for kind, key, cells in table.rows()
+                ]
+                found += [rows] if stray else zip(rows, ends, strict=True)
         except Unreadable as error:
             found.append((error.offset, str(error)))
     return found

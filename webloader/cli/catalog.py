@@ -8,19 +8,18 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import cast
 
 from ..errors import SampleError, ShardError
 from ..storage.access import Access, Unreadable
-from ..storage.files import FileBuffer
 from ..storage.urls import ARCHIVE_SUFFIXES, is_archive, label
 from ..tar.links import Links
+from ..tar.table import text
 from ..tar.walk import Damaged, walk
 from ..tar.writer import Members
 from .classes import content, main_content
 from .destination import LEFT_OUT, Note
 from .extents import Extent, ExtentBuffer, Extents
-from .members import split_name, text
+from .members import split_name
 
 # A sample is the members of one archive that have one key. `field` is in lower case, and `suffix` as it is stored.
 _TABLES = """
@@ -133,7 +132,7 @@ class Catalog:
                 continue
             field = suffix.decode("utf-8", "backslashreplace").lower()
             if link:
-                links = links or Links(cast(FileBuffer, ExtentBuffer(self._extents, archive.extent)))
+                links = links or Links(ExtentBuffer(self._extents, archive.extent))
                 if (target := links.resolve(name, link, start)) is None:
                     problem = f"it is a link to {text(link.target)!r}, which the tar does not hold."
                     raise SampleError(archive.url, text(key), field, f"{problem} Pack it with `tar --dereference`.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import click
 
+from ..errors import SampleError, ShardError
 from ..loader import MultiWebLoader
 from .output import counted, json_option, progress, report, urls_argument
 
@@ -30,8 +31,13 @@ def check(urls: tuple[str, ...], fields: str | None, allow_pickle: bool, process
         processes=processes,
         world_size=1,
     ) as loader:
-        good = sum(1 for _ in progress(loader, "Checking"))
-        skipped = loader.stats().skipped
+        try:
+            for _ in progress(loader, "Checking"):
+                pass
+        except (SampleError, ShardError):
+            if loader.stats().samples or not loader.stats().skipped:  # with no good sample at all, the list says why
+                raise
+        good, skipped = loader.stats().samples, loader.stats().skipped
     errors = [
         {"message": str(error), **{name: getattr(error, name, None) for name in ("url", "offset", "key", "field")}}
         for error in skipped

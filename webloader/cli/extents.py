@@ -5,22 +5,21 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import ShardError
 from ..storage.access import CHUNK, Access
-from ..storage.buffers import Buffer, Stamp
+from ..storage.buffers import Buffer
 from ..storage.compression import MAGIC_SIZE, detect, inflate
-from ..storage.files import stamp
+from ..storage.files import File, FileBuffer
 from .members import open_shard
 
 _HEADER_READ = 1 << 14  # holds the headers of many small members, and wastes little on a large one
 
 
 class Extent(NamedTuple):
-    file: tuple[str, Stamp] | None  # None is the scratch file
+    file: File | None  # None is the scratch file
     offset: int
     size: int
 
@@ -36,8 +35,12 @@ class Extents:
         self._scratch = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
     def of_shard(self, url: str, access: Access) -> Extent:
-        with closing(open_shard(url, access)) as source:
-            return Extent(source.file, 0, source.size or 0) if source.file else self._copy(_chunks(source))
+        with open_shard(url, access) as source:
+            return (
+                Extent(source.file, 0, source.file.size)
+                if isinstance(source, FileBuffer)
+                else self._copy(_chunks(source))
+            )
 
     def inflated(self, extent: Extent) -> Extent:
         kind = detect(self.read(extent.part(0, MAGIC_SIZE)))
@@ -46,11 +49,11 @@ class Extents:
     def read(self, extent: Extent) -> bytes:
         if extent.file is None:
             return _read(self._scratch.fileno(), extent)
-        path, first_seen = extent.file
+        path = extent.file.path
         descriptor = os.open(path, os.O_RDONLY)
         try:
             data = _read(descriptor, extent)
-            if stamp(descriptor) != first_seen:
+            if File.of(path, os.fstat(descriptor)) != extent.file:
                 raise ShardError(path, "it changed while it was being read. Run the command again.")
             return data
         finally:

@@ -106,6 +106,8 @@ def _source(urls: tuple[str, ...]) -> str:
     """A folder's manifest gives a length too. Several are likely to be sets that must stay apart."""
     if len(urls) > 1:
         return f"{list(map(label, urls))!r},"
+    if os.path.isdir(urls[0]) and any(Path(urls[0]).glob("*_stats.json")):  # as img2dataset leaves them
+        return f"{os.path.join(urls[0], '*_stats.json')!r},"
     manifests = {}
     for path in sorted(map(str, Path(urls[0]).glob("*.json"))) if os.path.isdir(urls[0]) else ():
         with suppress(ShardError):

@@ -2,41 +2,28 @@
 
 from __future__ import annotations
 
-import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 from ..storage.access import CHUNK, Access
 from ..storage.buffers import Buffer
-from ..storage.files import FileBuffer
-from ..storage.streams import StreamBuffer
-from ..storage.urls import scheme
+from ..storage.files import OpenFiles
+from ..tar import fields
+from ..tar.reader import Cursor, Reading, open_buffer
 
 _READ_AHEAD = 8 * CHUNK
-_CLUTTER = (b"Thumbs.db", b"desktop.ini")
-_CLUTTER_FOLDERS = (b"__MACOSX", b"__meta__")
 
 
-def open_shard(url: str, access: Access) -> Buffer:
-    """Its `file` is set if it is a local plain tar."""
-    if not scheme(url) and os.path.isfile(url):
-        with suppress(OSError):  # the stream will meet the same error, and word it
-            source = FileBuffer(url, lambda: None)
-            if not source.compressed():
-                return source
-            source.close()
-    return StreamBuffer(url, access, 0, False, _READ_AHEAD, lambda: None)
+@contextmanager
+def open_shard(url: str, access: Access) -> Iterator[Buffer]:
+    with closing(OpenFiles()) as files:
+        reading = Reading(access, fields.Selection(None, 0), files, 0, _READ_AHEAD)
+        with closing(open_buffer(url, Cursor(), reading, lambda: None)) as buffer:
+            yield buffer
 
 
 def split_name(name: bytes) -> tuple[bytes, bytes] | None:
     """A member's key and its field, which is empty if it has no extension. None is clutter."""
-    while name.startswith(b"./"):
-        name = name[2:]
-    *folders, base = name.split(b"/")
-    if base[:1] in (b"", b".") or base in _CLUTTER or any(folder in _CLUTTER_FOLDERS for folder in folders):
-        return None
-    stem, _, field = base.partition(b".")
-    return b"/".join([*folders, stem]), field
-
-
-def text(name: bytes) -> str:
-    return name.decode("utf-8", "surrogateescape")
+    bare = b"." not in name.rpartition(b"/")[2]
+    key, suffix = fields.split_name(name + b"." * bare)
+    return None if key is None else (key, suffix[1:])

@@ -12,10 +12,10 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from ..decode.crops import CenterCrop
 from ..decode.members import Codecs
-from ..engine.crew import default_processes
 from ..errors import raise_if_shortage
 from ..storage.access import CHUNK, DEFAULT_TIMEOUT
 from ..tar.writer import Members
+from ..workers.cores import default_processes
 from ..workers.pool import Pool
 from .classes import Content, content
 from .destination import Note

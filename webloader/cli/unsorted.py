@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from ..storage.access import Access, Unreadable
+from ..storage.files import FileBuffer
 from ..tar.fields import is_image
+from ..tar.table import text
 from ..tar.walk import walk
-from .members import open_shard, split_name, text
+from .members import open_shard, split_name
 
 # Within how many bytes past the first samples a key must come back. A stream has to be read for that, a file not.
 _STREAM_SEARCH, _FILE_SEARCH = 1 << 28, 1 << 32
@@ -28,8 +30,8 @@ def _first_samples(url: str, samples: int) -> list[set[str]]:
     """The fields of each of the first keys, from all over the shard, if any of those keys comes back."""
     found: defaultdict[bytes, set[str]] = defaultdict(set)
     previous, unsorted, latest = None, False, 0
-    with closing(open_shard(url, Access())) as source, suppress(Unreadable):  # the loader reports damage
-        search = _FILE_SEARCH if source.file else _STREAM_SEARCH
+    with open_shard(url, Access()) as source, suppress(Unreadable):  # the loader reports damage
+        search = _FILE_SEARCH if isinstance(source, FileBuffer) else _STREAM_SEARCH
         for start, name, *_ in walk(source):
             if name is None or (start > latest + search and not unsorted):
                 break

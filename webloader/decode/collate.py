@@ -84,6 +84,8 @@ def size_for_user(value: Any) -> int:
     """About how many bytes `for_user(value)` takes, without making it."""
     if type(value) is Unscaled:
         return value.size * _WHITE.itemsize
+    if is_tensor(value):
+        return int(value.numel() * value.element_size())  # a sparse one has no `nbytes`
     size = len(value) if isinstance(value, bytes | str) else getattr(value, "nbytes", 0)
     return size if isinstance(size, int) else 0
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -53,9 +53,8 @@ class WindowOrder:
             memory // 8 // min(width, at_once),
             memory // 4 // at_once // plan.lanes // (1 + bool(source.partners)),
         )
-        self._reading = Reading(
-            plan.access, source.selection, intake.files, held, ahead, plan.keeps_places, plan.verbose
-        )
+        selection = replace(source.selection, salvages=not self._halts and plan.version > 1)
+        self._reading = Reading(plan.access, selection, intake.files, held, ahead, plan.keeps_places, plan.verbose)
 
         place = place or WindowPlace()
         self._taken, self._lap, self._windows, self._opened = place[:4]

@@ -84,7 +84,9 @@ def inflate(chunks: Iterable[bytes], kind: str) -> Iterator[bytes]:
             elif not (data := getattr(stream, "unconsumed_tail", b"")) and not output:
                 break
     if stream is not None:
-        raise Unreadable(f"its {kind} data is cut short. Copy or write it again.")
+        raise Unreadable(
+            f"its {kind} data is cut short. Copy or write it again, or if it is in parts join them with cat first."
+        )
 
 
 def _even_blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:

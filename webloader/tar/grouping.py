@@ -17,7 +17,7 @@ from .bulk import Stretch, find_stretch
 from .fields import Field, Selection, split_name
 from .links import Links
 from .table import EMPTY, OVERHEAD, Cell, Layout, Row, Table, objects, text
-from .walk import Link, walk
+from .walk import Link, Member, MissingEnd, walk
 
 _KEYS_REMEMBERED = 1 << 17
 _WORTH_BULK = 12  # samples; for fewer, NumPy's fixed costs exceed the loop's
@@ -97,7 +97,7 @@ class Grouper:
         key: bytes | None = None
         sample, gone = _Partial({}, {}), False
         suffixes: list[bytes] = []
-        for self.offset, name, offset, size, link in walk(buffer, start):
+        for self.offset, name, offset, size, link in self._walk(start):
             new_key, suffix = (None, b"") if name is None else split_name(name, selection.last_dot)
             if name is not None and new_key is None:
                 continue
@@ -106,7 +106,7 @@ class Grouper:
                     if selection.scattered or self._lacking(sample):
                         yield from self._hold(key, sample)
                     else:
-                        yield from self._leave(key, sample, None if held else self.offset)
+                        yield from self._leave(key, sample, None if held or name is None else self.offset)
                         least -= 1
                         room = buffer.buffered(self.offset) >= _WORTH_BULK * (self.offset - start)
                         if least < 0 and room and not held and len(suffixes) == len(sample.offsets):
@@ -136,6 +136,14 @@ class Grouper:
                 self._gathered += size * inline
             sample.offsets[field] = self.offset
         return None
+
+    def _walk(self, start: int) -> Iterator[Member]:
+        try:
+            yield from walk(self._buffer, start)
+        except MissingEnd as error:
+            if self._selection.salvages:  # as if the end mark were there, which lets the last sample leave
+                yield error.offset, None, error.offset, 0, None
+            raise
 
     def _in_bulk(self, stretch: Stretch, buffer: bytes, base: int, suffixes: list[bytes]) -> Run | None:
         keys = stretch.keys

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -41,9 +42,10 @@ def index_shard(url: str, file: File, last_dot: bool, progress: Callable[[], Non
 
 
 def _indexed(file: File, last_dot: bool, progress: Callable[[], None]) -> ShardIndex:
-    table, damage = _samples(file, Selection(None, sys.maxsize, last_dot, inline=-1), progress)
+    selection = Selection(None, sys.maxsize, last_dot, inline=-1, salvages=True)
+    table, damage = _samples(file, selection, progress)
     if table.faulty or len(set(table.keys)) < len(table):  # it may be unsorted, which takes a slower walk
-        table, damage = _samples(file, Selection(None, sys.maxsize, last_dot, inline=-1, scattered=True), progress)
+        table, damage = _samples(file, replace(selection, scattered=True), progress)
     layouts, keys = table.layouts.tolist(), table.keys.tolist()
     faults = [[n, error.field, error.args[3]] for n, error in enumerate(layouts) if isinstance(error, SampleError)]
     fields = [getattr(layout, "fields", ()) for layout in layouts]

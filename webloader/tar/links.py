@@ -7,7 +7,7 @@ import posixpath
 from contextlib import suppress
 
 from ..storage.access import Unreadable
-from ..storage.files import FileBuffer
+from ..storage.buffers import Buffer
 from .walk import Link, walk
 
 _MAX_HOPS = 40
@@ -16,7 +16,7 @@ _MAX_HOPS = 40
 class Links:
     """Indexes the whole archive, which is why it is built only when a selected link turns up."""
 
-    def __init__(self, source: FileBuffer) -> None:
+    def __init__(self, source: Buffer) -> None:
         self._archives: list[dict[bytes, Link | tuple[int, int]]] = [{}]  # joined tars may reuse names
         self._ends: list[int] = []
         # Damage is reported by the main walk when it gets there.
