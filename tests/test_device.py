@@ -2,12 +2,16 @@
 
 import collections
 import dataclasses
+import gc
+import os
+import signal
+import threading
 import time
 
 import numpy as np
 import pytest
 import torch
-from helpers import SAMPLE, encoded, frozen, noise, npy, stream, write_tar
+from helpers import SAMPLE, encoded, frozen, labels, noise, npy, run, script, stream, write_tar
 
 from webloader import (
     LoaderError,
@@ -20,6 +24,7 @@ from webloader import (
     totorch,
 )
 from webloader.device import devices
+from webloader.device.transfer import Mover
 
 pytestmark = pytest.mark.filterwarnings("ignore:No GPU was found")
 
@@ -137,6 +142,87 @@ def test_no_buffer_is_reused_too_early_under_a_slow_consumer(shards, device, pip
         torch.cuda._sleep(20_000_000) if device == "cuda" else time.sleep(0.005)
         sums.append(images.sum((1, 2, 3)))
     assert torch.stack(sums).tolist() == [images.sum((1, 2, 3)).tolist() for (images,) in WebLoader(shards, **options)]
+
+
+def transfer_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "webloader-transfer"]
+
+
+@pytest.fixture
+def copying_threads(monkeypatch):
+    """Makes each copy slow, and a real one on the CPU too. Lists the thread that made each."""
+    threads, move = [], Mover._move
+
+    def slowly(mover, copies, value):
+        threads.append(threading.current_thread())
+        time.sleep(0.005)
+        return move(mover, copies, value.copy())
+
+    monkeypatch.setattr(Mover, "_move", slowly)
+    return threads
+
+
+def test_copies_leave_the_loops_thread_while_the_source_stays_and_may_reuse_its_buffer(device, copying_threads):
+    def source(buffer):
+        for n in range(8):
+            assert threading.current_thread() is threading.main_thread()
+            buffer[:] = n
+            yield buffer
+
+    assert [batch.tolist() for batch in async_gpu_transfer(device, 3)(source(np.zeros(1)))] == [[n] for n in range(8)]
+    assert len(copying_threads) == 8 and threading.main_thread() not in copying_threads
+
+
+def test_a_copy_that_fails_raises_in_its_turn(device):
+    batches = async_gpu_transfer(device)([np.ones(1), np.ones(1, np.longdouble), np.ones(1)])
+    assert next(batches).item() == 1
+    with pytest.raises(TypeError, match="longdouble"):
+        next(batches)
+    assert transfer_threads() == []
+
+
+@pytest.mark.parametrize("ending", ["exhausted", "closed", "dropped", "next epoch", "Ctrl-C"])
+def test_the_transfer_thread_ends_with_its_iteration(shards, device, copying_threads, ending):
+    loader = WebLoader(shards, fields="cls", batch_size=10, multi_pipe=async_gpu_transfer(device))
+    gc.disable()
+    try:
+        next(batches := iter(loader))
+        (thread,) = transfer_threads()
+        if ending == "exhausted":
+            list(batches)
+        elif ending == "closed":
+            loader.close()
+        elif ending == "dropped":
+            del batches
+        elif ending == "Ctrl-C":
+            with pytest.raises(KeyboardInterrupt), pytest.MonkeyPatch.context() as patch:
+                patch.setattr(Mover, "_move", lambda *_: os.kill(os.getpid(), signal.SIGINT))
+                list(batches)
+        assert ending == "next epoch" or not thread.is_alive()
+        assert labels(loader) == list(range(100)) and transfer_threads() == []
+    finally:
+        gc.enable()
+
+
+def test_a_transfer_outlasts_the_main_thread_refuses_a_fork_and_lets_the_process_exit(tmp_path):
+    code = """
+        import itertools, os, threading, torch
+        from webloader import LoaderError, async_gpu_transfer
+        batches = async_gpu_transfer("cpu")(itertools.repeat(torch.ones(1)))
+        next(batches)
+        if os.fork() == 0:
+            try:
+                list(batches)
+            except LoaderError:
+                print("refused", flush=True)
+            os._exit(0)
+        os.wait()
+        def train():
+            threading.main_thread().join()
+            print(sum(itertools.islice(batches, 5)).item())
+        threading.Thread(target=train).start()
+    """
+    assert run(*script(tmp_path, code)).stdout.split() == ["refused", "5.0"]
 
 
 def test_a_named_device_that_is_absent_raises():

@@ -3,7 +3,6 @@
 import pickle
 import sys
 
-import h5py
 import numpy as np
 import pytest
 import torch
@@ -68,7 +67,7 @@ def test_a_rank_outside_size_is_refused(rank):
 
 @pytest.fixture
 def path(tmp_path):
-    with h5py.File(tmp_path / "x.h5", "w") as file:
+    with pytest.importorskip("h5py").File(tmp_path / "x.h5", "w") as file:
         file["data"], file["labels"] = DATA, np.arange(47, dtype=">i2")
     return tmp_path / "x.h5"
 
@@ -89,7 +88,7 @@ def test_rows_and_slices_lie_within_data_range(path, preload):
 def test_close_releases_the_file_and_pickling_works(path):
     with H5Dataset(path, data_field="labels", dtype=None) as dataset, pickle.loads(pickle.dumps(dataset)) as copy:
         assert frozen(copy[2:4]) == frozen(np.array([2, 3], np.int16))
-    h5py.File(path, "w").close()  # which fails while a reader has it open
+    pytest.importorskip("h5py").File(path, "w").close()  # which fails while a reader has it open
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..decode.collate import is_tensor
-from .devices import Device, as_tensor, find_device, is_numeric
+from .devices import Device, as_tensor, find_device, is_numeric, supported_dtype
 
 if TYPE_CHECKING:
     import torch
@@ -46,7 +46,8 @@ def _to_torch(dtype: torch.dtype | None, device: Device, transpose: bool, value:
         value = as_tensor(_for_torch(transpose, value, keep_dtype=dtype is not None))
     if not is_tensor(value) or (dtype is None and device == "cpu"):
         return value
-    return value.to(find_device(device), dtype)
+    found = find_device(device)
+    return value.to(found, dtype or supported_dtype(value.dtype, found))
 
 
 def _to_numpy(transpose: bool, value: Any) -> Any:

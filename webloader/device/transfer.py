@@ -1,17 +1,21 @@
-"""Copy batches to a device, from pinned memory and on a side stream. All CUDA code is here."""
+"""Copy batches to a device, from pinned memory and on a side stream."""
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from concurrent.futures import Future
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import checks
+from ..errors import forked
 from ..iterators import ahead
-from .devices import Device, as_tensor, find_device, is_numeric
+from .devices import Device, as_tensor, check_device, find_device, is_numeric, supported_dtype
 from .nested import map_leaves
+from .thread import DeviceThread
 
 if TYPE_CHECKING:
     import torch
@@ -47,10 +51,21 @@ class Mover:
         self.device = find_device(device)
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
 
-    def start(self, batch: Any) -> Arrival:
+    def current_stream(self) -> torch.cuda.Stream | None:
+        import torch
+
+        return torch.cuda.current_stream(self.device) if self._stream else None
+
+    def start(self, batch: Any, made_on: torch.cuda.Stream | None = None) -> Arrival:
+        """`made_on` is the stream that fills the batch's GPU tensors, if that is not this thread's current one."""
+        import torch
+
         copies: list[torch.Tensor] = []
-        moved = map_leaves(partial(self._move, copies), batch)
-        return Arrival(moved, copies, self._stream.record_event() if self._stream else None)
+        if self._stream is None:
+            return Arrival(map_leaves(partial(self._move, copies), batch), copies, None)
+        # Leaving a stream selects the device that was current before, and creates a context there.
+        with torch.cuda.device(self.device), torch.cuda.stream(made_on):
+            return Arrival(map_leaves(partial(self._move, copies), batch), copies, self._stream.record_event())
 
     def _move(self, copies: list[torch.Tensor], value: Any) -> Any:
         import torch
@@ -60,7 +75,7 @@ class Mover:
         if not isinstance(value, torch.Tensor):
             return value
         if self._stream is None:
-            return value.to(self.device)
+            return value.to(self.device, supported_dtype(value.dtype, self.device))
         if not value.is_cpu:  # whoever claims it must also wait for the stream that is making it
             copies.append(value.to(self.device))
             self._stream.wait_stream(torch.cuda.current_stream(self.device))
@@ -86,44 +101,20 @@ def wait_for_gpu() -> None:
         torch.cuda.synchronize()
 
 
-def snapshot(tensor: torch.Tensor, device: torch.device, stream: Any = None) -> torch.Tensor:
-    """A finished copy, made behind whatever `stream`, or else torch's current one, is doing to the tensor.
-
-    `stream` is a torch or CuPy stream, or the address of one.
-    """
-    import torch
-
-    if stream is not None and not isinstance(stream, torch.cuda.Stream):
-        stream = torch.cuda.ExternalStream(getattr(stream, "ptr", stream), tensor.device if tensor.is_cuda else None)
-    if not tensor.is_cuda:
-        if stream is not None:  # it may be filling a pinned buffer
-            stream.synchronize()
-        return tensor.to(device, copy=True)
-    if stream is None and (cupy := sys.modules.get("cupy")):  # a DLPack capsule does not say who made it
-        cupy.cuda.get_current_stream().synchronize()
-    with nullcontext() if stream is None else torch.cuda.stream(stream):
-        copy = tensor.to(device, copy=True)
-        # The source may change its buffer on any stream as soon as it is called again.
-        torch.cuda.current_stream(tensor.device).synchronize()
-    if copy.is_cuda:
-        copy.record_stream(torch.cuda.current_stream(copy.device))
-    return copy
-
-
 def sync_gpu_transfer(device: Device = None) -> Pipe:
     """A stage that moves every array and tensor to `device` when the batch is asked for."""
     return _Transfer(device, 0)
 
 
 def async_gpu_transfer(device: Device = None, inflight: int = 2) -> Pipe:
-    """The same, with the next `inflight` batches being copied while the consumer works."""
+    """The same, with the next `inflight` batches being copied by a thread while the consumer works."""
     return _Transfer(device, checks.whole("inflight", inflight))
 
 
 class _Transfer:
     def __init__(self, device: Device, inflight: int) -> None:
         if device is not None:
-            find_device(device)
+            check_device(device)
         self._device, self._inflight = device, inflight
         self._mover: Mover | None = None
 
@@ -131,8 +122,31 @@ class _Transfer:
         # One stream across epochs, since torch caches device memory by stream.
         if self._mover is None or self._mover.device != find_device(self._device):
             self._mover = Mover(self._device)
-        for arrival in ahead(map(self._mover.start, batches), self._inflight):
-            yield arrival.claim()
+        if self._inflight and self._mover.device.type != "mps":  # torch's MPS backend is not thread-safe
+            yield from _moved_by_thread(self._mover, batches, self._inflight)
+        else:
+            yield from map(Arrival.claim, ahead(map(self._mover.start, batches), self._inflight))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Transfer, (self._device, self._inflight)
+
+
+def _moved_by_thread(mover: Mover, batches: Iterable[Any], inflight: int) -> Iterator[Any]:
+    """Only the copies leave the consumer's thread.
+
+    It still takes the batches, so the look-ahead is the same on every rank, and no function of the user's draws
+    from the global generators behind its back.
+    """
+
+    def started() -> Iterator[Future[Arrival]]:
+        for batch in batches:
+            copy = thread.submit(partial(mover.start, batch, mover.current_stream()))
+            yield copy
+            copy.exception()  # waits, since the source may overwrite the batch when it is asked for the next
+
+    pid = os.getpid()
+    with closing(DeviceThread(mover.device)) as thread:
+        for copy in ahead(started(), inflight):
+            yield copy.result().claim()
+            if os.getpid() != pid:
+                raise forked()

@@ -8,10 +8,14 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ..device.devices import thread_initializer
 from ..device.transfer import Mover
 from ..errors import forked
+
+if TYPE_CHECKING:
+    import torch
 
 Producer = Callable[[threading.Event], Generator[Any, None, None]]  # ends soon after the event is set
 
@@ -21,13 +25,14 @@ _JOIN_WAIT = 1.0  # a user's function cannot be interrupted, and closing must no
 class Channel(Iterator[Any]):
     """A producer's items, made up to `depth` ahead. Its exception is raised in its turn."""
 
-    def __init__(self, produce: Producer, depth: int) -> None:
+    def __init__(self, produce: Producer, depth: int, device: torch.device | None = None) -> None:
         self._depth, self._pid = depth, os.getpid()
         self._items: deque[Any] = deque()
         self._end: BaseException | None = None
         self._changed = threading.Condition()
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._fill, args=(produce,), name="webloader-feed", daemon=True)
+        arguments = thread_initializer(device), produce
+        self._thread = threading.Thread(target=self._fill, args=arguments, name="webloader-feed", daemon=True)
         self._thread.start()
 
     def ready(self, timeout: float | None) -> bool:
@@ -55,9 +60,10 @@ class Channel(Iterator[Any]):
             if self._thread is not threading.current_thread():
                 self._thread.join(_JOIN_WAIT)
 
-    def _fill(self, produce: Producer) -> None:
+    def _fill(self, initialize: Callable[[], None], produce: Producer) -> None:
         end: BaseException = StopIteration()
         try:
+            initialize()
             with closing(produce(self._stopped)) as items:
                 for item in items:
                     if not self._put(item):
@@ -88,7 +94,7 @@ class Background(Iterator[Any]):
             with closing(produce(stop)) as batches:
                 yield from map(mover.start, batches)
 
-        self._channel = Channel(arrivals, depth)
+        self._channel = Channel(arrivals, depth, mover.device)
         self._stop = weakref.finalize(self, self._channel.close)
 
     def __next__(self) -> Any:

@@ -6,14 +6,19 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import checks
-from ..device.devices import find_device
-from ..device.transfer import snapshot
+from ..decode.collate import is_tensor
+from ..device.devices import find_device, thread_initializer
+from ..device.snapshot import on_stream, snapshots
+from ..device.transfer import Arrival
 from .batch import Batch, exposed, viewed
 from .graph import Mapped, Node, checked
 from .sources import External, Feed
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Pipeline:
@@ -25,11 +30,11 @@ class Pipeline:
         self._batch_size = checks.whole("batch_size", batch_size)
         self._device_id = checks.whole_or_none("device_id", device_id, 0)
         self._depth = checks.whole("prefetch_queue_depth", prefetch_queue_depth)
-        self._threads = ThreadPoolExecutor(checks.whole("num_threads", num_threads), "webloader-pipeline")
-        weakref.finalize(self, self._threads.shutdown, wait=False, cancel_futures=True)
+        self._num_threads = checks.whole("num_threads", num_threads)
         self._outputs: tuple[Node, ...] = ()
         self._feeds: dict[External, Feed] = {}
-        self._fetched: deque[list[list[Any]] | Exception] = deque()
+        self._gpu: torch.device | None = None
+        self._fetched: deque[tuple[list[list[Any]], torch.cuda.Stream | None] | Exception] = deque()
         self._ended = False
 
     def set_outputs(self, *nodes: Node) -> None:
@@ -41,11 +46,16 @@ class Pipeline:
         """Check the graph and its devices. `run()` does so if need be."""
         if not self._outputs:
             raise RuntimeError("The pipeline has no outputs. Call set_outputs() first.")
+        if self._feeds:
+            return
         gpu = "cuda" if self._device_id is None else f"cuda:{self._device_id}"
-        self._feeds = self._feeds or {
+        self._feeds = {
             external: Feed(external, self._batch_size, find_device(gpu if external.device == "gpu" else "cpu"))
             for external in _externals(self._outputs)
         }
+        self._gpu = next((feed.device for feed in self._feeds.values() if feed.device.type == "cuda"), None)
+        self._threads = ThreadPoolExecutor(self._num_threads, "webloader-pipeline", thread_initializer(self._gpu))
+        weakref.finalize(self, self._threads.shutdown, wait=False, cancel_futures=True)
 
     def run(self) -> tuple[Batch, ...]:
         """A batch for each output. At the end of the data, StopIteration until `reset()`."""
@@ -54,10 +64,15 @@ class Pipeline:
             self._fetch()
         if not self._fetched:
             raise StopIteration
-        outputs = self._fetched.popleft()
-        if isinstance(outputs, Exception):
-            raise outputs
-        return tuple(Batch(list(map(_resolved, samples))) for samples in outputs)
+        fetched = self._fetched.popleft()
+        if isinstance(fetched, Exception):
+            raise fetched
+        pending, stream = fetched
+        outputs = [list(map(_resolved, samples)) for samples in pending]
+        if stream is not None:  # the caller may have changed streams since the batch was fetched
+            on_gpu = [sample for samples in outputs for sample in samples if sample.is_cuda]
+            Arrival(outputs, on_gpu, stream.record_event()).claim()
+        return tuple(map(Batch, outputs))
 
     def reset(self) -> None:
         """Start the next epoch, with every source at its beginning."""
@@ -80,7 +95,7 @@ class Pipeline:
                 if values[external] is None:
                     self._ended = True
                     return
-            self._fetched.append([self._samples(node, values) for node in self._outputs])
+            self._fetched.append(([self._samples(node, values) for node in self._outputs], self._current_stream()))
         except Exception as error:  # it waits for the batches before it
             self._fetched.append(error)
             self._ended = True
@@ -92,10 +107,15 @@ class Pipeline:
             inputs = [self._samples(other, values) for other in operator.inputs]
             if len(sizes := set(map(len, inputs))) > 1:
                 raise ValueError(f"python_function got batches of {sorted(sizes)} samples. Make the sources agree.")
-            rows = zip(*inputs, strict=True)
-            values[operator] = [[self._threads.submit(_apply, operator.function, row) for row in rows]]
+            rows, stream = zip(*inputs, strict=True), self._current_stream()
+            values[operator] = [[self._threads.submit(_apply, operator.function, row, stream) for row in rows]]
         samples: list[Any] = values[operator][node.output]
         return samples
+
+    def _current_stream(self) -> torch.cuda.Stream | None:
+        import torch
+
+        return None if self._gpu is None else torch.cuda.current_stream(self._gpu)
 
 
 def _externals(nodes: tuple[Node, ...]) -> Iterator[External]:
@@ -107,10 +127,15 @@ def _resolved(sample: Any) -> Any:
     return sample.result() if isinstance(sample, Future) else sample
 
 
-def _apply(function: Callable[..., Any], row: tuple[Any, ...]) -> Any:
-    # The function gets copies, since the same samples may be outputs too.
-    samples = [snapshot(sample, sample.device) for sample in map(_resolved, row)]
-    try:
-        return snapshot(viewed(function(*map(exposed, samples))), samples[0].device)
-    except StopIteration as error:
-        raise RuntimeError("python_function raised StopIteration, which only a source may.") from error
+def _apply(function: Callable[..., Any], row: tuple[Any, ...], stream: torch.cuda.Stream | None) -> Any:
+    """Runs on the stream that fills the samples, so that nothing has to wait for them."""
+    with on_stream(stream):
+        # The function gets copies, since the same samples may be outputs too.
+        samples = [sample.clone() for sample in map(_resolved, row)]
+        try:
+            result = function(*map(exposed, samples))
+        except StopIteration as error:
+            raise RuntimeError("python_function raised StopIteration, which only a source may.") from error
+        if is_tensor(result) and result.device == samples[0].device:
+            return result.detach().clone()
+        return snapshots([viewed(result)], samples[0].device)[0]

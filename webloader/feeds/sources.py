@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..device.transfer import snapshot
+from ..device.snapshot import snapshots
 from .batch import viewed
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class Feed:
     """One pipeline's reading of an external source."""
 
     def __init__(self, external: External, batch_size: int, device: torch.device) -> None:
-        self._external, self._batch_size, self._device = external, batch_size, device
+        self._external, self._batch_size, self.device = external, batch_size, device
         self._epoch = 0
         self._items: Iterator[Any] | None = None
 
@@ -61,8 +61,8 @@ class Feed:
     def fetch(self) -> list[list[torch.Tensor]] | None:
         """The samples for each output, or None at the source's end."""
         if self._external.batch:
-            return next(([self._samples(part) for part in self._parts(item)] for item in self._take(1)), None)
-        rows = [[self._copy(part) for part in self._parts(item)] for item in self._take(self._batch_size)]
+            return next((self._batches(self._parts(item)) for item in self._take(1)), None)
+        rows = [self._copies(self._parts(item)) for item in self._take(self._batch_size)]
         return [list(column) for column in zip(*rows, strict=True)] or None
 
     def _take(self, count: int) -> Iterator[Any]:
@@ -101,8 +101,14 @@ class Feed:
             raise ValueError(f"The source has num_outputs={wanted}, but gave {found}. Give a tuple of {wanted}.")
         return list(item)
 
-    def _samples(self, batch: Any) -> list[torch.Tensor]:
-        copied = [self._copy(sample) for sample in batch] if isinstance(batch, list | tuple) else self._copy(batch)
+    def _batches(self, parts: list[Any]) -> list[list[torch.Tensor]]:
+        """Each part is a list of samples or one array. All are copied together, so that the GPU is awaited once."""
+        arrays = [array for part in parts for array in (part if isinstance(part, list | tuple) else [part])]
+        copies = iter(self._copies(arrays))
+        copied = [[next(copies) for _ in part] if isinstance(part, list | tuple) else next(copies) for part in parts]
+        return list(map(self._samples, copied))
+
+    def _samples(self, copied: list[torch.Tensor] | torch.Tensor) -> list[torch.Tensor]:
         count = len(copied) if isinstance(copied, list) or copied.ndim else 0
         if not 0 < count <= self._batch_size:
             raise ValueError(
@@ -111,8 +117,8 @@ class Feed:
             )
         return list(copied)
 
-    def _copy(self, value: Any) -> torch.Tensor:
-        return snapshot(viewed(value), self._device, self._external.cuda_stream)
+    def _copies(self, values: list[Any]) -> list[torch.Tensor]:
+        return snapshots(list(map(viewed, values)), self.device, self._external.cuda_stream)
 
 
 def _takes_argument(function: Any) -> bool:
