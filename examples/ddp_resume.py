@@ -10,22 +10,29 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from webloader import MultiWebLoader, RandomResizedCrop
+from webloader import MultiWebLoader, RandomResizedCrop, async_gpu_transfer
 
 EPOCHS = 3
+DEVICE = "cuda" if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "cpu"
 
 
 def train(urls, checkpoint):
     torch.manual_seed(0)
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 10)))
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 10)).to(DEVICE))
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
     crop = RandomResizedCrop(16, scale=(0.6, 1))
     loader = MultiWebLoader(
-        urls, fields="png cls", transforms=[crop, None], shuffle=30, batch_size=8, converters="torch"
+        urls,
+        fields="png cls",
+        transforms=[crop, None],
+        shuffle=30,
+        batch_size=8,
+        converters="torch",
+        multi_pipe=async_gpu_transfer(DEVICE),
     )
     first_epoch = 0
     if os.path.exists(checkpoint):
-        saved = torch.load(checkpoint)
+        saved = torch.load(checkpoint, map_location="cpu")
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         loader.load_state_dict(saved["loaders"])
@@ -49,10 +56,12 @@ def train(urls, checkpoint):
 
 
 def join_group():
+    if DEVICE == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))  # or every rank would use the first GPU
     # torchrun's store can outlive a restart, and gloo would then dial the dead processes' addresses.
     store, rank, world_size = next(dist.rendezvous("env://"))
     attempt = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
-    dist.init_process_group("gloo", store=attempt, rank=rank, world_size=world_size)
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", store=attempt, rank=rank, world_size=world_size)
 
 
 if __name__ == "__main__":

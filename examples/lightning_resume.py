@@ -1,7 +1,6 @@
 """The same under PyTorch Lightning, whose checkpoints hold the loader's state with no code of yours.
 
-webloader index testdata/sample.tgz -o sample.json
-python examples/lightning_resume.py sample.json checkpoints
+python examples/lightning_resume.py testdata/sample.tgz checkpoints
 """
 
 import sys
@@ -16,16 +15,15 @@ from webloader import MultiWebLoader, RandomResizedCrop
 
 
 class Classifier(lightning.LightningModule):
-    def __init__(self, manifest):
+    def __init__(self, urls):
         super().__init__()
-        self.manifest = manifest
+        self.urls = urls
         self.layers = nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 16, 10))
 
     def train_dataloader(self):
-        # The manifest gives the loader a length. Without one, Lightning takes a batch ahead and saves that position.
         crop = RandomResizedCrop(16, scale=(0.6, 1))
         return MultiWebLoader(
-            self.manifest, fields="png cls", transforms=[crop, None], shuffle=30, batch_size=8, converters="torch"
+            self.urls, fields="png cls", transforms=[crop, None], shuffle=30, batch_size=8, converters="torch"
         )
 
     def training_step(self, batch):
@@ -36,9 +34,9 @@ class Classifier(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.01, momentum=0.9)
 
 
-def train(manifest, folder):
+def train(urls, folder):
     torch.manual_seed(0)
-    model = Classifier(manifest)
+    model = Classifier(urls)
     saver = ModelCheckpoint(folder, "latest", every_n_train_steps=1, enable_version_counter=False)
     trainer = lightning.Trainer(accelerator="cpu", devices=2, max_epochs=3, callbacks=saver, logger=False)
     latest = Path(folder, "latest.ckpt")

@@ -25,7 +25,7 @@ def train(example, name, before_step=lambda step: None):
         if example == "ddp":
             model = ddp_resume.train(SAMPLE, folder / f"ddp-{name}.pt")
         else:
-            model = lightning_resume.train(folder / "sample.json", folder / f"lightning-{name}")
+            model = lightning_resume.train(SAMPLE, folder / f"lightning-{name}")
     if dist.get_rank() == 0:
         torch.save((len(steps), [p.detach() for p in model.parameters()]), folder / f"{example}-{name}.result")
     dist.barrier()

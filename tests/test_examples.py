@@ -1,11 +1,11 @@
 """The examples run, and do what they say."""
 
-import json
 import re
 import sys
 
 import pytest
-from helpers import ROOT, SAMPLE, frozen, run, torchrun
+from helpers import ROOT, frozen, run, torchrun
+from trainer_data import with_entry_points
 
 
 def example(name):
@@ -34,8 +34,8 @@ def test_collation_examples(name, output):
 def test_killed_and_restarted_jobs_end_with_the_same_weights(tmp_path):
     import torch
 
-    (tmp_path / "sample.json").write_text(json.dumps({SAMPLE: 90}))
-    torchrun(2, ROOT / "tests/restart_job.py", tmp_path, restarts=2, cwd=tmp_path, timeout=280)
+    environment = with_entry_points(tmp_path) | {"CUDA_VISIBLE_DEVICES": ""}  # both jobs share one gloo group
+    torchrun(2, ROOT / "tests/restart_job.py", tmp_path, restarts=2, cwd=tmp_path, env=environment, timeout=280)
     results = {path.stem: frozen(torch.load(path)) for path in tmp_path.glob("*.result")}
     ddp, lightning = results["ddp-unbroken"][1], results["lightning-unbroken"][1]
     assert results == {

@@ -50,6 +50,6 @@ def on_stream(stream: torch.cuda.Stream | None) -> AbstractContextManager[Any]:
 def _queued_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A blocking copy to or from a GPU would wait for all the work that is queued there."""
     if device.type == "cuda" and tensor.is_cpu:
-        tensor = pinned(tensor)
-        return tensor.to(device, non_blocking=True)
+        staged: torch.Tensor = pinned(tensor)
+        return staged.to(device, non_blocking=True)
     return tensor.to(device, copy=True, non_blocking=tensor.is_cuda)

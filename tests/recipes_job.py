@@ -1,0 +1,41 @@
+"""Run by test_trainers.py: the manual's recipes on two ranks. test_docs.py runs them on one."""
+
+import contextlib
+import re
+
+import pytest
+import torch.distributed as dist
+from helpers import ROOT, SAMPLE, by_tarfile
+from trainer_data import FOLDER
+
+
+@pytest.fixture(autouse=True)
+def beside_the_data():
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+    with contextlib.suppress(FileExistsError):
+        (FOLDER / "testdata").symlink_to(ROOT / "testdata")
+    with contextlib.chdir(FOLDER):
+        yield
+
+
+def run_recipe(heading):
+    section = (ROOT / "docs/trainers.md").read_text().partition(f"## {heading}\n")[2]
+    exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], scope := {"__name__": "__main__"})
+    return scope
+
+
+def test_timm_validates_on_every_sample_once():
+    scope = run_recipe("timm")
+    assert scope["totals"][1] == 90 and scope["validation"].stats().padded
+
+
+def test_the_contrastive_loop_takes_the_steps_of_its_schedule():
+    assert run_recipe("Images with text")["schedule"].last_epoch == 160 // (2 * 16)
+
+
+def test_inference_writes_each_result_once():
+    assert run_recipe("Inference on several ranks")["loader"].stats().padded
+    dist.barrier()
+    results = by_tarfile(*(f"results/part-0000{rank}.tar" for rank in range(2)))
+    assert sorted(result["__key__"] for result in results) == sorted(sample["__key__"] for sample in by_tarfile(SAMPLE))

@@ -1,0 +1,107 @@
+"""A loader as Accelerate's loops see it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.data_loader import DataLoaderStateMixin
+from accelerate.utils import gather_object, recursively_apply, send_to_device
+
+from ..device.devices import as_tensor, is_numeric
+from ..device.nested import map_leaves
+from ..loader import WebLoader
+
+
+def prepare(accelerator: Accelerator, loader: WebLoader | PreparedLoader) -> PreparedLoader:
+    """What `accelerator.prepare` gives for a DataLoader. The loader shares out the data, so nothing is split again."""
+    if isinstance(loader, PreparedLoader):
+        return loader
+    if not isinstance(loader, WebLoader):
+        raise TypeError(f"prepare takes a WebLoader, not a {type(loader).__name__}. Pass that to accelerator.prepare.")
+    prepared = PreparedLoader(accelerator, loader)
+    accelerator.register_for_checkpointing(prepared)
+    # Accelerate has no hook here, and can only cut repeats from the end of the last gathered batch.
+    accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator)
+    return prepared
+
+
+class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
+    """Gives tensors on the accelerator's device, and has the loader's members."""
+
+    def __init__(self, accelerator: Accelerator, loader: WebLoader) -> None:
+        self.accelerator, self.loader = accelerator, loader
+        self.gradient_state = accelerator.gradient_state
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "dataset":
+            raise AttributeError("A loader has no dataset. To resume, load_state is enough: skip no batches.")
+        return getattr(object.__getattribute__(self, "loader"), name)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        self.begin()
+        try:
+            for batch in self.loader:
+                self.end_of_dataloader = self.loader._at_last_batch
+                yield self._placed(map_leaves(lambda value: as_tensor(value) if is_numeric(value) else value, batch))
+        finally:
+            self.end()
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.loader._batch_size
+
+    @property
+    def total_batch_size(self) -> int:
+        return (self.batch_size or 1) * int(self.accelerator.num_processes)
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        """Every rank's state. All ranks must call it."""
+        return list(gather_object([self.loader.state_dict()]))
+
+    def load_state_dict(self, states: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        self.loader.load_state_dict(states)
+        if isinstance(states, Sequence) and len(states) != self.accelerator.num_processes:
+            # Accelerate restores its count for `accumulate` only on ranks that existed before, and they must agree.
+            self.accelerator.step = 0
+
+    def gather_rows(self, data: Any, use_gather_object: bool = False) -> Any:
+        """All ranks' rows for the current batch, without their padding."""
+        leaves: list[Any] = []
+        map_leaves(leaves.append, data)
+        if use_gather_object or not all(map(torch.is_tensor, leaves)):
+            return gather_object(data[: -self.padding] if self.padding else data)
+        return recursively_apply(self._gather_tensor, data)
+
+    def _gather_tensor(self, tensor: torch.Tensor) -> Any:
+        gather = self.accelerator.gather
+        if tensor.ndim == 0:
+            return gather(tensor)
+        rows = tensor[: -self.padding] if self.padding else tensor
+        counts = gather(torch.tensor([len(rows)], device=tensor.device)).tolist()
+        if not (most := max(counts)):
+            return rows
+        parts = gather(torch.cat([rows, rows.new_zeros(most - len(rows), *rows.shape[1:])])).split(most)
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+    def _placed(self, batch: Any) -> Any:
+        accelerator = self.accelerator
+        if not accelerator.device_placement:
+            return batch
+        return send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
+
+
+def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
+    active = accelerator.gradient_state.active_dataloader
+    if isinstance(active, PreparedLoader):
+        return active.gather_rows(input_data, use_gather_object)
+    return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)

@@ -1,0 +1,181 @@
+"""The Transformers trainer, taking loaders as its datasets."""
+
+from __future__ import annotations
+
+import copy
+import json
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.trainer_utils import get_last_checkpoint, has_length
+
+from ..errors import StateError
+from ..loader import WebLoader
+from .prepared import PreparedLoader
+
+_STATE_FILE = "webloader.json"  # in each checkpoint's folder
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """A loader must give dicts of the model's arguments. It sets the batch size, and does its own collating."""
+
+    args: transformers.TrainingArguments
+    _checkpoint: str | None = None  # the one that `train` is resuming
+    _training: _ModelInputs | None = None
+    _evaluating: _EvaluationInputs | None = None
+    _start: tuple[int, int] | None = None  # the epoch and the batch at which the loader resumes
+    _extra_updates = 0  # made, beyond what this run's epoch length implies, by runs whose epochs had another length
+
+    def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
+        latest = resume_from_checkpoint is True
+        self._checkpoint = get_last_checkpoint(self.args.output_dir) if latest else resume_from_checkpoint or None
+        return super().train(resume_from_checkpoint, *arguments, **options)
+
+    def get_train_dataloader(self) -> Any:
+        if not isinstance(self.train_dataset, WebLoader):
+            self._training = None
+            return super().get_train_dataloader()
+        self._training = _ModelInputs(self.accelerator, self.train_dataset)
+        return self._training
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        chosen = self.eval_dataset if eval_dataset is None else eval_dataset
+        chosen = self.eval_dataset[chosen] if isinstance(chosen, str) else chosen
+        if isinstance(chosen, WebLoader):
+            return _EvaluationInputs(self.accelerator, chosen)
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if isinstance(test_dataset, WebLoader):
+            return _EvaluationInputs(self.accelerator, test_dataset)
+        return super().get_test_dataloader(test_dataset)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader if self._start else super().get_resumed_dataloader(dataloader, num_batches)
+
+    def num_examples(self, dataloader: Any) -> Any:
+        if isinstance(dataloader, PreparedLoader):
+            return len(dataloader) * dataloader.total_batch_size
+        return super().num_examples(dataloader)
+
+    def get_total_train_batch_size(self, args: Any) -> Any:
+        total = super().get_total_train_batch_size(args)
+        return total // args.train_batch_size * (self._training.batch_size or 1) if self._training else total
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """A checkpoint begins with this call, so one that is complete always holds the loader's states."""
+        super().save_model(output_dir, _internal_call)
+        if not (self._training and self.is_in_train and _internal_call and output_dir):
+            return
+        states = self._training.state_dict()
+        epoch, step = states[0]["epoch"], states[0]["step"]
+        if states[0]["finished"] or self.control.should_epoch_stop:
+            epoch, step = epoch + 1, 0
+        if self.args.should_save:
+            saved = {"epoch": epoch, "updates": self._updates_before(epoch, step) + self._extra_updates}
+            Path(output_dir, _STATE_FILE).write_text(json.dumps({**saved, "states": states}))
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """Load the loader's states. If epochs now have another length, let the run end where it was meant to."""
+        epochs, updates_an_epoch, *sizes, max_steps = super().set_initial_training_values(args, dataloader)
+        self._start, self._extra_updates = None, 0
+        if self._training and self._checkpoint and not args.ignore_data_skip:
+            saved, loader = _read_states(self._checkpoint), self._training.loader
+            loader.load_state_dict(saved["states"])
+            loader.set_epoch(saved["epoch"])
+            # The trainer's windows of accumulation must start at a multiple of their length.
+            step = loader.state_dict()["step"]
+            self._start = saved["epoch"], step - step % args.gradient_accumulation_steps
+            if has_length(loader):
+                self._extra_updates = saved["updates"] - self._updates_before(*self._start)
+                if args.max_steps > 0:
+                    epochs = math.ceil((max_steps - self._extra_updates) / updates_an_epoch)
+                else:
+                    max_steps += self._extra_updates
+        return epochs, updates_an_epoch, *sizes, max_steps
+
+    def _init_training_state(self, *arguments: Any, **options: Any) -> Any:
+        """No public hook chooses the first epoch. The trainer's guess holds only if all epochs had today's length."""
+        guess = super()._init_training_state(*arguments, **options)
+        return self._start or guess
+
+    def _updates_before(self, epoch: int, step: int) -> int:
+        """The optimizer's steps up to a place in the data, by this run's epoch length."""
+        if not self._training or not has_length(self._training):
+            return int(self.state.global_step)
+        window: int = self.args.gradient_accumulation_steps
+        return epoch * math.ceil(len(self._training) / window) + step // window
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
+        if not isinstance(dataloader, _EvaluationInputs):
+            return super().evaluation_loop(dataloader, *arguments, **options)
+        # The trainer repeats each loss `eval_batch_size` times, and scales it as if all ranks had as many rows.
+        args, self.args = self.args, copy.copy(self.args)
+        self.args.per_device_eval_batch_size, self.args.average_tokens_across_devices = 1, False
+        self.gather_function = partial(dataloader.gather_rows, use_gather_object=args.eval_use_gather_object)
+        self._evaluating = dataloader
+        try:
+            output = super().evaluation_loop(dataloader, *arguments, **options)
+        finally:
+            self.args, self.gather_function, self._evaluating = args, self.accelerator.gather_for_metrics, None
+        samples = self.accelerator.gather(torch.tensor([dataloader.samples], device=args.device))
+        return output._replace(num_samples=int(samples.sum()))
+
+    def prediction_step(self, *arguments: Any, **options: Any) -> Any:
+        loss, logits, labels = super().prediction_step(*arguments, **options)
+        if self._evaluating and loss is not None:
+            loss = loss.expand(self._evaluating.rows)
+        return loss, logits, labels
+
+
+class _ModelInputs(PreparedLoader):
+    def __iter__(self) -> Iterator[Any]:
+        for batch in super().__iter__():
+            if not isinstance(batch, Mapping):
+                raise TypeError(
+                    f"Trainer needs dicts of the model's arguments, but the loader gave a {type(batch).__name__}. "
+                    'Name its fields, as in fields={"pixel_values": "jpg", "labels": "cls"}, or pass collate.'
+                )
+            yield batch
+
+
+class _EvaluationInputs(_ModelInputs):
+    """Cuts the padding off before the model sees it, since a loss is a mean over the batch."""
+
+    rows = padding = 0  # in the current batch, as the model gets it
+    samples = 0
+
+    def __iter__(self) -> Iterator[Any]:
+        self.samples = 0
+        self.loader.set_epoch(0)  # so that evaluations can be compared, also after a restart
+        for batch in super().__iter__():
+            lengths = [len(value) for value in batch.values() if _has_rows(value)]
+            rows = self.batch_size if self.batch_size in lengths else lengths[0]
+            real = rows - self.loader.padding
+            # A sharded model needs every rank to run it, so one row stays. Columns of other lengths cannot be cut.
+            self.rows = max(real, 1) if set(lengths) == {rows} else rows
+            self.padding = self.rows - real
+            self.samples += real
+            yield batch if self.rows == rows else self._cut(batch)
+
+    def _cut(self, batch: Any) -> Any:
+        return {name: value[: self.rows] if _has_rows(value) else value for name, value in batch.items()}
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, list) or (torch.is_tensor(value) and value.ndim > 0)
+
+
+def _read_states(checkpoint: str) -> Any:
+    try:
+        return json.loads(Path(checkpoint, _STATE_FILE).read_text())
+    except (FileNotFoundError, ValueError) as error:
+        raise StateError(
+            f"{checkpoint} holds no loader state that can be read ({error}). "
+            "Use another checkpoint, or pass ignore_data_skip=True to start its epoch again."
+        ) from None
