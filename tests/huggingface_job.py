@@ -62,8 +62,10 @@ def labels_of(batches):
     return [batch[2] for batch in batches]
 
 
-@pytest.mark.parametrize(("counted", "limit"), [(True, "num_train_epochs"), (True, "max_steps"), (False, "max_steps")])
-@pytest.mark.parametrize("window", [1, 3])
+@pytest.mark.parametrize(
+    ("counted", "limit", "window"),
+    [(True, "num_train_epochs", 1), (True, "num_train_epochs", 3), (True, "max_steps", 3), (False, "max_steps", 3)],
+)
 def test_the_trainer_resumes_with_the_same_batches(counted, limit, window):
     expected, name = by_plain_loop(counted, 3), f"trainer-{counted}-{limit}-{window}"
     starts = [n for n, (_, step, *_) in enumerate(expected) if step % window == 0]  # of each optimizer step

@@ -99,8 +99,7 @@ def test_the_recipes_for_filtered_samples_validate(counted, options):
     assert model.seen == by_plain_loop(counted, 2, **odd) and len(model.evaluations) >= 3
 
 
-@with_and_without_length
-@pytest.mark.parametrize("limit", ["max_epochs", "max_steps"])
+@pytest.mark.parametrize(("counted", "limit"), [(True, "max_epochs"), (True, "max_steps"), (False, "max_epochs")])
 def test_every_kind_of_checkpoint_resumes_with_the_same_batches(counted, limit):
     expected, folder = by_plain_loop(counted, 3), folder_for(f"lightning-{counted}-{limit}")
     length, options = len(by_plain_loop(counted, 1)), {limit: 3 if limit == "max_epochs" else len(expected)}

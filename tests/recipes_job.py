@@ -8,9 +8,12 @@ import torch.distributed as dist
 from helpers import ROOT, SAMPLE, by_tarfile
 from trainer_data import FOLDER
 
+import webloader
+
 
 @pytest.fixture(autouse=True)
-def beside_the_data():
+def beside_the_data(monkeypatch):
+    monkeypatch.setattr(webloader, "MultiWebLoader", webloader.WebLoader)  # a worker would take seconds to import timm
     if not dist.is_initialized():
         dist.init_process_group("gloo")
     with contextlib.suppress(FileExistsError):
@@ -23,6 +26,14 @@ def run_recipe(heading):
     section = (ROOT / "docs/trainers.md").read_text().partition(f"## {heading}\n")[2]
     exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], scope := {"__name__": "__main__"})
     return scope
+
+
+def test_lightning_logs_the_accuracy_of_the_whole_set(monkeypatch):
+    monkeypatch.setenv("PL_TRAINER_DEVICES", "2")
+    scope = run_recipe("Lightning")
+    trainer, batches = scope["trainer"], scope["digits"](world_size=1)
+    right = sum((trainer.lightning_module.layers(images).argmax(1) == labels).sum() for images, labels in batches)
+    assert trainer.world_size == 2 and trainer.callback_metrics["accuracy"].item() == pytest.approx(right.item() / 90)
 
 
 def test_timm_validates_on_every_sample_once():

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import gc
-import os
 import signal
 import threading
 import time
@@ -196,7 +195,7 @@ def test_the_transfer_thread_ends_with_its_iteration(shards, device, copying_thr
             del batches
         elif ending == "Ctrl-C":
             with pytest.raises(KeyboardInterrupt), pytest.MonkeyPatch.context() as patch:
-                patch.setattr(Mover, "_move", lambda *_: os.kill(os.getpid(), signal.SIGINT))
+                patch.setattr(Mover, "_move", lambda *_: signal.raise_signal(signal.SIGINT))
                 list(batches)
         assert ending == "next epoch" or not thread.is_alive()
         assert labels(loader) == list(range(100)) and transfer_threads() == []
