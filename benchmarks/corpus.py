@@ -25,7 +25,12 @@ LEAST_SIMILARITY = 0.3
 
 @cache
 def photographs():
-    from skimage import data
+    try:
+        from skimage import data
+    except ImportError:  # as on a GPU machine with no network
+        print("scikit-image is absent, so the pictures are cut from smooth noise.")
+        layers = np.random.default_rng(0).integers(256, size=(5, 48, 64, 3), dtype=np.uint8)
+        return [Image.fromarray(layer).resize((600, 450), Image.Resampling.BICUBIC) for layer in layers]
 
     sources = data.astronaut, data.coffee, data.chelsea, data.rocket, data.immunohistochemistry
     return [Image.fromarray(source()) for source in sources]

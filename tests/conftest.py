@@ -2,14 +2,19 @@ import gc
 import os
 import signal
 import sys
+from contextlib import suppress
 
 import pytest
 from helpers import make_shards, workers
-from hypothesis import HealthCheck, settings
 from servers import Web, serving
 
-settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
-settings.load_profile("quick")
+with suppress(ImportError):  # the CUDA tests run without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "quick", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+    )
+    settings.load_profile("quick")
 
 # Nothing may leave this machine: no proxy, no real credentials, no metadata service.
 for name in [name for name in os.environ if name.lower().endswith("_proxy") or name.startswith("AWS_")]:

@@ -77,8 +77,21 @@ def numbered(ids, side=20):
         yield f"{n:05d}.png", encoded(noise(side, side, 3, seed=n))
 
 
-def make_shards(folder, counts, suffix=".tar", members=numbered):
-    starts = np.cumsum([0, *counts])
+def described(ids):
+    """Members whose label is the sample's number, and whose other values follow from it."""
+    for n in ids:
+        yield f"{n:05d}.cls", b"%d" % n
+        yield f"{n:05d}.json", b'{"n": %d, "length": %d}' % (n, len(document(n)))
+        yield f"{n:05d}.npy", npy(document(n))
+
+
+def document(n):
+    return np.arange(1 + n * 7 % 11, dtype=np.int32) + 100 * n + 1
+
+
+def make_shards(folder, counts, suffix=".tar", members=numbered, first=0):
+    Path(folder).mkdir(exist_ok=True)
+    starts = np.cumsum([first, *counts])
     return [
         write_tar(Path(folder) / f"shard-{n:03d}{suffix}", members(range(starts[n], starts[n + 1])))
         for n in range(len(counts))
@@ -122,6 +135,20 @@ def frozen(value):
 
 def stream(loader):
     return [frozen(item) for item in loader]
+
+
+def real_labels(loader):
+    """Without the padding."""
+    return [int(label) for batch in loader for label in batch[-1][: len(batch[-1]) - loader.padding]]
+
+
+def record(loader):
+    """Each step's batch with its padding and origins, and the state after it."""
+    steps, states = [], []
+    for batch in loader:
+        steps.append((frozen(batch), loader.padding, loader.origins))
+        states.append(json.loads(json.dumps(loader.state_dict())))
+    return steps, states
 
 
 def workers(pid=None):

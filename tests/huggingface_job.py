@@ -16,7 +16,6 @@ from trainer_data import (
     folder_for,
     in_turns_of_two_ranks,
     loader_for,
-    needs_streams,
     of_all_ranks,
     with_and_without_length,
 )
@@ -195,20 +194,19 @@ def test_accumulate_save_state_and_load_state(counted):
 
 
 @after_two_ranks
-@pytest.mark.parametrize("step", [4, *(pytest.param(step, marks=needs_streams) for step in (1, 6))])
+@pytest.mark.parametrize("step", [1, 4, 6])
 @pytest.mark.parametrize("window", [1, 2])
 def test_one_rank_finishes_the_epochs_that_two_began(step, window):
     path = folder_for("trainer-True-num_train_epochs-1", 2) / f"checkpoint-{step}"
     assert len(json.loads((path / "webloader.json").read_text())["states"]) == 2
     options = {"num_train_epochs": 3, "gradient_accumulation_steps": window, "save_strategy": "no"}
     trainer = train("trainer-resized", inputs_for(True), path, **options)
-    expected = labels_of(by_plain_loop(True, 3)[7:]) if needs_streams.args[0] else in_turns_of_two_ranks(3)[2 * step :]
+    expected = in_turns_of_two_ranks(3)[2 * step :]
     assert trainer.model.seen == expected
     assert trainer.state.global_step == trainer.state.max_steps and trainer.lr_scheduler.get_last_lr()[0] == 0
 
 
 @after_two_ranks
-@needs_streams
 def test_one_accelerator_goes_on_with_the_batches_of_two():
     seen, _ = accelerated(True, "", folder_for("accelerate-True", 2) / "3", window=2)
     assert seen == [(labels, n % 2 == 1) for n, labels in enumerate(in_turns_of_two_ranks(3)[6:])]

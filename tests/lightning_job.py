@@ -15,7 +15,6 @@ from trainer_data import (
     folder_for,
     in_turns_of_two_ranks,
     loader_for,
-    needs_streams,
     of_all_ranks,
     with_and_without_length,
 )
@@ -239,7 +238,6 @@ def test_the_older_package_name_gets_the_callback_too():
 
 
 @after_two_ranks
-@needs_streams
 @pytest.mark.parametrize("name", ["batch1", "batch4", "batch6", "epoch4"])
 def test_one_rank_goes_on_with_the_batches_of_two(name):
     folder, options = folder_for("lightning-True-max_epochs", 2), {"max_epochs": 3, "accumulate_grad_batches": 2}

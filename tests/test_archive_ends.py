@@ -1,6 +1,7 @@
 """How an archive may end: padded, joined to another, torn, cut or split."""
 
 import io
+import os
 import tarfile
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from walking import Memory
 
 from webloader import ShardError, WebLoader
 from webloader.storage.access import Access
-from webloader.storage.files import FileBuffer
+from webloader.storage.files import File, FileBuffer, OpenFiles
 from webloader.storage.streams import StreamBuffer
 from webloader.tar.walk import Damaged, MissingEnd, walk
 
@@ -82,7 +83,11 @@ def test_only_a_cut_between_whole_members_is_a_missing_end(stream, reads):
     found = []
     for length in sorted({*range(0, ends[-1], 512), *(end + step for end in ends for step in (-1, 0, 1))}):
         Path("x.tar").write_bytes(data[:length])
-        source = StreamBuffer("x.tar", Access(), 0, False, 1 << 20, int) if stream else FileBuffer("x.tar", int)
+        source = (
+            StreamBuffer("x.tar", Access(), 0, False, 1 << 20, int)
+            if stream
+            else FileBuffer(File.of("x.tar", os.stat("x.tar")), OpenFiles(), int)
+        )
         with pytest.raises(Damaged) as caught:
             for _, _, offset, size, _ in walk(source):
                 source.read(offset, size * reads)

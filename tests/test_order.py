@@ -68,7 +68,11 @@ def test_a_batch_mixes_many_shards(tmp_path, shuffle, mixed):
 
 def test_the_memory_bound_closes_a_window_early(tmp_path):
     shard = make_shards(tmp_path, [400], members=lambda ids: ((f"{n}.cls", b"%-999d" % n) for n in ids))
-    order = labels(WebLoader(shard, fields="cls", shuffle=400, batch_size=10, max_memory=56_000))
+    with pytest.warns(
+        RuntimeWarning, match="closes the shuffle window at 2. of 400 samples.*Raise max_memory"
+    ) as caught:
+        order = labels(WebLoader(shard, fields="cls", shuffle=400, batch_size=10, max_memory=56_000))
+    assert len(caught) == 1
     assert order != sorted(order) == list(range(400))
     assert max(abs(place - n) for place, n in enumerate(order)) < 25  # half of the bound holds 20 samples
 

@@ -6,7 +6,7 @@ import random
 from itertools import islice
 
 import pytest
-from helpers import ROOT, frozen, labels, make_manifest, make_shards, numbered, stream, write_tar
+from helpers import ROOT, labels, make_manifest, make_shards, numbered, record, stream, write_tar
 
 from webloader import MultiWebLoader, RandomResizedCrop, SampleError, StateError, WebLoader, async_gpu_transfer
 
@@ -15,15 +15,6 @@ CROPPED = {"fields": "png cls", "batch_size": 5, "transforms": [RandomResizedCro
 
 def through_json(state):
     return json.loads(json.dumps(state))
-
-
-def record(loader):
-    """Each step's batch with its padding, and the state after it."""
-    steps, states = [], []
-    for batch in loader:
-        steps.append((frozen(batch), loader.padding))
-        states.append(through_json(loader.state_dict()))
-    return steps, states
 
 
 def check_resume(urls, **options):
@@ -102,11 +93,13 @@ def test_resume_behind_a_stage_that_looks_ahead(tmp_path, device):
     check_resume(make_shards(tmp_path, [20, 18]), shuffle=9, multi_pipe=async_gpu_transfer(device, 3), **CROPPED)
 
 
+@pytest.mark.filterwarnings("ignore:Most of this rank")
 def test_resume_in_padding_steps(tmp_path):
     manifest = make_manifest(make_shards(tmp_path, [30, 21]), [30, 21])
     few = {"pipeline": lambda samples: (sample for sample in samples if sample["cls"] % 4 == 0)}
     steps = check_resume(manifest, rank=1, world_size=2, shuffle=9, **CROPPED | few)
-    assert [padding for _, padding in steps][-4:] == [5] * 4
+    assert [padding for _, padding, _ in steps][-4:] == [5] * 4
+    assert steps[-1][0] != steps[-2][0] != steps[-3][0]
 
 
 def test_nothing_consumed_is_decoded_again(shards):
@@ -182,9 +175,9 @@ def state(shards):
     [
         ({"seed": 1}, "seed=0.*seed=1"),
         ({"shuffle": 10}, "shuffle=9.*shuffle=10"),
-        ({"batch_size": 6}, "batch_size=5.*batch_size=6"),
+        ({"batch_size": None}, "batch_size=5.*batch_size=None"),
         ({"errors": "raise"}, "errors='skip'.*errors='raise'"),
-        ({"rank": 0, "world_size": 2}, "world_size=1.*world_size=2"),
+        ({"streams": 2}, "streams=1.*streams=2"),
         ({"urls": ["other.tar"]}, "shards='5 from.*shards='1 from other.tar"),
     ],
 )
@@ -193,9 +186,9 @@ def test_a_foreign_state_is_refused_with_both_values(shards, state, change, both
         WebLoader(**{"urls": shards, "shuffle": 9, "errors": "skip"} | CROPPED | change).load_state_dict(state)
 
 
-def test_between_epochs_the_world_size_may_change(shards):
+def test_between_epochs_the_streams_may_change(shards):
     options = {"shuffle": 9, "uneven": "allow", **CROPPED}
-    resumed, expected = (WebLoader(shards, rank=1, world_size=3, **options) for _ in range(2))
+    resumed, expected = (WebLoader(shards, rank=1, world_size=3, streams=3, **options) for _ in range(2))
     resumed.load_state_dict(record(WebLoader(shards, **options))[1][-1])
     expected.set_epoch(1)
     assert stream(resumed) == stream(expected)

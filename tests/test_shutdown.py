@@ -60,7 +60,8 @@ def test_a_new_iteration_ends_the_one_before(loader):
     old, new = iter(loader), iter(loader)
     next(old), next(old)
     assert labels([next(new)]) == list(range(10))
-    assert list(old) == []
+    with pytest.warns(RuntimeWarning, match="iterated again inside it"):
+        assert list(old) == []
     assert labels([next(new)]) == list(range(10, 20))
 
 

@@ -1,6 +1,5 @@
 """What the jobs of test_trainers.py share. Each sample's label is its number."""
 
-import inspect
 import os
 import tomllib
 from pathlib import Path
@@ -18,9 +17,6 @@ RANKS = int(os.environ.get("WORLD_SIZE", 1))
 
 with_and_without_length = pytest.mark.parametrize("counted", [True, False], ids=["counted", "uncounted"])
 after_two_ranks = pytest.mark.skipif(RANKS > 1, reason="resumes what two ranks saved")
-needs_streams = pytest.mark.skipif(
-    "streams" not in inspect.signature(WebLoader).parameters, reason="mid-epoch states are tied to their world size"
-)
 
 
 def with_entry_points(folder):

@@ -86,8 +86,9 @@ def per_field(argument: str, value: Any, parts: Outputs, *, collated: bool = Fal
         )
     else:
         entries, loose, unknown = dict(enumerate(value)), {}, ()
-    named = {names[place]: entry for place, entry in entries.items()} if names else {}
-    chains = {place: _chain(argument, entry) for place, entry in {**loose, **named, **entries}.items()}  # type: ignore[dict-item]
+    chains: dict[int | str, Chain] = {name: _chain(argument, entry) for name, entry in loose.items()}
+    for place, entry in entries.items():
+        chains[place] = chains[names[place] if names else place] = _chain(argument, entry)
     return PerField((), chains, len(fields) if entries and fields else None, unknown * collated)
 
 

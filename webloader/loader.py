@@ -230,14 +230,14 @@ class WebLoader(DataLoaderHabits):
         if counts := Counts.of(plan):
             steps = counts.steps(options.uneven_for(plan.turns.streams, world_size), 0, rank, world_size)
             self._promised = steps if options.batches is None else min(steps, options.batches)
-        elif options.batches is not None and not newer:
-            self._promised = options.batches
-        else:
-            raise TypeError(
-                "This loader's length is unknown. Pass a manifest as urls (`webloader index` writes one), "
-                "or batches=N with epochs=None."
-            )
-        return self._promised
+            return self._promised
+        if options.batches is not None and not newer:
+            return options.batches
+        raise TypeError(
+            "This loader's length is unknown. Pass a manifest as urls (`webloader index` writes one), or batches=N "
+            "with epochs=None. If a DataLoader or Trainer asks, iterate the loader without it, or use "
+            "webloader.huggingface.Trainer."
+        )
 
     def __bool__(self) -> bool:
         return True
@@ -286,6 +286,12 @@ class WebLoader(DataLoaderHabits):
         """Go on from the list of all ranks' states, on any number of ranks, or from one rank's."""
         options, ranks = self._options, self._find_rank()
         state = resume(state_dict, options.setup, *ranks, None if options.one_sequence else options.streams)
+        if state.slot is not None and not state.stops and options.uneven != "allow":
+            # On a size that does not divide the batches consumed, keep the steps taken and left adding up to len().
+            plan = self._plan(state, ranks[1])
+            if plan.exact and not plan.filters and (counts := Counts.of(plan)):
+                whole, left = (counts.steps(options.uneven, slot, *ranks) for slot in (0, state.slot - ranks[0]))
+                state = replace(state, step=whole - left)
         self._end_iteration()
         self._next, self._delivery = state, Delivery(state)
         self._ranks, self._named = ranks, False

@@ -9,8 +9,9 @@ from typing import Any
 import click
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from ..dataset import ShardDataset
 from ..loader import WebLoader
-from ..tar.fields import KEY, is_image, member_type
+from ..tar.fields import KEY, LABELS, is_image, member_type
 from .output import counted, json_option, plain, report, urls_argument, warnings
 from .survey import survey
 
@@ -21,27 +22,36 @@ _SIDE, _MARGIN, _LINE = 160, 8, 15
 @urls_argument
 @click.option("-o", "--output", required=True, type=click.Path(dir_okay=False), help="The picture, such as sheet.png.")
 @click.option("--samples", default=32, show_default=True, type=click.IntRange(1, 1024), help="How many to show.")
+@click.option("--key", "keys", multiple=True, help="Show this sample of local plain tars. Repeat it for several.")
 @click.option("--field", help="The image field to show.")
 @click.option("--overwrite", is_flag=True, help="Replace the picture if it exists.")
 @json_option
-def show(urls: tuple[str, ...], output: str, samples: int, field: str | None, overwrite: bool, as_json: bool) -> None:
-    """Draw the first samples with their keys and labels."""
+def show(
+    urls: tuple[str, ...],
+    output: str,
+    samples: int,
+    keys: tuple[str, ...],
+    field: str | None,
+    overwrite: bool,
+    as_json: bool,
+) -> None:
+    """Draw the first samples, or chosen ones, with their keys and labels."""
     if os.path.splitext(output)[1].lower() not in Image.registered_extensions():
         raise ValueError(f"{output} must end in a picture's extension, such as .png.")
     if os.path.exists(output) and not overwrite:
         raise ValueError(f"{output} exists. Pass --overwrite, or choose another name.")
-    found = survey(urls, samples).fields
+    found = list(_fields_of(urls, keys) if keys else survey(urls, samples).fields)
     images = [field] if field else sorted(filter(is_image, found), key=len)
     if not images or not all(map(is_image, images)):
-        raise ValueError(f"There is no image field to show among {list(found)}.")
+        raise ValueError(f"There is no image field to show among {found}.")
     labels = [name for kind in ("integer", "text", "json") for name in found if member_type(name) == kind]
     fields = [KEY, ";".join(images), ";".join(labels or ["cls"]) + "?"]
-    loader = WebLoader(
-        urls, samples, fields=fields, decode="PIL", transforms=[None, _thumbnail, None], errors="skip", world_size=1
-    )
-    tiles, skipped = list(loader), loader.stats().skipped
-    if not tiles:
-        raise skipped[0]
+    options: dict[str, Any] = {"fields": fields, "decode": "PIL", "transforms": [None, _thumbnail, None]}
+    if keys:
+        tiles, skipped = ShardDataset(urls, **options).__getitems__(keys), []
+    else:
+        loader = WebLoader(urls, samples, errors="skip", world_size=1, **options)
+        tiles, skipped = list(loader), loader.stats().skipped
     os.makedirs(os.path.dirname(output) or ".", exist_ok=True)
     _sheet(tiles).save(output)
     report(
@@ -49,6 +59,14 @@ def show(urls: tuple[str, ...], output: str, samples: int, field: str | None, ov
         {"output": output, "keys": [key for key, _, _ in tiles], "errors": list(map(str, skipped))},
         [f"{counted(len(tiles), 'sample')} in {output}", *warnings(skipped)],
     )
+
+
+def _fields_of(urls: tuple[str, ...], keys: tuple[str, ...]) -> dict[str, None]:
+    dataset = ShardDataset(urls, decode=False)
+    try:
+        return {field: None for key in keys for field in dataset[key] if field not in LABELS}
+    except KeyError as error:
+        raise ValueError(error.args[0] if error.args[0] not in keys else f"No sample has the key {error}.") from None
 
 
 def _thumbnail(image: Image.Image) -> Image.Image:

@@ -48,10 +48,8 @@ def direct_batch(recipe: Recipe, table: Table, files: OpenFiles, allocate: Alloc
                 batch.append(_read_arrays(descriptors, sizes, offsets, allocate))
                 continue
             if None in data:
-                data = [
-                    os.pread(*place) if cell is None else cell
-                    for cell, *place in zip(data, descriptors, sizes, offsets)
-                ]
+                places = zip(data, descriptors, sizes, offsets, strict=True)
+                data = [os.pread(file, size, at) if cell is None else cell for cell, file, size, at in places]
                 if sum(map(len, data)) != sum(sizes):
                     return None
             batch.append(stack(list(map(recipe.codecs.decoder(name), map(bytes, data))), allocate))

@@ -161,7 +161,8 @@ class DecodeJob:
             names += own
         work = partial(self._cut if self.pack else partial(batches.finish, self.recipe), pieces, names, allocate)
         item = self._seeded((stream, "step", index), work) if self.recipe.has_batch_functions else work()
-        return [self._batch(item, *zip(*names, strict=True), int(counted)), _weight(item)]
+        layouts, keys = zip(*names, strict=True)
+        return [self._batch(item, layouts, keys, int(counted))]
 
     def _cut(self, pieces: list[packing.Documents], names: list[Name], allocate: Allocate) -> Any:
         assert self.pack

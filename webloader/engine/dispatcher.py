@@ -56,6 +56,11 @@ class Lane:
     sent: deque[Work] = field(default_factory=deque)
     ended: bool = False
 
+    @property
+    def upcoming(self) -> int:
+        """The number of the task whose result comes next."""
+        return self.next - (self.requested - self.received + len(self.waiting) + len(self.sent)) * self.stride
+
     def ready(self) -> bool:
         return bool(self.sent) and self.sent[0].reply is not None
 
@@ -159,7 +164,7 @@ class Dispatcher:
             return
         lane.waiting.append(task := PackedTask(*reply))
         lane.state, lane.received, lane.ended = task.after, lane.received + 1, task.last
-        if task.count and len(task.samples) > self._task_bytes:
+        if task.size and len(task.samples) > self._task_bytes:
             self._task_bytes = len(task.samples)
             self._resize()
 
@@ -167,7 +172,7 @@ class Dispatcher:
         task = lane.waiting.popleft()
         if isinstance(task, LoaderError):
             lane.sent.append(Work([], reply=task))
-        elif not task.count:
+        elif not task.size:
             lane.sent.append(Work([], task, DecodedTask()))
         else:
             lane.sent.append(

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
+from ..decode.sample import Name
 from ..errors import LoaderError
 from ..options import Options
 from ..order.agreement import agreement_in
@@ -56,7 +57,8 @@ class Epoch:
         self._uneven = options.uneven_for(plan.turns.streams, self._world_size)
         self._limit = None if options.batches is None else max(options.batches - start.step, 0)
         self._unbatched = plan.turns.batch_size is None and not plan.sorts
-        self._named: tuple[bytes, list[tuple[object, bytes]]] = b"", []
+        self._streams: dict[int, StreamBatches] = {}
+        self._named: tuple[bytes, list[Name]] = b"", []
 
     def steps(self) -> Generator[Step, None, None]:
         finished = False
@@ -65,13 +67,15 @@ class Epoch:
                 yield from self._steps(policy)
             finished = True
         finally:
+            for stream in self._streams.values():
+                stream.close()
             self._workers.release(self._token, finished=finished)
 
     def _steps(self, policy: StepPolicy) -> Iterator[Step]:
         if self._limit == 0:
             return
         engine, tally = self._engine(), self._tally
-        streams = self._streams(engine)
+        streams = self._streams = self._open_streams(engine)
         turns = itertools.islice(self._turns(engine, streams, looks_ahead=policy.looks_ahead), self._limit)
         turns = policy.watch(self._finishing(engine, turns))  # type: ignore[assignment]
         for turn in turns:
@@ -105,7 +109,7 @@ class Epoch:
         until = partial(self._workers.until, self._token, dispatcher)
         return Engine(plan, dispatcher, until, policy, self._tally, options.warned, pads)
 
-    def _streams(self, engine: Engine) -> dict[int, StreamBatches]:
+    def _open_streams(self, engine: Engine) -> dict[int, StreamBatches]:
         turns, streams = self._plan.turns, {}
         count, stride = turns.sharing(self._world_size)
         for slot in range(self._slot, self._slot + count * self._world_size, self._world_size):
@@ -124,7 +128,7 @@ class Epoch:
             index, number = divmod(slot, turns.streams)
             group = (stream := streams[number]).take(index)
             places[number] = stream.state
-            if group is None and not exhausted and (exhausted := not any([other.peek() for other in every])):
+            if group is None and not exhausted and (exhausted := not sum(bool(other.peek()) for other in every)):
                 engine.policy.conclude()
             if group is None and uneven == "allow":
                 if exhausted:
@@ -146,24 +150,14 @@ class Epoch:
         if group.batch is None and self._unbatched:
             ((task, row, _),) = parts
             if self._named[0] is not task.names:
-                self._named = task.names, unpack_names(task.names)  # type: ignore[assignment]
+                self._named = task.names, unpack_names(task.names)
             layout, key = self._named[1][row]
             item = copy.deepcopy(task.parcel[row]) if group.fillers else task.parcel[row]
             group.batch = Batch(
                 item, pack_names([layout], [key]), {layout.source: 1} if layout.source and not group.padding else {}
             )
         elif group.batch is None:
-            packed = [
-                [
-                    task.batch and task.batch[0],
-                    task.parcel,
-                    task.names or task.batch[1],
-                    start,
-                    stop,
-                    task.size - task.repeats,
-                ]
-                for task, start, stop in parts
-            ]
+            packed = [part.packed() for part in parts]
             group.work = engine.dispatcher.finish(stream, group.index, packed, len(group.parts))
         group.parts, group.fillers = [], []
         return group
@@ -191,7 +185,7 @@ class Epoch:
             return group.batch
         asked = time.perf_counter()
         engine.until(lambda: work.reply is not None, None)
-        batch, _, seconds = work.get()
+        batch, seconds = work.get()
         self._tally.wait += time.perf_counter() - asked
         self._tally.decode += seconds
         return Batch(*batch)

@@ -39,7 +39,7 @@ class ErrorPolicy:
                 yield task, decoded  # the rows before the error
                 error = decoded.errors[0]
                 raise restated(error, _ADVICE) if isinstance(error, SampleError) else error
-            self._good += task.count - sum(isinstance(error, SampleError) for error in decoded.errors)
+            self._good += task.size - sum(isinstance(error, SampleError) for error in decoded.errors)
             for error in decoded.errors:
                 # The places that a shard loses lie in many tasks, and each of them brings its error.
                 if plan.keeps_places and isinstance(error, ShardError):

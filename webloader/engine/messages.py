@@ -16,7 +16,7 @@ class PackedTask(NamedTuple):
 
     number: int
     samples: Any
-    count: int  # type: ignore[assignment]
+    size: int
     filtered: int
     dropped: int
     errors: list[LoaderError]
@@ -55,6 +55,11 @@ class Part(NamedTuple):
     task: DecodedTask
     start: int
     stop: int
+
+    def packed(self) -> list[Any]:
+        task = self.task
+        item, names = task.batch[:2] if task.batch else (None, task.names)
+        return [item, task.parcel, names, self.start, self.stop, task.size - task.repeats]
 
 
 def pack_names(layouts: Sequence[Layout], keys: Sequence[bytes]) -> bytes:

@@ -14,7 +14,6 @@ from ..order.positions import ReaderState
 from ..order.stream import Stream
 from ..storage.files import OpenFiles
 from ..workers.parcels import wrap
-from .messages import PackedTask
 
 
 class ReadJob:
@@ -57,12 +56,21 @@ class ReadJob:
             stream.pass_over(wanted)
             task, table, notes, before, after, laps, last = stream.cut()
             samples = table if not self._in_worker else wrap(table.pack(), allocate) if table else None
-            counts, now = [len(table), notes.filtered, notes.dropped], time.perf_counter()
-            yield list(
-                PackedTask(
-                    task, samples, *counts, notes.errors, notes.warning, before, after, laps, last, now - started
-                )
-            )
+            now = time.perf_counter()
+            yield [
+                task,
+                samples,
+                len(table),
+                notes.filtered,
+                notes.dropped,
+                notes.errors,
+                notes.warning,
+                before,
+                after,
+                laps,
+                last,
+                now - started,
+            ]
             started = now
             if last:
                 return

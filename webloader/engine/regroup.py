@@ -30,18 +30,18 @@ Groups = Generator[Group, None, StreamState]  # it ends with the state after the
 
 def whole_tasks(results: Iterable[Result], start: StreamState, *, exact: bool, halts: bool, replaces: bool) -> Groups:
     """Each task is a batch. If the stream is `exact`, the tasks of other ranks' batches need not come at all."""
-    index, point = start.index, start.point
+    index, point = start.batch, start.point
     for task, decoded in results:
         if exact:
-            index = start.index + task.number - start.point.task
+            index = start.batch + task.number - start.point.task
         point = ResumePoint(task.after, task.number + (not task.last))
         if decoded.errors and halts:
             continue
         if decoded.size:
             batch, parts = decoded.batch and Batch(*decoded.batch), [Part(decoded, 0, decoded.size)]
             yield Group(index, decoded.size, decoded.repeats, point, batch or None, [] if batch else parts)
-        elif replaces and task.count:
-            yield Group(index, task.count, task.count, point)
+        elif replaces and task.size:
+            yield Group(index, task.size, task.size, point)
         else:
             continue
         index += 1
@@ -55,11 +55,11 @@ def regrouped(
 
     The last group may be short, and has the outputs that fill no row as a part too many.
     """
-    index, end, consumed = start.index, start.point, start.point.consumed
+    index, end, consumed = start.batch, start.point, start.point.consumed
     parts: list[Part] = []
     have = 0
     for task, decoded in results:
-        size, repeats = (task.count, task.count) if replaces and not decoded.size else decoded[:2]
+        size, repeats = (task.size, task.size) if replaces and not decoded.size else decoded[:2]
         # A task that an error cut short has to be read again after a resume.
         cut_short = decoded.errors and halts
         end = ResumePoint(task.after, task.number + (not task.last))

@@ -52,7 +52,7 @@ class StreamBatches:
         self._first, self._stride = first, stride
         self._unit = self._plan.batching.length if isinstance(self._plan.batching, Pack) else 1
         self.state = state  # after the last batch taken
-        self.known = state.index if state.total is None else state.total  # how many batches it is known to have
+        self.known = state.batch if state.total is None else state.total  # how many batches it is known to have
         self.had_rows = self.known > 0
         self._end = None if state.total is None else state
         self._next: Group | None = None
@@ -60,9 +60,10 @@ class StreamBatches:
         self._filler: Lane | None = None
         self._fillers: dict[int, Part] = {}  # the latest, by the number of the task that was asked for
 
-    @property
-    def ended(self) -> bool:
-        return self._end is not None
+    def close(self) -> None:
+        """Its generator refers to it, and holds results that lie in the arena."""
+        self._groups = self._next = self._filler = None
+        self._fillers = {}
 
     def peek(self) -> Group | None:
         while self._next is None and self._groups is not None:
@@ -70,7 +71,7 @@ class StreamBatches:
                 self._next = self._own(next(self._groups))
             except StopIteration as stop:
                 self._groups, self._end = None, stop.value
-                self.known = max(self.known, stop.value.index) if self._plan.task_is_batch else self.known
+                self.known = max(self.known, stop.value.batch) if self._plan.task_is_batch else self.known
         return self._next
 
     def take(self, index: int) -> Group | None:
@@ -118,9 +119,9 @@ class StreamBatches:
         halts, replaces, stride = plan.errors == "raise", plan.errors == "replace", 1
         task = point.task
         if plan.exact and plan.task_is_batch:
-            task, stride = task + self._first - state.index, self._stride
+            task, stride = task + self._first - state.batch, self._stride
         elif plan.exact:  # batches are single samples
-            tasks, consumed = divmod(point.consumed + self._first - state.index, plan.task_size)
+            tasks, consumed = divmod(point.consumed + self._first - state.batch, plan.task_size)
             task += tasks
             if tasks:
                 state = StreamState(self._first - consumed, ResumePoint(point.reader, task))
@@ -159,9 +160,7 @@ class StreamBatches:
 
     def _filler_from(self, number: int) -> Part:
         """The outputs of the first task from this one on that has any."""
-        lane = self._filler
-        upcoming = lane and lane.next - (lane.requested - lane.received) - len(lane.waiting) - len(lane.sent)
-        if lane is None or upcoming is None or upcoming > number:
+        if (lane := self._filler) is None or lane.upcoming > number:
             lane = self._filler = Lane(self.number, True, ResumePoint().reader, number)
         errors: list[LoaderError] = []
         first_lap = None

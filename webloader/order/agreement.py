@@ -34,6 +34,7 @@ _COUNTERS = ("arrived", "most", "ended", "left", "gone", *(f"ballot{n}" for n in
 class History:
     """One process's meetings in one group. Like collectives, they must start in the same order on every rank."""
 
+    store: Any = None
     generation: int = -1
     meetings: int = 0
     spent: deque[list[str]] = field(default_factory=deque)  # its keys of those that are over
@@ -43,15 +44,14 @@ _histories: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary(
 
 
 def agreement_in(group: Any, rank: int, world_size: int, timeout: float, check: Callable[[], None]) -> Agreement:
-    import torch.distributed as dist
+    from torch.distributed import distributed_c10d as c10d
 
-    with _store_errors():
-        # Polling a clone leaves the shared client free for the trainer.
-        store = dist.PrefixStore(
-            f"webloader/{group.size()}", dist.distributed_c10d._get_process_group_store(group).clone()
-        )
     history = _histories.setdefault(group, History())
-    return Agreement(store, history, group.rank(), rank, world_size, timeout, check)
+    if history.store is None:
+        with _store_errors():
+            # Polling a clone leaves the shared client free for the trainer.
+            history.store = c10d.PrefixStore(f"webloader/{group.size()}", c10d._get_process_group_store(group).clone())
+    return Agreement(history, group.rank(), rank, world_size, timeout, check)
 
 
 class Agreement:
@@ -59,7 +59,6 @@ class Agreement:
 
     def __init__(
         self,
-        store: Any,
         history: History,
         process: int,
         rank: int,
@@ -67,7 +66,7 @@ class Agreement:
         timeout: float,
         check: Callable[[], None],
     ) -> None:
-        self._store, self._history, self._process, self._pid = store, history, process, os.getpid()
+        self._store, self._history, self._process, self._pid = history.store, history, process, os.getpid()
         self._rank, self._world_size, self._timeout, self._check = rank, world_size, timeout, check
         self._prefix, self._speaks = "", False
         self._votes = self._agreed = self._most = 0
@@ -186,7 +185,7 @@ class Agreement:
         if os.getpid() != self._pid or not self._prefix:  # a fork does not speak for its parent
             return
         shared = ["setup", *_TEXTS, *_COUNTERS] * (self._rank == 0)
-        self._history.spent.append(list(map(self._key, [self._rank, *shared])) * self._speaks)
+        self._history.spent.append(([self._key(self._rank), *map(self._key, shared)]) * self._speaks)
         failed = isinstance(error, Exception)
         with suppress(LoaderError), _store_errors():  # the store may be gone already
             if not self._store.check([self._key("setup")]):
@@ -240,7 +239,8 @@ class Agreement:
             while not done():
                 self._check()
                 if half_time and clock.now() > self._timeout / 2:
-                    half_time, _ = None, half_time()
+                    half_time()
+                    half_time = None
                 if clock.now() > self._timeout:
                     raise LoaderError(
                         f"Waited {self._timeout:g} s for {named(sorted(late())).lower()} {what}. "

@@ -69,7 +69,7 @@ def _encode_stream(number: int, stream: StreamState) -> dict[str, Any]:
     held = reader.held
     return {
         "stream": number,
-        "batch": stream.index,
+        "batch": stream.batch,
         "total": stream.total,
         "task": point.task,
         "consumed": point.consumed,

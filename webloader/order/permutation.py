@@ -47,7 +47,7 @@ def _scrambled(values: np.ndarray) -> np.ndarray:
     """SplitMix64's mixing of bits."""
     values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
-    return values ^ values >> 31
+    return np.asarray(values ^ values >> 31)
 
 
 class PermutationOrder:

@@ -65,7 +65,7 @@ class ResumePoint(NamedTuple):
 
 
 class StreamState(NamedTuple):
-    index: int = 0  # of the batch that begins at `point`
+    batch: int = 0  # the one that begins at `point`
     point: ResumePoint = ResumePoint()
     total: int | None = None  # how many batches it had, once it is known to have ended
 

@@ -108,9 +108,9 @@ def _with_places(
     for turn in range(turns.sharing(world_size)[0]):
         number = (state.slot + turn * world_size) % state.streams
         index = turns.first_open(number, base)
-        known = [place for saved in saves if (place := saved.state.places.get(number)) and place.index <= index]
-        place = max(known, key=lambda place: place.index, default=StreamState())
-        if place.index < index and place.total is None and (final or not (known or replayable)):
+        known = [place for saved in saves if (place := saved.state.places.get(number)) and place.batch <= index]
+        place = max(known, key=lambda place: place.batch, default=StreamState())
+        if place.batch < index and place.total is None and (final or not (known or replayable)):
             raise StateError(f"The place of stream {number} does not follow from the states given. {_GATHER}")
         places[number] = _remixed(place, index, set(setup["weights"])) if remixed else place
     retired = {**state.retired, **old.get("sources", {})}

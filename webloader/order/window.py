@@ -15,7 +15,7 @@ from .deal import deal
 from .intake import Intake, sound_rows
 from .plan import SourcePlan
 from .positions import WindowPlace
-from .seeds import permutation
+from .seeds import Identity, permutation
 
 # These decide the order, so changing them needs a new version of the saved state.
 NARROWEST, WIDEST = 16, 64  # open shards, by the window's size; sorted by class, each adds about one to a batch
@@ -44,7 +44,7 @@ class WindowOrder:
     def __init__(self, source: SourcePlan, intake: Intake, place: WindowPlace | None, share: float) -> None:
         self._source, self._intake, self._share = source, intake, share
         self._plan = plan = intake.plan
-        self._name = (source.name,) if source.name else ()
+        self._name: tuple[str, ...] = (source.name,) if source.name else ()
         self._halts = plan.errors == "raise"
         self._shards_ahead = math.ceil(_SHARDS_AHEAD * share)
         width, memory = self._width(share), int(plan.max_memory * share)
@@ -107,7 +107,7 @@ class WindowOrder:
                 # stay valid for a run that skips the error.
                 self._rows, self._taken = self._rows[-1:], 0
             elif plan.shuffle:
-                identity = ("window", plan.seed, plan.epoch, plan.stream, *window.start[1:3], *self._name)
+                identity: Identity = ("window", plan.seed, plan.epoch, plan.stream, *window.start[1:3], *self._name)
                 self._rows = permutation(window.count, identity)
                 if window.weight >= window.max_weight and window.count < window.size and not window.faulty:
                     self._intake.notes.warning = (
@@ -189,7 +189,7 @@ class WindowOrder:
 
     def _deal(self) -> list[Piece]:
         plan, count = self._plan, len(self._source.urls)
-        identity = ("shards", plan.seed, plan.epoch, self._lap, *self._name)
+        identity: Identity = ("shards", plan.seed, plan.epoch, self._lap, *self._name)
         order = permutation(count, identity).tolist() if plan.shardshuffle else range(count)
         return deal(order, self._source.counts, plan.stream, plan.turns.streams, plan.version)
 

@@ -97,7 +97,8 @@ class Grouper:
         key: bytes | None = None
         sample, gone = _Partial({}, {}), False
         suffixes: list[bytes] = []
-        for self.offset, name, offset, size, link in self._walk(start):
+        for header, name, offset, size, link in self._walk(start):
+            self.offset = header
             new_key, suffix = (None, b"") if name is None else split_name(name, selection.last_dot)
             if name is not None and new_key is None:
                 continue

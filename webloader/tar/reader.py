@@ -60,7 +60,7 @@ class Cursor(NamedTuple):
 
 class Shard(NamedTuple):
     url: str
-    count: int | None = None  # from a manifest
+    samples: int | None = None  # from a manifest
     partner: str | None = None  # the shard that is joined to it
 
 
@@ -169,7 +169,7 @@ class ShardReader:
         """Go on to a run that has rows in the piece, or else close."""
         if self._runs is None:
             self._runs, self._first = self._resumed(), self._samples
-        piece, counted = self._piece, self._shard.count
+        piece, counted = self._piece, self._shard.samples
         bound = counted if piece.stop is None else piece.stop
         while True:
             self._pass(len(self._ends))
@@ -221,11 +221,11 @@ class ShardReader:
                 passed += len(run.ends)
                 yield run
         except Unreadable as error:
-            if not self._reading.keep_places or shard.count is None or passed >= shard.count:
+            if not self._reading.keep_places or shard.samples is None or passed >= shard.samples:
                 raise
             lost = Table.of([(self._failure(error), b"", ())] * _LOST_AT_A_TIME)
-            for first in range(passed, shard.count, _LOST_AT_A_TIME):
-                part = lost[: shard.count - first]
+            for first in range(passed, shard.samples, _LOST_AT_A_TIME):
+                part = lost[: shard.samples - first]
                 yield Run(part, [None] * len(part))
 
     def _failure(self, error: Unreadable) -> ShardError:

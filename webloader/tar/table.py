@@ -111,8 +111,8 @@ class Table:
 
     def pack(self) -> list[Any]:
         """Buffers for `unpack`. The large members are moved there, so that each can be freed once it is sent."""
-        large = np.argwhere(self.sizes >= _LARGE_MEMBER).tolist()
-        large = [(row, column) for row, column in large if self.data[row, column] is not None]
+        places = np.argwhere(self.sizes >= _LARGE_MEMBER).tolist()
+        large = [(row, column) for row, column in places if self.data[row, column] is not None]
         moved = [self.data[place] for place in large]
         for place in large:
             self.data[place] = None

@@ -1,0 +1,252 @@
+"""Sources: their shares in a mix, their subsets, and what is joined to them."""
+
+import json
+import sys
+from itertools import islice
+
+import numpy as np
+import pytest
+from helpers import described, encoded, labels, make_manifest, make_shards, noise, record, stream, write_tar
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_resume import check_resume
+
+from webloader import Buckets, LoaderError, MultiWebLoader, Pack, SampleError, ShardError, Source, StateError, WebLoader
+
+SIZES = {"a": [30, 20, 10], "b": [7, 6], "c": [25]}
+NUMBERS = {name: list(range(1000 * n, 1000 * n + sum(SIZES[name]))) for n, name in enumerate(SIZES)}
+
+
+@pytest.fixture(scope="module")
+def sets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sets")
+    return {
+        name: make_shards(folder / name, SIZES[name], ".tgz" if name == "b" else ".tar", described, NUMBERS[name][0])
+        for name in SIZES
+    }
+
+
+def mix(sets, **weights):
+    return {name: Source(sets[name], weight=weight) for name, weight in weights.items()}
+
+
+def of(name, numbers):
+    return [n for n in numbers if n in NUMBERS[name]]
+
+
+@settings(max_examples=25)
+@given(weights=st.lists(st.integers(1, 9) | st.floats(0.01, 3), min_size=2, max_size=10), size=st.integers(1, 40))
+def test_every_stretch_is_within_two_samples_of_the_shares(sets, weights, size):
+    sources = {str(n): Source(sets["c"], weight=weight) for n, weight in enumerate(weights)}
+    loader = WebLoader(sources, 400 // size, epochs=None, fields="__source__", batch_size=size)
+    turns = np.array([int(name) for (names,) in loader for name in names])
+    for source, share in enumerate(np.array(weights) / sum(weights)):
+        assert np.ptp(np.cumsum([0, *((turns == source) - share)])) < 2.01
+
+
+def test_each_source_of_an_endless_mix_goes_round_at_its_own_pace(sets, web, tmp_path):
+    make_shards(tmp_path, SIZES["c"], members=described, first=2000)
+    sources = mix(sets, a=1, b=2) | {"c": f"{web.url}/shard-000.tar"}
+    loader = MultiWebLoader(sources, 30, epochs=None, fields="cls", shuffle=16, batch_size=16, processes=2)
+    seen = labels(loader)
+    for name, numbers in NUMBERS.items():
+        passes = list(zip(*[iter(of(name, seen))] * len(numbers), strict=False))
+        assert [sorted(one) for one in passes] == [numbers] * len(passes) and passes[0] != passes[1]
+    assert {name: facts["samples"] for name, facts in loader.stats().sources.items()} == {"a": 120, "b": 240, "c": 120}
+    assert loader.stats().sources["b"]["passes"] == 240 // 13
+
+
+def test_a_finite_mix_reads_each_source_so_many_times_and_has_a_length(sets):
+    sources = {name: make_manifest(sets[name], SIZES[name]) for name in sets}
+    loader = WebLoader(sources, epochs=2, fields="cls", shuffle=9, batch_size=10)
+    seen = labels(loader)
+    assert sorted(seen) == sorted([n for numbers in NUMBERS.values() for n in numbers] * 2)
+    assert len(loader) == 20 and of("a", seen[-60:]) == seen[-60:]
+    assert next(iter(WebLoader(sources)))["__source__"] == "a"
+
+
+def test_a_sources_functions_run_before_the_loaders(sets):
+    sources = {"a": Source(sets["a"], select=lambda s: s["cls"] < 9, map=lambda s: {"n": -s["cls"]})}
+    sources["b"] = Source(sets["b"], map=lambda s: {"n": s["cls"] - 1000})
+    loader = WebLoader(sources, select=lambda s: s["cls"] % 4 == 0, map=lambda s: {"m": s["n"] + 1}, fields="m")
+    assert sorted(m for (m,) in loader) == [-7, -3, 1, 1, 5, 9, 13]
+
+
+@pytest.mark.parametrize("options", [{}, {"errors": "skip"}, {"batch_size": None}, {"epochs": None, "batches": 30}])
+def test_a_mix_resumes_at_every_step(sets, options):
+    check_resume(mix(sets, b=2, c=3), **{"fields": "cls", "shuffle": 8, "batch_size": 5} | options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"fields": "cls"},
+        {"fields": "cls", "pipeline": lambda samples: (s for s in samples for _ in range(s["cls"] % 3))},
+        {"fields": "cls", "batching": Buckets(lambda s: s["cls"] % 3)},
+        {"fields": "npy", "batching": Pack(1)},
+    ],
+    ids=["plain", "pipeline", "buckets", "packed"],
+)
+@pytest.mark.parametrize("step", [1, 4])
+def test_weights_may_change_and_sources_come_and_go_on_resuming(sets, options, step):
+    def values(loader, count=None):
+        return [int(value) for batch in islice(loader, count) for value in batch[0].ravel()]
+
+    options = {"shuffle": 8, "batch_size": 5, **options}
+    loader = WebLoader(mix(sets, a=1, b=1), **options)
+    before, resumed = values(loader, step), WebLoader(mix(sets, c=1, a=4), **options)
+    resumed.load_state_dict(loader.state_dict())
+    after, of_b = values(resumed), values(WebLoader(sets["b"], **options | {"batch_size": 1}))
+    expected = values(WebLoader(sets["a"] + sets["c"], **options | {"batch_size": 1}))
+    assert sorted([value for value in before if value not in of_b] + after) == sorted(expected)
+    if len(options) == 3:
+        assert len(of("c", after[:20])) == 4
+
+
+def test_a_source_that_returns_goes_on_where_it_left_and_one_that_changed_is_refused(sets):
+    seen, state = [], None
+    for sources in mix(sets, a=1, c=1), mix(sets, a=1):
+        loader = WebLoader(sources, fields="cls", batch_size=4, shuffle=5)
+        state and loader.load_state_dict(state)
+        seen, state = seen + labels(islice(loader, 3)), loader.state_dict()
+    with pytest.raises(StateError, match="source 'c''s shards="):
+        WebLoader({"a": sets["a"], "c": sets["b"]}, fields="cls", batch_size=4, shuffle=5).load_state_dict(state)
+    loader = WebLoader(mix(sets, a=1, c=1), fields="cls", batch_size=4, shuffle=5)
+    with pytest.warns(RuntimeWarning, match="'c' is back"):
+        loader.load_state_dict(state)
+    assert sorted(seen + labels(loader)) == NUMBERS["a"] + NUMBERS["c"]
+
+
+@pytest.mark.parametrize("epochs", [1, None])
+@pytest.mark.parametrize("shuffle", [0, "all"])
+def test_a_source_that_gives_no_sample_is_a_prompt_error(sets, epochs, shuffle):
+    sources = {"a": sets["a"], "none": Source(sets["c"], select=lambda s: False)}
+    with pytest.raises(LoaderError, match="Source 'none' gives no sample"):
+        next(iter(WebLoader(sources, epochs=epochs, shuffle=shuffle, fields="cls", batch_size=4)))
+
+
+@pytest.mark.parametrize(
+    "options", [{"weight": 0}, {"weight": -1}, {"weight": float("nan")}, {"subset": (0.5, 0.5)}, {"key": "dot"}]
+)
+def test_a_wrong_source_is_refused(options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))}="):
+        Source("x.tar", **options)
+
+
+def test_subsets_split_by_key_however_the_samples_are_packed(tmp_path):
+    one, other = (
+        make_shards(tmp_path / name, sizes, members=described) for name, sizes in [("a", [900]), ("b", [1, 899])]
+    )
+    low, high = (
+        labels(WebLoader(Source(one, subset=ends), fields="cls", batch_size=64)) for ends in [(0, 0.1), (0.1, 1)]
+    )
+    assert sorted(low + high) == list(range(900)) and 65 < len(low) < 115
+    assert low[:4] == FIRST_OF_THE_LOWEST_TENTH
+    assert sorted(labels(WebLoader(Source(other, subset=(0, 0.1)), fields="cls", batch_size=9, shuffle="all"))) == low
+
+
+FIRST_OF_THE_LOWEST_TENTH = []  # users' splits must never change
+
+
+@pytest.mark.parametrize("shuffle", [0, "all"])
+def test_a_key_may_end_at_the_last_dot(tmp_path, shuffle):
+    members = [(f"v1.0/take 2.{n}.{field}", b"%d" % n) for n in range(30) for field in ("cls", "txt")]
+    loader = WebLoader(
+        Source(write_tar(tmp_path / "x.tar", members), key="last_dot"), fields="cls txt __key__", shuffle=shuffle
+    )
+    assert sorted(loader) == [(n, str(n), f"v1.0/take 2.{n}") for n in range(30)]
+
+
+def write_table(path, rows):
+    if path.suffix == ".jsonl":
+        path.write_text("".join(json.dumps(row) + "\r\n" for row in rows), "utf-8-sig")
+    else:
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, row_group_size=7)
+    return path
+
+
+@pytest.mark.parametrize("name", ["t.jsonl", "t.parquet"])
+@pytest.mark.parametrize("shuffle", [0, "all"])
+def test_a_tables_columns_add_and_replace_fields(sets, tmp_path, name, shuffle):
+    rows = [{"key": f"{n:05d}", "Day": "2020-01-01", "json": {"new": n} if n % 4 else None} for n in range(98, 0, -2)]
+    source = Source(sets["a"], join=write_table(tmp_path / name, rows), select=lambda s: s["cls"] < 4 or "day" in s)
+    found = sorted(MultiWebLoader(source, fields="cls day? json", shuffle=shuffle, processes=1), key=lambda row: row[0])
+    expected = [n for n in range(60) if n < 4 or n % 2 == 0]
+    assert [(n, day) for n, day, _ in found] == [(n, None if n % 2 or not n else "2020-01-01") for n in expected]
+    assert [value.get("new") for _, _, value in found] == [n if n % 4 == 2 else None for n in expected]
+
+
+def test_a_key_may_come_from_a_function_and_bytes_are_decoded_as_members(sets, tmp_path):
+    table = write_table(tmp_path / "t.parquet", [{"path": "x/00001.wav", "png": encoded(noise(2, 3))}])
+    source = Source(sets["a"], join=table, on=lambda row: row["path"][2:7], select=lambda s: "png" in s)
+    assert stream(WebLoader(source, fields="cls png", decode="gray8")) == stream([(1, noise(2, 3))])
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        ([{"key": "7"}, {"key": "8"}, {"key": "7"}], "key '7' is repeated"),
+        ([{"id": "7"}], r"no key column 'key', only \['id'\]"),
+        ([{"key": "7"}, {"key": None}], "a row's key is None"),
+    ],
+)
+def test_a_faulty_table_is_named_even_when_skipping(sets, tmp_path, rows, words):
+    with pytest.raises(ShardError, match=rf"t\.jsonl: .*{words}"):
+        list(WebLoader(Source(sets["a"], join=write_table(tmp_path / "t.jsonl", rows)), errors="skip"))
+
+
+def test_a_table_without_pyarrow_names_the_extra(sets, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(LoaderError, match="'parquet' extra"):
+        WebLoader(Source(sets["a"], join="t.parquet"))
+
+
+def test_a_table_is_read_once_for_all_epochs(sets, tmp_path):
+    table = write_table(tmp_path / "t.jsonl", [{"key": "00001", "text": "one"}])
+    loader = MultiWebLoader(Source(sets["a"], join=table), fields="text?", processes=1)
+    first = list(loader)
+    table.unlink()
+    assert list(loader) == first and first[1] == ("one",)
+
+
+def captions(ids):
+    return [(f"{n:05d}.{field}", b"%d" % -n + b" " * 2000) for n in ids if n % 7 for field in ("id", "json")]
+
+
+@pytest.mark.parametrize("shuffle", [0, 9, "all"])
+def test_parallel_shards_add_and_replace_members(sets, tmp_path, shuffle):
+    partners = make_shards(tmp_path, SIZES["a"], ".tgz" if shuffle == 9 else ".tar", captions)
+    source, options = Source(sets["a"], join=partners), {"fields": "cls id? json", "shuffle": shuffle}
+    found = [
+        item for rank in range(2) for item in WebLoader(source, rank=rank, world_size=2, uneven="allow", **options)
+    ]
+    assert sorted((n, joined) for n, joined, _ in found) == [(n, -n if n % 7 else None) for n in range(60)]
+    assert all(value == -n if n % 7 else value["n"] == n for n, _, value in found)
+    check_resume(source, batch_size=8, **options)
+
+
+@pytest.mark.parametrize("shuffle", [0, "all"])
+def test_shards_that_do_not_line_up_are_named_with_the_key(sets, tmp_path, shuffle):
+    partners = make_shards(tmp_path, [31, 19, 10], members=captions)
+    with pytest.raises(ShardError, match=r"does not line up.*key '00030'") as caught:
+        list(WebLoader(Source(sets["a"], join=partners), shuffle=shuffle, errors="skip"))
+    assert caught.value.url == partners[0]
+    with pytest.raises(ValueError, match="join has 2 shards.*the source has 3"):
+        WebLoader(Source(sets["a"], join=partners[:2]))
+
+
+def test_a_partner_in_another_order_is_refused_before_a_sample_lacks_its_members(sets, tmp_path):
+    source = Source(sets["c"], join=write_tar(tmp_path / "x.tar", captions(range(2024, 1999, -1))))
+    with pytest.raises(ShardError, match="does not line up"):
+        next(iter(WebLoader(source, fields="id?")))
+    with pytest.raises(SampleError, match="no field 'txt'"):
+        list(WebLoader(Source(sets["c"], join=sets["c"]), fields="txt"))
+
+
+def test_the_state_of_ten_sources_holds_only_places(tmp_path):
+    shards = make_shards(tmp_path, [60] * 70, members=described)
+    options = {"fields": "cls", "shuffle": 2000, "batch_size": 64, "batching": Buckets(lambda s: s["cls"] % 30)}
+    sources = {f"source {n}": Source(shards, weight=1 + n / 7) for n in range(10)}
+    assert len(json.dumps(record(WebLoader(sources, 60, epochs=None, **options))[1][-1])) < 16_000

@@ -1,0 +1,257 @@
+"""A run gives the same batches on any number of ranks, and goes on with them on any other. Ranks are simulated."""
+
+import itertools
+import json
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+from helpers import ROOT, described, document, frozen, labels, make_manifest, make_shards, real_labels, workers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from webloader import Buckets, Budget, MultiWebLoader, Pack, Source, StateError, WebLoader
+from webloader.workers import cores
+
+pytestmark = pytest.mark.filterwarnings("ignore:With .* streams on", "ignore:Most of this rank")
+
+SIZES = {"a": [23, 0, 31, 9, 17], "b": [25, 20]}
+NUMBERS = [*range(80), *range(1000, 1045)]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("streams")
+    shards = {
+        name: make_shards(folder / name, SIZES[name], members=described, first=1000 * n) for n, name in enumerate(SIZES)
+    }
+    return shards | {f"counted {name}": make_manifest(shards[name], SIZES[name]) for name in SIZES}
+
+
+def noisy(value):
+    if np.ravel(value)[0] % 1300 in (13, 1301 % 1300) and np.ravel(value)[0] > 1:
+        raise ValueError("a bad sample")
+    return np.append(value, random.randrange(-99, 0))
+
+
+def is_bad(n, packed):
+    return n % 13 == 0 and n > 0 if packed else n == 13
+
+
+BATCHING = {
+    "fixed": {"fields": "cls", "batch_size": 4},
+    "unbatched": {"fields": "cls"},
+    "buckets": {"fields": "cls", "batch_size": 4, "batching": Buckets(lambda s: s["cls"] % 3)},
+    "budget": {"fields": "cls", "batch_size": 6, "batching": Budget(30, lambda s: s["json"]["length"])},
+    "pack": {"fields": "npy", "batch_size": 25, "batching": Pack(1)},
+}
+
+
+@st.composite
+def jobs(draw, finite=st.booleans()):
+    job = {
+        "kind": draw(st.sampled_from(list(BATCHING))),
+        "mixed": draw(st.booleans()),
+        "select": draw(st.booleans()),
+        "counted": draw(st.booleans()),
+        "shuffle": draw(st.sampled_from([0, 9, "all"])),
+        "errors": draw(st.sampled_from(["raise", "skip", "replace"])),
+        "streams": draw(st.integers(1, 4)),
+        "epochs": 1 if draw(finite) else None,
+    }
+    settled = job["counted"] and job["kind"] in ("fixed", "unbatched") and job["errors"] != "skip" and not job["select"]
+    return job | {
+        "uneven": draw(st.sampled_from(["pad", "drop", "allow"])) if settled or not job["epochs"] else "allow"
+    }
+
+
+def build(data, job, make=WebLoader, **more):
+    a, b = (data[f"counted {name}" if job["counted"] else name] for name in "ab")
+    options = BATCHING[job["kind"]] | {name: job[name] for name in ("shuffle", "errors", "epochs", "uneven")}
+    options["transforms"] = (
+        noisy if job["errors"] != "raise" else lambda value: np.append(value, random.randrange(-99, 0))
+    )
+    options["select"] = (lambda sample: sample["cls"] % 5) if job["select"] else None
+    return make({"a": Source(a, weight=2), "b": b} if job["mixed"] else a, **options | more)
+
+
+def oracle(job):
+    """Every label or token that the job has."""
+    numbers = [n for n in NUMBERS if (n < 1000 or job["mixed"]) and (n % 5 or not job["select"])]
+    numbers = [n for n in numbers if job["errors"] == "raise" or not is_bad(n, job["kind"] == "pack")]
+    return (
+        Counter(token for n in numbers for token in document(n).tolist()) if job["kind"] == "pack" else Counter(numbers)
+    )
+
+
+def run(data, job, world_size, states, steps, **more):
+    """The batches of some steps, in the order of the ranks' turns, and the ranks' states after them."""
+    taken, after = [], []
+    for rank in range(world_size):
+        loader = build(data, job, rank=rank, world_size=world_size, streams=None if states else job["streams"], **more)
+        if states:
+            loader.load_state_dict(states)
+        loader.set_epoch(0)
+        taken.append([(batch[0], loader.padding) for batch in itertools.islice(loader, steps)])
+        after.append(json.loads(json.dumps(loader.state_dict())))
+    return [step for turn in itertools.zip_longest(*taken) for step in turn if step], after
+
+
+def values(job, steps):
+    rows = [batch[None] if job["kind"] == "unbatched" else batch for batch, _ in steps]
+    real = [batch[: len(batch) - padding] for batch, (_, padding) in zip(rows, steps, strict=True)]
+    return Counter(value for batch in real for value in batch.ravel().tolist() if value >= 0)
+
+
+stops = st.lists(st.tuples(st.integers(1, 6), st.integers(0, 4)), min_size=2, max_size=4)
+
+
+@settings(max_examples=150)
+@given(job=jobs(), stops=stops)
+def test_any_ranks_give_the_same_batches_however_often_the_run_is_resized(data, job, stops):
+    seen, states = [], None
+    for number, (world_size, steps) in enumerate(stops, 1):
+        batches, states = run(data, job, world_size, states, None if job["epochs"] and number == len(stops) else steps)
+        seen += batches
+    unbroken, _ = run(data, job, 1, None, None if job["epochs"] else len(seen))
+    if not job["epochs"]:
+        assert frozen(seen) == frozen(unbroken)
+    elif job["uneven"] == "allow":  # ranks whose streams end early are no longer in step
+        assert sorted(map(repr, frozen(seen))) == sorted(map(repr, frozen(unbroken)))
+    else:
+        common = min(len(seen), len(unbroken))
+        assert frozen(seen[:common]) == frozen(unbroken[:common]) and abs(len(seen) - len(unbroken)) < 6
+    if job["epochs"]:
+        assert values(job, seen) == oracle(job) if job["uneven"] != "drop" else values(job, seen) <= oracle(job)
+
+
+@settings(max_examples=60)
+@given(job=jobs(finite=st.just(True)), stops=stops, sizes=st.lists(st.integers(2, 9), min_size=4, max_size=4))
+def test_the_batch_size_may_change_with_nothing_lost_or_repeated(data, job, stops, sizes):
+    job |= {"kind": job["kind"].replace("unbatched", "fixed"), "uneven": job["uneven"].replace("drop", "pad")}
+    seen, states = [], None
+    for number, ((world_size, steps), size) in enumerate(zip(stops, sizes, strict=False), 1):
+        batches, states = run(
+            data, job, world_size, states, None if number == len(stops) else steps % 2, batch_size=size
+        )
+        assert all(len(batch) <= size for batch, _ in batches)
+        seen += batches
+    assert values(job, seen) == oracle(job)
+
+
+@settings(max_examples=40)
+@given(job=jobs(finite=st.just(False)), old=st.integers(1, 4), new=st.integers(1, 4))
+def test_one_ranks_state_is_enough_where_the_others_follow_from_it(data, job, old, new):
+    _, states = run(data, job, old, None, 3)
+    assert frozen(run(data, job, new, states[-1], 3)[0]) == frozen(run(data, job, new, states, 3)[0])
+
+
+@pytest.mark.parametrize("kind", BATCHING)
+def test_workers_and_kills_change_nothing(data, kind):
+    job = {"kind": kind, "mixed": True, "select": True, "counted": False, "shuffle": 9, "epochs": 3, "uneven": "pad"}
+    job["errors"] = "skip" if kind in ("fixed", "budget") else "replace"
+    seen = []
+    with build(data, job, MultiWebLoader, streams=3, processes=2) as loader:
+        for batch in loader:
+            seen.append(frozen(batch))
+            for worker in workers() if len(seen) == 5 else ():
+                worker.kill()
+    assert seen == list(map(frozen, build(data, job, streams=3))) and loader.stats().restarts == 3
+
+
+@pytest.mark.parametrize("uneven", ["pad", "drop"])
+def test_streams_on_one_rank_are_the_batches_of_as_many_ranks(data, uneven):
+    options = {"fields": "cls", "batch_size": 6, "shuffle": 9, "uneven": uneven}
+    ranks = [list(WebLoader(data["counted a"], rank=rank, world_size=3, **options)) for rank in range(3)]
+    loader = WebLoader(data["counted a"], streams=3, **options)
+    assert frozen(list(loader)) == frozen([batch for turn in zip(*ranks, strict=True) for batch in turn])
+    assert len(loader) == 3 * len(ranks[0])
+    uncounted = WebLoader(data["a"], streams=3, **options)
+    assert len(set(real_labels(uncounted))) + uncounted.stats().dropped == 80 and uncounted.stats().batches % 3 == 0
+
+
+def test_where_the_others_do_not_follow_the_error_says_how_to_gather_them(data):
+    options = {"fields": "cls", "batch_size": 4, "epochs": None, "world_size": 2}
+    loader = WebLoader({"a": data["a"], "b": data["b"]}, rank=0, **options)
+    next(iter(loader))
+    with pytest.raises(StateError, match="stream 1 does not follow.*all_gather_object"):
+        WebLoader({"a": data["a"]}, rank=1, **options).load_state_dict(loader.state_dict())
+
+
+def test_sharing_or_holding_many_streams_is_one_warning(data):
+    loader = WebLoader(data["a"], 2, epochs=None, fields="cls", batch_size=2, streams=4, rank=0, world_size=3)
+    with pytest.warns(RuntimeWarning, match=r"reads 3 times.*holds 4 streams.*\[1, 2, 4\]") as caught:
+        list(loader), list(loader)
+    assert len(caught) == 1
+
+
+def test_version_1_states_resume_on_another_size(monkeypatch):
+    monkeypatch.chdir(ROOT / "tests/fixtures")
+    with open("state-v1.json") as file:
+        fixture = json.load(file)
+    loader = WebLoader(**fixture["arguments"] | {"rank": 0, "world_size": 1})
+    loader.load_state_dict(fixture["state"])
+    assert labels(list(loader)[1::2]) == fixture["rest"]
+
+
+def test_longer_ranks_go_on_from_a_state_at_another_ranks_last_batch(tmp_path):
+    def on(rank):
+        return WebLoader(
+            make_shards(tmp_path, [4, 9, 4]), fields="cls", batch_size=2, rank=rank, world_size=3, uneven="allow"
+        )
+
+    first, longer, equal = on(0), on(1), on(2)
+    list(first)
+    for loader in longer, equal:
+        loader.load_state_dict(first.state_dict())
+    assert (
+        labels(longer) == [8, 9, 10, 11, 12] and labels(equal) == [13, 14, 15, 16] and equal.state_dict()["epoch"] == 1
+    )
+
+
+def test_a_rank_reads_at_most_two_shards_beyond_its_share(tmp_path):
+    shards, counts = make_shards(tmp_path, [10] * 23, members=described), []
+    for rank in range(16):
+        urls = [url for (url,) in WebLoader(shards, fields="__url__", rank=rank, world_size=16, uneven="allow")]
+        assert len(set(urls)) <= 3
+        counts.append(len(urls))
+    assert sum(counts) == 230 and max(counts) - min(counts) <= 3
+
+
+def test_drop_with_counts_and_a_filter_never_repeats(data):
+    options = {"fields": "cls", "batch_size": 4, "rank": 0, "world_size": 2, "select": lambda s: s["cls"] % 5 == 0}
+    with pytest.warns(RuntimeWarning, match="Start a process group"):
+        assert labels(WebLoader(data["counted a"], uneven="drop", **options)) == list(range(0, 40, 5))
+    with pytest.warns(RuntimeWarning, match="Most of this rank's epoch was padding"):
+        assert real_labels(WebLoader(data["counted a"], **options)) == list(range(0, 40, 5))
+
+
+@pytest.mark.parametrize("name", ["SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
+def test_several_tasks_without_a_rank_are_a_warning(data, monkeypatch, name):
+    monkeypatch.setenv(name, "4")
+    with pytest.warns(RuntimeWarning, match=f"{name} is 4.*every task reads everything"):
+        list(WebLoader(data["b"]))
+    assert len(list(WebLoader(data["b"], world_size=1))) == 45
+
+
+@pytest.mark.parametrize(
+    ("bound", "files", "expected"),
+    [
+        (12, {}, 12),
+        (96, {}, 12),
+        (48, {"cpu.max": "1600000 100000"}, 2),
+        (96, {"cpu/cpu.cfs_quota_us": "2400000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        (96, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 12),
+    ],
+)
+def test_only_shared_cores_are_divided_between_ranks(tmp_path, monkeypatch, bound, files, expected):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(cores, "_CGROUP", tmp_path), monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    (
+        monkeypatch.setattr("os.cpu_count", lambda: 96),
+        monkeypatch.setattr("os.sched_getaffinity", lambda _: range(bound), raising=False),
+    )
+    assert cores.default_processes() == expected
