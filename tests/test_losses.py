@@ -10,14 +10,14 @@ from test_resume import check_resume
 
 from webloader import MultiWebLoader, SampleError, ShardError, WebLoader
 
-BAD = {3, 8, *range(10, 15), *range(25, 30)}
+BAD = {3, 19, *range(10, 15), *range(25, 30)}
 
 
 @pytest.fixture
 def damaged(tmp_path):
-    """Sample 8 has no label, 3 and 10 to 14 have broken images, and the second shard ends after 24."""
-    members = [(n, b"?" if n[-3:] == "png" and int(n[:5]) in BAD - {8} else d) for n, d in numbered(range(20))]
-    first = write_tar(tmp_path / "a.tar", [member for member in members if member[0] != "00008.cls"])
+    """Sample 19 has no label, 3 and 10 to 14 have broken images, and the second shard ends after 24."""
+    members = [(n, b"?" if n[-3:] == "png" and int(n[:5]) in BAD - {19} else d) for n, d in numbered(range(20))]
+    first = write_tar(tmp_path / "a.tar", [member for member in members if member[0] != "00019.cls"])
     cut = write_tar(tmp_path / "b.tar", numbered(range(20, 30)))
     os.truncate(cut, 5 * 3072 + 600)
     return make_manifest([first, cut, write_tar(tmp_path / "c.tar", numbered(range(30, 38)))], [20, 10, 8])
@@ -27,8 +27,8 @@ def damaged(tmp_path):
 def test_a_bad_samples_place_goes_to_a_repeat_from_its_batch(damaged, processes):
     loader = MultiWebLoader(damaged, fields="png cls", batch_size=5, errors="replace", processes=processes)
     steps = [(classes.tolist(), loader.padding) for _, classes in loader]
-    assert [padding for _, padding in steps] == [1, 1, 5, 0, 0, 5, 0, 0] and len(loader) == 8
-    assert (steps[0][0], steps[1][0], steps[-1][0]) == ([0, 1, 2, 4, 0], [5, 6, 7, 9, 5], [35, 36, 37])
+    assert [padding for _, padding in steps] == [1, 0, 5, 1, 0, 5, 0, 0] and len(loader) == 8
+    assert (steps[0][0], steps[3][0], steps[-1][0]) == ([0, 1, 2, 4, 0], [15, 16, 17, 18, 15], [35, 36, 37])
     assert {len(numbers) for numbers, _ in steps[:-1]} == {5} and not BAD & {n for numbers, _ in steps for n in numbers}
     losses = [getattr(error, "key", os.path.basename(error.url)) for error in loader.stats().skipped]
     assert sorted(losses) == [f"{n:05d}" for n in sorted(BAD) if n < 20] + ["b.tar"]

@@ -141,11 +141,8 @@ def test_subsets_split_by_key_however_the_samples_are_packed(tmp_path):
         labels(WebLoader(Source(one, subset=ends), fields="cls", batch_size=64)) for ends in [(0, 0.1), (0.1, 1)]
     )
     assert sorted(low + high) == list(range(900)) and 65 < len(low) < 115
-    assert low[:4] == FIRST_OF_THE_LOWEST_TENTH
+    assert low[:4] == [18, 21, 29, 32]  # users' splits must never change
     assert sorted(labels(WebLoader(Source(other, subset=(0, 0.1)), fields="cls", batch_size=9, shuffle="all"))) == low
-
-
-FIRST_OF_THE_LOWEST_TENTH = []  # users' splits must never change
 
 
 @pytest.mark.parametrize("shuffle", [0, "all"])

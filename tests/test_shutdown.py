@@ -275,3 +275,34 @@ def test_kept_batches_survive_close(shards):
         view[...] = np.nan
     del kept, view
     assert clean()
+
+
+def test_a_daemon_with_closed_streams_and_no_working_folder(shards, tmp_path):
+    code = f"""
+        import os
+        from webloader import MultiWebLoader
+        os.mkdir("{tmp_path}/gone"), os.chdir("{tmp_path}/gone"), os.rmdir("{tmp_path}/gone"), os.closerange(0, 3)
+        loader = MultiWebLoader({shards}, processes=1, transforms=lambda value: print("noise") or value, **{OPTIONS})
+        os._exit(len(list(loader)) + loader.stats().restarts)
+    """
+    assert run(*script(tmp_path, code), check=False).returncode == 10
+
+
+def test_a_job_that_is_suspended_for_longer_than_the_timeout_goes_on(shards, tmp_path):
+    code = f"""
+        import time
+        from webloader import MultiWebLoader
+        slow = lambda n: time.sleep(n == 30) or n
+        loader = MultiWebLoader({shards}, fields="cls", batch_size=10, transforms=slow, processes=1, timeout=2.5)
+        for step, _ in enumerate(loader):
+            print(step, loader.stats().restarts, flush=True)
+    """
+    with subprocess.Popen(script(tmp_path, code), stdout=subprocess.PIPE, text=True) as parent:
+        parent.stdout.readline(), time.sleep(0.2)
+        job = [psutil.Process(parent.pid), *workers(parent.pid)]
+        for process in job:
+            process.suspend()
+        time.sleep(3)
+        for process in job:
+            process.resume(), time.sleep(0.1)
+        assert parent.communicate(timeout=30)[0].endswith("9 0\n")

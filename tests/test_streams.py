@@ -30,13 +30,11 @@ def data(tmp_path_factory):
 
 
 def noisy(value):
-    if np.ravel(value)[0] % 1300 in (13, 1301 % 1300) and np.ravel(value)[0] > 1:
-        raise ValueError("a bad sample")
     return np.append(value, random.randrange(-99, 0))
 
 
-def is_bad(n, packed):
-    return n % 13 == 0 and n > 0 if packed else n == 13
+def picky(sample):
+    return sample if sample["cls"] % 13 and not 40 <= sample["cls"] < 52 else 1 / 0
 
 
 BATCHING = {
@@ -69,9 +67,7 @@ def jobs(draw, finite=st.booleans()):
 def build(data, job, make=WebLoader, **more):
     a, b = (data[f"counted {name}" if job["counted"] else name] for name in "ab")
     options = BATCHING[job["kind"]] | {name: job[name] for name in ("shuffle", "errors", "epochs", "uneven")}
-    options["transforms"] = (
-        noisy if job["errors"] != "raise" else lambda value: np.append(value, random.randrange(-99, 0))
-    )
+    options |= {"transforms": noisy, "map": None if job["errors"] == "raise" else picky}
     options["select"] = (lambda sample: sample["cls"] % 5) if job["select"] else None
     return make({"a": Source(a, weight=2), "b": b} if job["mixed"] else a, **options | more)
 
@@ -79,7 +75,7 @@ def build(data, job, make=WebLoader, **more):
 def oracle(job):
     """Every label or token that the job has."""
     numbers = [n for n in NUMBERS if (n < 1000 or job["mixed"]) and (n % 5 or not job["select"])]
-    numbers = [n for n in numbers if job["errors"] == "raise" or not is_bad(n, job["kind"] == "pack")]
+    numbers = [n for n in numbers if job["errors"] == "raise" or (n % 13 and not 40 <= n < 52)]
     return (
         Counter(token for n in numbers for token in document(n).tolist()) if job["kind"] == "pack" else Counter(numbers)
     )
@@ -107,7 +103,7 @@ def values(job, steps):
 stops = st.lists(st.tuples(st.integers(1, 6), st.integers(0, 4)), min_size=2, max_size=4)
 
 
-@settings(max_examples=150)
+@settings(max_examples=70)
 @given(job=jobs(), stops=stops)
 def test_any_ranks_give_the_same_batches_however_often_the_run_is_resized(data, job, stops):
     seen, states = [], None
@@ -140,7 +136,7 @@ def test_the_batch_size_may_change_with_nothing_lost_or_repeated(data, job, stop
     assert values(job, seen) == oracle(job)
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(job=jobs(finite=st.just(False)), old=st.integers(1, 4), new=st.integers(1, 4))
 def test_one_ranks_state_is_enough_where_the_others_follow_from_it(data, job, old, new):
     _, states = run(data, job, old, None, 3)

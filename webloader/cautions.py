@@ -32,14 +32,14 @@ def before_epoch(options: Options, plan: Plan, world_size: int) -> None:
 
 
 def after_epoch(options: Options, tally: Tally, length: int | None) -> None:
-    """`length` is what len() said, if it was asked and the whole epoch was iterated."""
+    """For a whole epoch. `length` is what len() said, if it was asked."""
     if length is not None and tally.batches < length:
         _once(
             options,
             f"The epoch ended after {tally.batches:,} of the {length:,} steps that len() gave. A trainer that waits "
             'for the last step, to validate for one, never sees it. Use errors="replace", or epochs=None with batches.',
         )
-    if tally.padded > tally.samples and tally.batches > 2:
+    if tally.padded - len(tally.skipped) > tally.samples and tally.batches > 2:
         _once(
             options,
             f"Most of this rank's epoch was padding: {tally.padded:,} repeated rows beside {tally.samples:,} new ones. "

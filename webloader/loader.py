@@ -286,7 +286,7 @@ class WebLoader(DataLoaderHabits):
         """Go on from the list of all ranks' states, on any number of ranks, or from one rank's."""
         options, ranks = self._options, self._find_rank()
         state = resume(state_dict, options.setup, *ranks, None if options.one_sequence else options.streams)
-        if state.slot is not None and not state.stops and options.uneven != "allow":
+        if state.slot is not None and not (state.stops or state.finished) and options.uneven != "allow":
             # On a size that does not divide the batches consumed, keep the steps taken and left adding up to len().
             plan = self._plan(state, ranks[1])
             if plan.exact and not plan.filters and (counts := Counts.of(plan)):
@@ -359,8 +359,8 @@ class WebLoader(DataLoaderHabits):
         yield from self._epoch(plan, start, ranks, delivery)
         if start.maybe_finished and not tally.batches and not named and delivery.receipt.last:
             yield from self._iterate()
-        elif delivery.receipt.last and not delivery.drifted:
-            cautions.after_epoch(self._options, tally, self._promised if start.slot is None else None)
+        elif delivery.receipt.last and not delivery.drifted and start.slot is None:
+            cautions.after_epoch(self._options, tally, self._promised)
 
     def _epoch(self, plan: Plan, start: EpochState, ranks: tuple[int, int], delivery: Delivery) -> Iterator[Any]:
         options = self._options

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ..errors import LoaderError
+from ..order.agreement import named
 from ..order.batching import Budget, Pack
 from ..order.intake import IDLE_PASSES, nothing_to_give
 from ..order.plan import Plan
@@ -165,29 +166,17 @@ class StreamBatches:
         errors: list[LoaderError] = []
         first_lap = None
         while len(errors) < _FILLER_PATIENCE:
-            try:
-                task, decoded = self._engine.result(lane)
-            except LoaderError as error:
-                raise self.nothing_to_repeat([*errors, error]) from None
+            task, decoded = self._engine.result(lane)
             if task.number >= number and decoded.size:
                 return Part(decoded, 0, decoded.size)
             errors += decoded.errors
             first_lap = min(task.laps) if first_lap is None else first_lap
             if min(task.laps) - first_lap > (1 if self._plan.turns.streams == 1 else IDLE_PASSES):
                 break
-        raise self.nothing_to_repeat(errors)
-
-    def nothing_to_repeat(self, errors: list[LoaderError]) -> LoaderError:
-        return (
-            nothing_to_give(errors[0])
-            if errors and type(errors[0]) is not LoaderError
-            else no_samples([self.number], self._plan)
-        )
+        raise nothing_to_give(errors[0]) if errors else no_samples([self.number], self._plan)
 
 
 def no_samples(streams: list[int], plan: Plan) -> LoaderError:
-    from ..order.agreement import named
-
     who = named(streams) if plan.lanes == 1 else named(streams).replace("Rank", "Stream")
     return LoaderError(
         f"{who} would have no sample at all in this epoch. "

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from ..errors import WorkerError, forked
+from ..errors import Shortage, WorkerError, forked
 from ..order.plan import Plan
 from ..workers.arena import Arena
 from ..workers.cores import default_processes
@@ -116,7 +116,7 @@ class WorkerGroup:
                 yield
             except BaseException as error:
                 # Ctrl-C can strike between two frames of a message, and a pool that gave up lacks a worker.
-                if isinstance(error, WorkerError) or not isinstance(error, Exception):
+                if isinstance(error, WorkerError | Shortage) or not isinstance(error, Exception):
                     self._stop()
                 raise
             finally:

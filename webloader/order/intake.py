@@ -54,7 +54,7 @@ class Intake:
         self.plan, self.files, self._mark, self._shard = plan, files, progress, -1
         self.members = Members(plan.codecs, files)
         self.notes = Notes()
-        self._last_error: LoaderError | None = None
+        self._first_error: LoaderError | None = None
 
     def progress(self, shard: int | None = None) -> None:
         """Show that the reader is alive, and at which shard it is."""
@@ -103,7 +103,7 @@ class Intake:
         if not (errors := table.errors()):
             return table
         self.notes.errors += errors
-        self._last_error = errors[-1]
+        self._first_error = self._first_error or errors[0]
         good = sound_rows(table)
         layouts = np.where(good, table.layouts, None)  # type: ignore[call-overload]
         if self.plan.keeps_places:
@@ -115,7 +115,7 @@ class Intake:
         plan = self.plan
         proven = passes > 0 and not ever_gave and plan.turns.streams == 1 and not self.halted
         if (proven and (source.name or plan.passes is None)) or (passes > IDLE_PASSES and plan.passes is None):
-            raise nothing_to_give(self._last_error, source.name)
+            raise nothing_to_give(self._first_error, source.name)
 
 
 def sound_rows(table: Table) -> np.ndarray:
@@ -124,8 +124,8 @@ def sound_rows(table: Table) -> np.ndarray:
 
 def nothing_to_give(error: LoaderError | None, source: str = "") -> LoaderError:
     if error:
-        whose = f" from source {source!r}" * bool(source)
-        return restated(error, f"no sample at all can be delivered{whose}. For one: {{}}")
+        whose = f" from source {source!r}".replace("{", "{{").replace("}", "}}") * bool(source)
+        return restated(error, f"{{}} No sample at all can be delivered{whose}.")
     if source:
         return LoaderError(f"Source {source!r} gives no sample. Check its shards, select and subset, or leave it out.")
     return LoaderError("A whole pass gave no sample, so epochs=None would spin. Check the shards, select and pipeline.")

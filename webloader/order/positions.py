@@ -21,7 +21,7 @@ class WindowPlace(NamedTuple):
     window: int = 0
     opened: int = 0  # how many of the pass's pieces
     cursors: bytes = pack(())  # each a piece's number, then its Cursor; packed once, since many tasks carry them
-    share: float = 0  # of `shuffle` and `max_memory`, which its source had when the window was filled
+    share: float = 1  # of `shuffle` and `max_memory`, which its source has
 
 
 class Held(NamedTuple):

@@ -35,15 +35,18 @@ def resume(documents: Any, setup: Mapping[str, Any], rank: int, world_size: int,
         finished = state.finished
     else:
         finished = all(other.state.finished for other in saves) and (complete or in_step or resized)
-    begun = any(other.state.slot is not None for other in ([own] if own else saves))
+    as_saved = own is not None and not _changed(saved.setup, setup)
+    begun = any(other.state.slot is not None for other in ([saved] if as_saved else saves))
     _check_setup(saved, setup, at_rest=finished or not begun)
 
     if finished or not begun:
         if finished and not (own or complete or in_step):
             _warn(f"Rank {saved.rank} had ended its epoch. What longer ranks had left of it is not read. {_GATHER}")
         kept = None if state.version == 1 and state.finished else state.streams
+        if own:  # other ranks may go on, and later need to know where this one ended
+            return replace(state, streams=streams or kept)
         return EpochState(state.epoch, streams or kept, state.step * finished, finished, version=state.version)
-    if own and not _changed(saved.setup, setup):
+    if as_saved:
         slots = None
     else:
         state = next(other.state for other in (saved, *saves) if other.state.slot is not None)
@@ -55,10 +58,10 @@ def resume(documents: Any, setup: Mapping[str, Any], rank: int, world_size: int,
     base = min(slots)
     if resized:
         state = replace(state, slot=base + rank, step=base // world_size)
-    elif not own:
-        state = replace(state, slot=slots[rank])
+    else:
+        state = replace(state, slot=slots[rank], step=saved.state.step)
     stop = Stop(_by_residue(slots), saved.setup["batch_size"])
-    ended_elsewhere = not own and not resized and state.finished
+    ended_elsewhere = not resized and saved.state.finished
     return _with_places(saves, replace(state, finished=False, maybe_finished=ended_elsewhere), stop, setup, world_size)
 
 

@@ -27,9 +27,6 @@ _SHARDS_AHEAD = 4
 @dataclass
 class _Window:
     start: WindowPlace
-    size: int
-    max_weight: int
-    width: int  # how many shards fill it
     parts: list[Table] = field(default_factory=list)
     count: int = 0
     weight: int = 0
@@ -39,37 +36,44 @@ class _Window:
 
 
 class WindowOrder:
-    """`share` is the source's part of the window, the memory and the open shards."""
+    """`share` is the source's part of the window, the memory and the open shards. A resumed one keeps its own."""
 
     def __init__(self, source: SourcePlan, intake: Intake, place: WindowPlace | None, share: float) -> None:
-        self._source, self._intake, self._share = source, intake, share
+        place = place or WindowPlace(share=share)
+        self._source, self._intake, self._share = source, intake, place.share
         self._plan = plan = intake.plan
         self._name: tuple[str, ...] = (source.name,) if source.name else ()
         self._halts = plan.errors == "raise"
-        self._shards_ahead = math.ceil(_SHARDS_AHEAD * share)
-        width, memory = self._width(share), int(plan.max_memory * share)
-        at_once = min(width + self._shards_ahead, len(source.urls))
-        held, ahead = (
-            memory // 8 // min(width, at_once),
-            memory // 4 // at_once // plan.lanes // (1 + bool(source.partners)),
+        width = min(max(plan.shuffle // NARROWEST, NARROWEST), WIDEST) if plan.shuffle else 1
+        memory = int(plan.max_memory * place.share)
+        self._width, self._shards_ahead = math.ceil(width * place.share), math.ceil(_SHARDS_AHEAD * place.share)
+        self._size = math.ceil(plan.shuffle * place.share) or plan.task_size
+        self._run = min(LONGEST_RUN, -(-self._size // min(self._width, len(source.urls))))
+        self._max_weight = max(memory // (8 if not plan.shuffle else 4 if plan.sorts else 2), self._width)
+        at_once = min(self._width + self._shards_ahead, len(source.urls))
+        self._reading = Reading(
+            plan.access,
+            replace(source.selection, salvages=not self._halts and plan.version > 1),
+            intake.files,
+            max_held=memory // 8 // min(self._width, at_once),
+            read_ahead=memory // 4 // at_once // plan.lanes // (2 if source.partners else 1),
+            keep_places=plan.keeps_places,
+            verbose=plan.verbose,
         )
-        selection = replace(source.selection, salvages=not self._halts and plan.version > 1)
-        self._reading = Reading(plan.access, selection, intake.files, held, ahead, plan.keeps_places, plan.verbose)
 
-        place = place or WindowPlace()
         self._taken, self._lap, self._windows, self._opened = place[:4]
         self._fruitful = self._lap if any(place[:4]) else -1  # the last pass that gave a sample
         self._pieces = self._deal()
         self._open_now = deque((number, self._open(number, Cursor(*at))) for number, *at in unpack(place.cursors))
         self._ahead: deque[ShardReader] = deque()
-        self._filling: _Window | None = self._new_window(place.share or share)
+        self._filling: _Window | None = self._new_window()
         self._draining: _Window | None = None
         self._table, self._rows = EMPTY, np.arange(0)  # the draining window's samples, and their order
 
     @property
     def place(self) -> WindowPlace:
         window = self._draining or self._filling
-        return WindowPlace(self._taken, *window.start[1:]) if window else WindowPlace(lap=self._lap)
+        return WindowPlace(self._taken, *window.start[1:]) if window else WindowPlace(lap=self._lap, share=self._share)
 
     @property
     def lap(self) -> int:
@@ -109,12 +113,12 @@ class WindowOrder:
             elif plan.shuffle:
                 identity: Identity = ("window", plan.seed, plan.epoch, plan.stream, *window.start[1:3], *self._name)
                 self._rows = permutation(window.count, identity)
-                if window.weight >= window.max_weight and window.count < window.size and not window.faulty:
+                if window.weight >= self._max_weight and window.count < self._size and not window.faulty:
                     self._intake.notes.warning = (
-                        f"max_memory closes the shuffle window at {window.count:,} of {window.size:,} samples, so the "
+                        f"max_memory closes the shuffle window at {window.count:,} of {self._size:,} samples, so the "
                         'shuffle is weaker. Raise max_memory, or for local plain tars pass shuffle="all".'
                     )
-            self._draining, self._filling = window, self._new_window(self._share)
+            self._draining, self._filling = window, self._new_window()
         return self._draining
 
     def _fill_ahead(self) -> None:
@@ -123,14 +127,10 @@ class WindowOrder:
         if draining is None or filling is None or (draining.faulty and self._halts):
             return
         gone = self._taken / len(self._rows)
-        while not filling.full and max(filling.count / filling.size, filling.weight / filling.max_weight) < gone:
+        while not filling.full and max(filling.count / self._size, filling.weight / self._max_weight) < gone:
             self._fill(filling)
 
-    def _width(self, share: float) -> int:
-        shuffle = self._plan.shuffle
-        return math.ceil(min(max(shuffle // NARROWEST, NARROWEST), WIDEST) * share) if shuffle else 1
-
-    def _new_window(self, share: float) -> _Window | None:
+    def _new_window(self) -> _Window | None:
         plan = self._plan
         if not self._open_now and self._opened == len(self._pieces) and self._windows:
             self._lap, self._windows, self._opened = self._lap + 1, 0, 0
@@ -139,19 +139,15 @@ class WindowOrder:
             return None
         cursors = pack([(number, *reader.cursor) for number, reader in self._open_now])
         self._windows += 1
-        size = math.ceil(plan.shuffle * share) or plan.task_size
-        memory = plan.max_memory // (8 if not plan.shuffle else 4 if plan.sorts else 2)
-        start = WindowPlace(0, self._lap, self._windows - 1, self._opened, cursors, share)
-        return _Window(start, size, max(int(memory * share), WIDEST), self._width(share))
+        return _Window(WindowPlace(0, self._lap, self._windows - 1, self._opened, cursors, self._share))
 
     def _fill(self, window: _Window) -> None:
         """Take one run of samples from the shard whose turn it is."""
-        self._open_shards(window.width)
+        self._open_shards()
         if self._open_now:
             number, reader = self._open_now[0]
             self._intake.progress(self._source.first + self._pieces[number].shard)
-            run = min(LONGEST_RUN, -(-window.size // min(window.width, len(self._source.urls))))
-            table, weight = reader.take(min(run, window.size - window.count), window.max_weight // window.width)
+            table, weight = reader.take(min(self._run, self._size - window.count), self._max_weight // self._width)
             if self._source.filters or self._source.table:
                 read, table = len(table), self._intake.sieve(table, self._source)
                 window.filtered, weight = window.filtered + read - len(table), int(table.weights.sum())
@@ -163,15 +159,15 @@ class WindowOrder:
             else:
                 self._open_now.rotate(-1)
         window.full = (
-            window.count >= window.size
-            or window.weight >= window.max_weight
+            window.count >= self._size
+            or window.weight >= self._max_weight
             or (window.faulty and self._halts)
             or (not self._open_now and self._opened == len(self._pieces))
         )
 
-    def _open_shards(self, width: int) -> None:
+    def _open_shards(self) -> None:
         while True:
-            if self._ahead and len(self._open_now) < width:
+            if self._ahead and len(self._open_now) < self._width:
                 self._open_now.append((self._opened, self._ahead.popleft()))
                 self._opened += 1
             elif len(self._ahead) < min(self._shards_ahead, len(self._pieces) - self._opened):

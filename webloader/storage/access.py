@@ -13,7 +13,7 @@ DEFAULT_TIMEOUT = 600.0  # as long as NCCL waits, so that the loader is never th
 TICK = 0.1  # how often a waiting thread looks at its clock, and at whether it is still wanted
 
 
-def _working_folder() -> str:
+def working_folder() -> str:
     try:
         return os.getcwd()
     except FileNotFoundError:  # it was removed, which matters only to relative paths
@@ -26,7 +26,7 @@ class Access:
     storage_options: dict[str, Any] = field(default_factory=dict, repr=False)
     cache_dir: str | None = None
     cache_size: int = 0
-    folder: str = field(default_factory=_working_folder)  # relative paths keep their meaning after a chdir
+    folder: str = field(default_factory=working_folder)  # relative paths keep their meaning after a chdir
     # Finding the shards fills these in, so that the reading process gets the same versions and need not ask again.
     commits: dict[str, str] = field(default_factory=dict, repr=False, compare=False)  # by hf:// repository
     generations: dict[str, tuple[int, str]] = field(default_factory=dict, repr=False, compare=False)  # with sizes

@@ -134,8 +134,8 @@ class Grouper:
                     offset, size = found
                 inline = not link and size <= self._inline
                 sample.members[field] = offset, size, buffer.read(offset, size) if inline else None
-                self._gathered += size * inline
             sample.offsets[field] = self.offset
+            self._gathered += size if size <= self._inline else 0
         return None
 
     def _walk(self, start: int) -> Iterator[Member]:

@@ -21,6 +21,7 @@ import zmq
 
 from . import protocol
 from .arena import Arena
+from .daemons import open_standard_streams
 from .pickling import dumps
 from .wire import Packer, unpack
 
@@ -73,7 +74,8 @@ class Worker(logging.Handler):
             for name in os.environ.keys() - variables:
                 del os.environ[name]
             os.environ.update(variables)
-            os.chdir(folder)
+            with suppress(FileNotFoundError):  # a daemon's may have been removed
+                os.chdir(folder)
             self._job = pickle.loads(blob)
         except Exception as error:
             error.add_note("This happened as a worker loaded its functions. Check that it can import them.")
@@ -93,6 +95,7 @@ class Worker(logging.Handler):
             self._send(protocol.FAILED, number, Packer().pack([_portable(error), traceback.format_exc()]))
 
     def _send(self, kind: int, number: int, frames: list[Any]) -> None:
+        self._pulse.sending(sum(map(len, frames)))
         with self._socket_lock:
             self._send_records()
             protocol.send(self._socket, kind, number, frames)
@@ -133,6 +136,7 @@ def _die_with(parent: int) -> None:
 
 
 def main(address: str, parent: int, pulse: int, arena: int | None = None) -> None:
+    open_standard_streams()
     _die_with(parent)
     with suppress(ValueError, OSError):  # a true shuffle, or many streams, keep many shards open
         allowed = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .daemons import open_standard_streams
+
 SLOT_SIZE = 1 << 30  # of address space: only the pages that get written take memory
 
 
@@ -40,6 +42,7 @@ class Arena:
         if not hasattr(os, "memfd_create") or resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
             return None
         with suppress(OSError):
+            open_standard_streams()
             descriptor = os.memfd_create("webloader")
             try:
                 os.ftruncate(descriptor, slots * SLOT_SIZE)

@@ -17,6 +17,7 @@ from typing import Any
 import zmq
 
 from ..errors import WorkerError
+from ..storage.access import working_folder
 from . import protocol
 from .arena import Arena
 
@@ -114,7 +115,7 @@ def _start(arguments: list[str], descriptors: list[int]) -> tuple[subprocess.Pop
     """Linux signals a child when the thread that started it ends, so each gets a thread that outlives it."""
     started: Future[subprocess.Popen[bytes]] = Future()
     command = [sys.executable, "-P", "-u", "-m", "webloader.workers", *arguments]
-    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    path = os.pathsep.join(os.path.join(working_folder(), entry) for entry in sys.path)
     variables = {**_ONE_WARM_HEAP, **environment(), "PYTHONPATH": path}
 
     def keep() -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-import os
+import mmap
 import pickle
 import sys
 from collections import deque
@@ -18,10 +18,12 @@ from typing import Any
 import zmq
 
 from ..clock import Clock
-from ..errors import LoaderError, WorkerError
+from ..errors import LoaderError, WorkerError, raise_if_shortage
+from ..storage.access import working_folder
 from . import protocol
 from .arena import Arena, Lease
 from .child import Child, environment, uninterrupted
+from .daemons import open_standard_streams
 from .pickling import dumps
 from .wire import Packer, unpack
 
@@ -32,6 +34,7 @@ TICK = 0.05  # the longest wait between two looks at the workers' health
 
 _START_TIMEOUT = 120.0  # importing torch from a cold network disk is slow, whatever the user's timeout
 _CANCEL_GRACE = 2.0  # past this, a new process is cheaper than waiting for a task that nobody wants
+_LOST_AFTER = 1.0  # a result that an idle worker has sent is here well within this
 _FUTILE_RESTARTS = 5  # per worker, with no result in between
 
 
@@ -74,6 +77,7 @@ class _Worker:
 
 class Pool:
     def __init__(self, size: int, timeout: float, arena: Arena | None, slots: int) -> None:
+        open_standard_streams()
         self._size, self._timeout, self._arena = size, timeout, arena
         self._free = arena.claim(slots) if arena else []
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
@@ -90,7 +94,7 @@ class Pool:
 
     def begin(self, job: protocol.Job | None) -> None:
         """Cancel all tasks, and run `job` on those that follow. The first call starts the processes."""
-        self._job_frames = Packer().pack([dumps(job), list(map(str, sys.path)), os.getcwd(), environment()])
+        self._job_frames = Packer().pack([dumps(job), list(map(str, sys.path)), working_folder(), environment()])
         self._job = next(self._numbers)
         self._queue.clear()
         while len(self._workers) < self._size:
@@ -201,11 +205,13 @@ class Pool:
                 if loading:
                     raise WorkerError(f"A worker has been starting for {limit:g} s. See what its imports wait for.")
                 self._replace(worker, f"made no progress for {limit:g} s (the timeout)")
+            elif worker.tickets and pulse[0] == protocol.IDLE and now - worker.moved > _LOST_AFTER:
+                _check_room(pulse[3])
 
     def _replace(self, worker: _Worker, cause: str | None) -> None:
         worker.child.kill()
         worker.child.reap()
-        number, mark, _ = worker.child.pulse.read()
+        number, mark, *_ = worker.child.pulse.read()
         worker.child.close()
         self._workers.remove(worker)
         tickets = {n: ticket for n, ticket in worker.tickets.items() if n > self._job}
@@ -229,6 +235,14 @@ class Pool:
             located = mark != protocol.NOWHERE and mark == ticket.marks[-2]
             ticket.done, ticket.error = True, Crash(cause, mark if located else None)
             del tickets[number]
+
+
+def _check_room(size: int) -> None:
+    """ZeroMQ drops the connection without a word when it has no memory for a message."""
+    try:
+        mmap.mmap(-1, max(size, 1)).close()
+    except OSError as error:
+        raise_if_shortage(error)
 
 
 def _rebuild(blob: bytes | None, trace: str) -> Exception:

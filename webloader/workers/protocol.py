@@ -49,9 +49,9 @@ def pair(context: zmq.Context[zmq.Socket[bytes]]) -> zmq.Socket[bytes]:
 
 
 class Pulse:
-    """A child's task, its mark within it, and a count of its moves: shared memory that outlives a crash."""
+    """A child's task, its mark within it, its moves and its largest message: shared memory that outlives a crash."""
 
-    SIZE = 24
+    SIZE = 32
 
     def __init__(self, descriptor: int) -> None:
         self._words = memoryview(mmap.mmap(descriptor, self.SIZE)).cast("q")
@@ -64,6 +64,9 @@ class Pulse:
         words = self._words
         words[1] = mark
         words[2] += 1
+
+    def sending(self, size: int) -> None:
+        self._words[3] = max(self._words[3], size)
 
     def read(self) -> tuple[int, ...]:
         return tuple(self._words)
