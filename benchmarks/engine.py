@@ -1,34 +1,35 @@
 """The engine's own limits: the reader, the parent, memory, and scaling with the data."""
 
-import os
+import logging
 import statistics
 import time
 from contextlib import closing
+from functools import partial
 from itertools import islice
 
+import numpy as np
 import psutil
 
 from webloader import MultiWebLoader
-from webloader.engine.jobs import ReadJob
-from webloader.order.stream import Position
-from webloader.stats import Tally
-from webloader.tar.table import pack
+from webloader.engine.reading import ReadJob
+from webloader.order.positions import EpochState, ResumePoint
 from webloader.workers.pool import Pool
 
 from . import corpus
 from .contenders import BATCH, webloader_for
-from .measure import in_turns, memory, rate, run_table
+from .measure import in_turns, memory, rate, ratios, run_table
 
 
-def reader_rate(workload, suffix=".tar"):
+def reader_rate(workload, suffix=".tar", **options):
     """The reader's whole job in a process like its own, with nobody taking its tasks."""
-    plan, samples = webloader_for(workload, corpus.shards(workload, suffix))._options.plan, corpus.SAMPLES[workload]
+    plan = webloader_for(workload, corpus.shards(workload, suffix), **options)._plan(EpochState(), 1)
+    samples = corpus.SAMPLES[workload]
 
     def epoch(task, allocate, progress):
-        started, number = time.perf_counter(), 0
-        with closing(ReadJob(plan)) as job:
-            while job([number, 8, pack(Position())], allocate, progress)[-1] is not None:
-                number += 8
+        started = time.perf_counter()
+        with closing(ReadJob(plan, in_worker=True)) as job:
+            for number in range(0, samples // plan.task_size, 8):
+                job([0, False, ResumePoint().reader, number, 8, 1], allocate, progress)
         return samples / (time.perf_counter() - started)
 
     with closing(Pool(1, 60, None, 0)) as pool:
@@ -52,55 +53,61 @@ def peak_memory(loader):
     return max(memory() for step, _ in enumerate(loader) if step % 64 == 32)
 
 
-def bookkeeping():
-    """Seconds a batch that `stats()` needs: the clock readings and sums along the way."""
-    tally, clock, started = Tally(), time.perf_counter, time.perf_counter()
-    for _ in range(100_000):
-        for _ in range(4):  # in the reader, the worker, the wait and the loop
-            began = clock()
-            tally.wait += clock() - began
-            tally.samples += 1
-    return (time.perf_counter() - started) / 100_000
+def regrouping(rounds):
+    """One sample in 1,000 is bad or filtered, so every batch but the first is made of two tasks."""
+
+    def collate(items):
+        deadline = time.thread_time() + 0.01
+        while time.thread_time() < deadline:
+            pass
+        return np.stack([image for image, _ in items]), np.array([label for _, label in items])
+
+    def loader(**options):
+        return webloader_for("small", corpus.shards("small")[:4], collate=collate, multi_pipe=None, **options)
+
+    logging.getLogger("webloader").setLevel(logging.ERROR)
+    picky = [None, lambda label: label // (label % 1000 > 0)]
+    loaders = {
+        "plain": loader(),
+        '`"skip"`': loader(errors="skip", transforms=picky),
+        '`"replace"`': loader(errors="replace", transforms=picky),
+        "`pipeline`": loader(pipeline=lambda samples: (sample for sample in samples if sample["cls"] % 1000)),
+    }
+    trials = {name: partial(parent_cpu, loader) for name, loader in loaders.items()}
+    for trial in trials.values():
+        trial()
+    plain, others = ratios(rounds, trials.pop("plain"), **trials)
+    for one in loaders.values():
+        one.close()
+    figures = ", ".join(f"{name} {ratio:.2f}×" for name, ratio in others.items())
+    yield "parent's CPU a batch, with a `collate` of 10 ms", f"{plain * 1e6:.0f} µs; {figures}"
 
 
 def rows(rounds):
     rates = in_turns(
         rounds,
-        small=lambda: reader_rate("small"),
-        packed=lambda: reader_rate("small", ".tgz"),
-        tokens=lambda: reader_rate("tokens"),
-        photos=lambda: reader_rate("photos"),
+        **{
+            "small in `.tar`": lambda: reader_rate("small"),
+            "small in `.tgz`": lambda: reader_rate("small", ".tgz"),
+            "tokens": lambda: reader_rate("tokens"),
+            "photos": lambda: reader_rate("photos"),
+            'tokens with `shuffle="all"`': lambda: reader_rate("tokens", shuffle="all"),
+        },
     )
-    photo = sum(map(os.path.getsize, corpus.shards("photos"))) / corpus.SAMPLES["photos"]
-    yield "reader alone, small in `.tar`", f"{rates['small']:,.0f} samples/s", "150,000"
-    yield "reader alone, small in `.tgz`", f"{rates['packed']:,.0f} samples/s", "150,000"
-    yield "reader alone, tokens", f"{rates['tokens']:,.0f} samples/s", ""
-    yield (
-        "reader alone, photos",
-        f"{rates['photos'] * photo / 1e9:.1f} GB/s, {rates['photos']:,.0f} samples/s",
-        "1.5 GB/s",
-    )
+    for name, samples in rates.items():
+        yield f"reader alone, {name}", f"{samples:,.0f} samples/s"
 
-    small = corpus.shards("small")
-    with MultiWebLoader(small, fields="cls", batch_size=256, shuffle=1000, processes=2) as loader:
+    with MultiWebLoader(corpus.shards("small"), fields="cls", batch_size=256, shuffle=1000, processes=2) as loader:
         parent_cpu(loader)
         cpu = statistics.median(parent_cpu(loader) for _ in range(rounds))
-    yield "parent's CPU a batch, labels only", f"{cpu * 1e6:.0f} µs", "200 µs"
-    with webloader_for("tokens", corpus.shards("tokens"), multi_pipe=None) as loader:
-        parent_cpu(loader)
-        cpu, batch = statistics.median(parent_cpu(loader) for _ in range(rounds)), BATCH["tokens"] / rate(loader)
-    yield "parent's CPU a batch, tokens (both cores full)", f"{cpu * 1e6:.0f} µs", ""
-    yield "bookkeeping for `stats()`, of a tokens batch's time", f"{bookkeeping() / batch:.2%}", "1%"
+    yield "parent's CPU a batch, labels only", f"{cpu * 1e6:.0f} µs"
+    yield from regrouping(rounds)
 
     with webloader_for("photos", corpus.shards("photos")[:4]) as loader:
         rate(loader)
         time.sleep(0.5)
         resident = max(child.memory_info().rss for child in psutil.Process().children())
-    yield (
-        "resident size of an idle worker, after an epoch of photos",
-        f"{resident / 1e6:.0f} MB",
-        "100 MB",
-    )
+    yield "resident size of an idle worker, after an epoch of photos", f"{resident / 1e6:.0f} MB"
 
     yield from scaling("16 shards open in both", shuffle=256)
     yield from scaling("62 shards open against 16", shuffle=1000)
@@ -117,7 +124,7 @@ def scaling(label, shuffle):
         long, steps = iter(tenfold), corpus.SAMPLES["tokens"] // BATCH["tokens"]
         rates = in_turns(9, once=lambda: rate(once), tenfold=lambda: rate(islice(long, steps)))
     figures = f"time a sample {rates['once'] / rates['tenfold']:.2f}×, peak memory {peaks[1] / peaks[0]:.2f}×"
-    yield f"tokens at ten times the data, {label}", figures, "1×"
+    yield f"tokens at ten times the data, {label}", figures
 
 
 if __name__ == "__main__":

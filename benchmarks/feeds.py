@@ -50,12 +50,12 @@ def rows(rounds):
         ("`to_tensor_generator` over `batched_recycle`", "recycled", "shuffled"),
         ("`DistributedDataLoader`", "blocks", "ordered"),
     ):
-        yield f"{label}, against torch's DataLoader", f"{rates[ours] / rates[theirs]:.1f}×", "1.5×"
+        yield f"{label}, against torch's DataLoader", f"{rates[ours] / rates[theirs]:.1f}×"
     for setting in (0, 3, None), (2, 3, None), (4, 3, 1), (4, 3, 3), (4, 6, 1), (4, 6, 3):
         label = "`AsyncDataLoader` waits: {} workers, batches of {}, chunks of {}".format(
             *setting[:2], setting[2] or "default size"
         )
-        yield label, f"{waiting(*setting) * 1000:,.1f} ms", "56 ms" if setting[0] else "3,570 ms"
+        yield label, f"{waiting(*setting) * 1000:,.1f} ms"
 
 
 if __name__ == "__main__":

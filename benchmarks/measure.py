@@ -48,6 +48,13 @@ def in_turns(rounds, **trials):
     return {name: statistics.median(values) for name, values in results.items()}
 
 
+def ratios(rounds, base, **trials):
+    """The base's median, and for each trial the median of its ratios to the base in the same round."""
+    results = [[trial() for trial in (base, *trials.values())] for _ in range(rounds)]
+    medians = [statistics.median(row[n] / row[0] for row in results) for n in range(1, len(trials) + 1)]
+    return statistics.median(row[0] for row in results), dict(zip(trials, medians, strict=True))
+
+
 def hardware():
     name = platform.processor() or platform.machine()
     with suppress(OSError, TypeError):
@@ -72,10 +79,10 @@ def publish(name, text, write):
 
 
 def run_table(name, description, rows):
-    """A benchmark's main function. `rows(rounds)` yields what was measured, the result and the target."""
+    """A benchmark's main function. `rows(rounds)` yields what was measured, and the result."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--write", action="store_true", help="update the table in docs/")
     arguments = parser.parse_args()
-    found = table(["measure", "result", "target"], list(rows(arguments.rounds)))
+    found = table(["measure", "result"], list(rows(arguments.rounds)))
     publish(name, f"{found}\n\n`python -m benchmarks.{name}` on {hardware()}.", arguments.write)

@@ -7,25 +7,28 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from itertools import islice
 
 import numpy as np
+import psutil
 
+from tests.many_ranks import Ranks
 from webloader import MultiWebLoader, WebLoader
 
 from . import corpus
 from .contenders import BATCH, webloader_for
-from .measure import in_turns, rate, run_table
+from .measure import in_turns, rate, ratios, run_table
 
 BUFFER, MIXED_BATCH = 1000, 256
 
 
-def first_batch(urls, state=None):
+def first_batch(urls, state=None, steps=1, **options):
     started = time.perf_counter()
-    with webloader_for("small", urls) as loader:
+    with webloader_for("small", urls, **options) as loader:
         if state:
             loader.load_state_dict(state)
-        next(iter(loader))
+        assert len(list(islice(loader, steps))) == steps
         return time.perf_counter() - started
 
 
@@ -51,15 +54,15 @@ def many_shards(rounds):
     seconds = in_turns(rounds, listed=lambda: build(names), pattern=lambda: build("/data/train-{000000..099999}.tar"))
     loader = WebLoader(corpus.shards("small") * 6250, fields="cls", shuffle=BUFFER, batch_size=256)
     assert len(list(islice(loader, 50))) == 50
-    yield "building a loader on 100,000 names", f"{max(seconds.values()):.2f} s", "1 s"
-    yield "state in mid-epoch with 100,000 shards", f"{len(json.dumps(loader.state_dict())) / 1000:.1f} KB", "16 KB"
+    yield "building a loader on 100,000 names", f"{max(seconds.values()):.2f} s"
+    yield "state in mid-epoch with 100,000 shards", f"{len(json.dumps(loader.state_dict())) / 1000:.1f} KB"
 
 
 def agreement_job():
     """One of two ranks. Speed drifts by more than the cost, so the CPU time of the exchange is also taken directly."""
     import torch.distributed as dist
 
-    from webloader.order.ranks import Agreement
+    from webloader.order.agreement import Agreement
 
     spent = [0.0]
 
@@ -72,7 +75,8 @@ def agreement_job():
 
         return wrapper
 
-    Agreement._set, Agreement._get = timed(Agreement._set), timed(Agreement._get)
+    for name in "_add", "_read", "tell":
+        setattr(Agreement, name, timed(getattr(Agreement, name)))
     dist.init_process_group("gloo")
     shards = corpus.shards("small", ".tgz")[:8]
     loaders = {
@@ -99,7 +103,50 @@ def agreement(rounds):
     for uneven in "pad", "drop":
         (seconds, share), (alone, _) = found[uneven], found["allow"]
         figures = f"epoch {seconds / alone - 1:+.1%}; the exchange's CPU time is {share:.1%} of it"
-        yield f'agreement of two ranks on small, `"{uneven}"` against `"allow"`', figures, "2%"
+        yield f'agreement of two ranks on small, `"{uneven}"` against `"allow"`', figures
+
+
+def streams(rounds):
+    urls = corpus.shards("small")
+    with webloader_for("small", urls) as one, webloader_for("small", urls, streams=8) as eight:
+        rate(one), rate(eight)
+        _, found = ratios(rounds, lambda: rate(one), eight=lambda: rate(eight))
+    yield "eight streams on one rank, against one, on small", f"{found['eight']:.0%} of the rate"
+
+    def halfway(rank, world_size):
+        with webloader_for(
+            "small", urls, decode=False, multi_pipe=None, rank=rank, world_size=world_size, uneven="allow"
+        ) as loader:
+            assert sum(1 for _ in islice(loader, 32)) == 32
+            return loader.state_dict()
+
+    states = [halfway(rank, 8) for rank in range(8)]
+    resumed = partial(first_batch, urls, states, rank=0, uneven="allow")
+    seconds, found = ratios(rounds, lambda: resumed(1, world_size=8), fewer=lambda: resumed(4, world_size=2))
+    yield (
+        "a batch of each of its streams after eight resume on 2 ranks, against on 8",
+        f"{found['fewer']:.2f}× for four streams ({seconds:.2f} s for one)",
+    )
+
+
+def a_thousand_ranks(rounds):
+    """Threads stand for the ranks. The store has a process of its own, so that its CPU time can be told."""
+    from torch.distributed import TCPStore
+
+    code = "import torch.distributed as d; s = d.TCPStore('127.0.0.1', 0, is_master=True); print(s.port, flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        port, store = int(server.stdout.readline()), psutil.Process(server.pid)
+        ranks = Ranks([TCPStore("127.0.0.1", port) for _ in range(4)], 1024)
+        ranks.meet()
+        before = sum(store.cpu_times()[:2])
+        requests = max(ranks.step(step, late=1) for step in range(rounds))
+        seconds = (sum(store.cpu_times()[:2]) - before) / rounds
+        ranks.leave()
+        server.communicate(b"\n")
+    yield (
+        'a step of 1,024 ranks under `"drop"`, one of them a second late',
+        f"at most {requests} requests a rank; {seconds:.2f} s of the store's CPU",
+    )
 
 
 def mixing(per_class):
@@ -108,7 +155,7 @@ def mixing(per_class):
     import webdataset as wds
 
     def distinct(batches):
-        return f"{statistics.mean(len(set(batch)) for batch in batches if len(batch) == MIXED_BATCH):.0f}"
+        return f"{statistics.mean(len(set(batch)) for batch in batches if len(batch) == MIXED_BATCH):.1f}"
 
     classes = np.arange(128_000) // per_class
     with tempfile.TemporaryDirectory() as folder:
@@ -119,13 +166,13 @@ def mixing(per_class):
             ours = WebLoader(shards, fields="cls", shuffle=buffer, batch_size=MIXED_BATCH)
             dataset = wds.WebDataset(shards, shardshuffle=128).shuffle(buffer, initial=buffer).to_tuple("cls")
             theirs = torch.utils.data.DataLoader(dataset.batched(MIXED_BATCH), batch_size=None, num_workers=2)
+            every = WebLoader(shards, fields="cls", shuffle="all", batch_size=MIXED_BATCH, cache_dir=folder)
             perfect = np.random.default_rng(0).permutation(classes).reshape(-1, MIXED_BATCH)
-            counts = distinct(b for (b,) in ours), distinct(b for (b,) in theirs), distinct(perfect)
-            figures = "{}; webdataset {}; a perfect shuffle {}".format(*counts)
+            counts = [*(distinct(b for (b,) in loader) for loader in (ours, theirs, every)), distinct(perfect)]
+            figures = '{}; webdataset {}; `"all"` {}; a perfect shuffle {}'.format(*counts)
             yield (
                 f"classes in a batch of {MIXED_BATCH}: {per_class:,} samples a class, buffer of {buffer:,}",
                 figures,
-                "above webdataset",
             )
 
 
@@ -134,10 +181,11 @@ def rows(rounds):
         yield (
             f"first batch after resuming at 90%, against a fresh start, `{suffix}`",
             resume_ratio(rounds, suffix),
-            "2×",
         )
     yield from many_shards(rounds)
     yield from agreement(rounds)
+    yield from streams(rounds)
+    yield from a_thousand_ranks(rounds)
     yield from mixing(1280)  # as in ImageNet
     yield from mixing(128)
 

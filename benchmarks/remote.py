@@ -28,11 +28,11 @@ def rows(rounds):
             rate(epoch())
         web.latency, web.bandwidth = 0.05, rate(epochs["webloader, shuffled, three times local"]()) * size / 2
         rates = in_turns(rounds, **{name: lambda epoch=epochs[name]: rate(epoch()) for name in epochs})
-    yield "cap on each connection", f"{web.bandwidth / 1e6:.0f} MB/s", ""
+    yield "cap on each connection", f"{web.bandwidth / 1e6:.0f} MB/s"
     for name in loaders:
         remote, local = rates[f"{name} remote"], rates[f"{name} local"]
         figures = f"{remote:,.0f} samples/s, {remote / local:.0%} of its local rate"
-        yield name, figures, "90%" if name.startswith("webloader") else ""
+        yield name, figures
 
 
 if __name__ == "__main__":

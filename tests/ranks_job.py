@@ -6,13 +6,23 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from helpers import make_manifest, make_shards, numbered, stream, write_tar
+from helpers import described, make_manifest, make_shards, numbered, stream, write_tar
 
-from webloader import LoaderError, MultiWebLoader, WebLoader, async_gpu_transfer
+from webloader import Buckets, Budget, LoaderError, MultiWebLoader, Pack, Source, WebLoader, async_gpu_transfer
 
 OPTIONS = {"fields": "png cls", "batch_size": 4, "timeout": 60}
+BATCHING = {
+    "buckets": {"fields": "json cls", "batching": Buckets(lambda s: s["cls"] % 3)},
+    "budget": {"fields": "json cls", "batching": Budget(20, lambda s: s["json"]["length"])},
+    "pack": {
+        "fields": "npy",
+        "batching": Pack(1),
+        "collate": lambda rows: (None, np.array([row[0][0] for row in rows])),
+    },
+}
 
 
 def prepare(folder):
@@ -29,6 +39,7 @@ def prepare(folder):
         "empty": shards("empty", [9, 8, 1, 0, 5]),
         "broken": [uneven[0], write_tar(folder / "broken.tar", broken), uneven[2]],
         "barren": shards("barren", [5, 0, 5]),
+        "described": make_shards(folder / "described", [9, 30, 4, 7], members=described),
         "tiny": shards("tiny", [2]),
     }
 
@@ -77,7 +88,7 @@ def failing(batches):
 def alone(loader):
     """With no collective in the loop."""
     try:
-        return {"steps": sum(1 for _ in loader)}
+        return {"steps": sum(1 for _ in loader), "dropped": loader.stats().dropped}
     except LoaderError as error:
         return {"error": str(error)}
 
@@ -96,6 +107,26 @@ def scenarios(data, rank):
             with_length(WebLoader(data["counted"], uneven=uneven, shuffle=5, epochs=2, **OPTIONS)),
         )
         yield f"resumed {uneven}", resumed(data["uneven"] * 3, uneven=uneven, shuffle=5, **OPTIONS)
+        for name, options in BATCHING.items():
+            sources = {
+                "even": Source(data["described"], select=lambda s: s["cls"] % 2 == 0, weight=2),
+                "few": data["described"][1],
+            }
+            yield f"{name} {uneven}", epoch(WebLoader(sources, uneven=uneven, shuffle=6, **OPTIONS | options))
+        for streams in 2, 6:
+            yield (
+                f"{streams} streams {uneven}",
+                epoch(WebLoader(data["one"], uneven=uneven, streams=streams, **OPTIONS)),
+            )
+            yield (
+                f"resumed {streams} streams {uneven}",
+                resumed(data["uneven"] * 3, uneven=uneven, streams=streams, **OPTIONS),
+            )
+        yield (
+            f"all {uneven}",
+            epoch(WebLoader(data["broken"], uneven=uneven, shuffle="all", errors="replace", **OPTIONS)),
+        )
+    yield "other batch size", epoch(WebLoader(data["counted"], **OPTIONS | {"batch_size": 2 + rank // 2}))
     yield "resumed in padding", resumed(data["uneven"], **OPTIONS | {"batch_size": 2})
     yield "counted filtered", epoch(WebLoader(data["counted"], pipeline=odd_only, **OPTIONS))
     with MultiWebLoader(data["uneven"], shuffle=5, multi_pipe=async_gpu_transfer("cpu"), **OPTIONS) as loader:

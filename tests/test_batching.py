@@ -104,7 +104,7 @@ def test_a_document_may_span_batches_and_be_a_list_or_empty(tmp_path):
     "member", [("0.txt", b"text"), ("0.npy", npy(np.zeros(3))), ("0.npy", npy(np.eye(2, dtype=int)))]
 )
 def test_a_field_that_is_not_integers_cannot_be_packed_or_skipped(tmp_path, member):
-    with pytest.raises(SampleError, match="key '0'.*Pack needs a sequence of integers"):
+    with pytest.raises(SampleError, match=r"key '0'.*Pack needs a sequence of integers"):
         list(
             WebLoader(
                 write_tar(tmp_path / "x.tar", [member]), fields="txt;npy", batch_size=1, batching=Pack(2), errors="skip"

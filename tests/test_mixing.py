@@ -230,7 +230,7 @@ def test_shards_that_do_not_line_up_are_named_with_the_key(sets, tmp_path, shuff
     with pytest.raises(ShardError, match=r"does not line up.*key '00030'") as caught:
         list(WebLoader(Source(sets["a"], join=partners), shuffle=shuffle, errors="skip"))
     assert caught.value.url == partners[0]
-    with pytest.raises(ValueError, match="join has 2 shards.*the source has 3"):
+    with pytest.raises(ValueError, match=r"join has 2 shards.*the source has 3"):
         WebLoader(Source(sets["a"], join=partners[:2]))
 
 

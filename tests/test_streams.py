@@ -47,7 +47,7 @@ BATCHING = {
 
 
 @st.composite
-def jobs(draw, finite=st.booleans()):
+def jobs(draw, epochs=(1, None)):
     job = {
         "kind": draw(st.sampled_from(list(BATCHING))),
         "mixed": draw(st.booleans()),
@@ -56,7 +56,7 @@ def jobs(draw, finite=st.booleans()):
         "shuffle": draw(st.sampled_from([0, 9, "all"])),
         "errors": draw(st.sampled_from(["raise", "skip", "replace"])),
         "streams": draw(st.integers(1, 4)),
-        "epochs": 1 if draw(finite) else None,
+        "epochs": draw(st.sampled_from(epochs)),
     }
     settled = job["counted"] and job["kind"] in ("fixed", "unbatched") and job["errors"] != "skip" and not job["select"]
     return job | {
@@ -123,7 +123,7 @@ def test_any_ranks_give_the_same_batches_however_often_the_run_is_resized(data, 
 
 
 @settings(max_examples=60)
-@given(job=jobs(finite=st.just(True)), stops=stops, sizes=st.lists(st.integers(2, 9), min_size=4, max_size=4))
+@given(job=jobs(epochs=[1]), stops=stops, sizes=st.lists(st.integers(2, 9), min_size=4, max_size=4))
 def test_the_batch_size_may_change_with_nothing_lost_or_repeated(data, job, stops, sizes):
     job |= {"kind": job["kind"].replace("unbatched", "fixed"), "uneven": job["uneven"].replace("drop", "pad")}
     seen, states = [], None
@@ -137,7 +137,7 @@ def test_the_batch_size_may_change_with_nothing_lost_or_repeated(data, job, stop
 
 
 @settings(max_examples=20)
-@given(job=jobs(finite=st.just(False)), old=st.integers(1, 4), new=st.integers(1, 4))
+@given(job=jobs(epochs=[None]), old=st.integers(1, 4), new=st.integers(1, 4))
 def test_one_ranks_state_is_enough_where_the_others_follow_from_it(data, job, old, new):
     _, states = run(data, job, old, None, 3)
     assert frozen(run(data, job, new, states[-1], 3)[0]) == frozen(run(data, job, new, states, 3)[0])
@@ -171,7 +171,7 @@ def test_where_the_others_do_not_follow_the_error_says_how_to_gather_them(data):
     options = {"fields": "cls", "batch_size": 4, "epochs": None, "world_size": 2}
     loader = WebLoader({"a": data["a"], "b": data["b"]}, rank=0, **options)
     next(iter(loader))
-    with pytest.raises(StateError, match="stream 1 does not follow.*all_gather_object"):
+    with pytest.raises(StateError, match=r"stream 1 does not follow.*all_gather_object"):
         WebLoader({"a": data["a"]}, rank=1, **options).load_state_dict(loader.state_dict())
 
 

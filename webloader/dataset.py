@@ -17,6 +17,7 @@ from .decode.functions import Function
 from .decode.members import MAX_MEMBER_SIZE, MAX_PIXELS
 from .decode.recipe import Recipe
 from .decode.rows import RowBuilder
+from .decode.sample import Members
 from .engine.indexes import indexed
 from .order.source import Source
 from .storage.access import Access
@@ -75,7 +76,7 @@ class ShardDataset:
         table = self._tables[np.array([self._number(which) for which in several], np.int64)]
         if not hasattr(self._local, "builder"):
             self._local.files = OpenFiles()
-            self._local.builder = RowBuilder(self._recipe, self._local.files)
+            self._local.builder = RowBuilder(self._recipe, Members(self._recipe.codecs, self._local.files))
             weakref.finalize(self._local.builder, self._local.files.close)
         self._local.files.check_again()
         made = self._local.builder.build(table, (), lambda number: None, singly=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from .collate import Allocate, UnequalShapes, Unscaled, as_list, for_user, stack
 from .functions import through
 from .recipe import Recipe
 from .sample import Name, blame
+
+_SHAPE_AND_TYPE = attrgetter("shape", "dtype")
 
 
 def finish(recipe: Recipe, rows: Sequence[Any], names: Sequence[Name], allocate: Allocate) -> Any:
@@ -49,16 +52,16 @@ def named(recipe: Recipe, values: tuple[Any, ...]) -> Any:
 
 def can_unstack(recipe: Recipe, rows: Sequence[Any]) -> bool:
     """Whether `unstack` would give these very values back. Mixed numbers, for one, all become floats."""
-    if recipe.fields is None or recipe.has_batch_functions or not recipe.tensor_batches:
-        return False
-    for column in zip(*rows, strict=True):
-        kinds = set(map(type, column))
-        if kinds in ({np.ndarray}, {Unscaled}):
-            if len({(value.shape, value.dtype) for value in column}) > 1 or not column[0].ndim:
-                return False
-        elif kinds not in ({int}, {float}, {str}):
-            return False
-    return True
+    return (
+        recipe.fields is not None and not recipe.has_batch_functions and all(map(is_uniform, zip(*rows, strict=True)))
+    )
+
+
+def is_uniform(column: Sequence[Any]) -> bool:
+    kinds = set(map(type, column))
+    if kinds in ({np.ndarray}, {Unscaled}):
+        return bool(column[0].ndim) and len(set(map(_SHAPE_AND_TYPE, column))) == 1
+    return kinds in ({int}, {float}, {str}, {bytes})
 
 
 def unstack(batch: Any, start: int, stop: int) -> list[Any]:
@@ -69,12 +72,14 @@ def unstack(batch: Any, start: int, stop: int) -> list[Any]:
 def _stacked(recipe: Recipe, rows: Sequence[Any], names: Sequence[Name], allocate: Allocate) -> Any:
     if recipe.fields is not None:
         columns = enumerate(zip(*rows, strict=True))
-        return named(recipe, tuple(_column(recipe, n, values, names, allocate) for n, values in columns))
+        return named(recipe, tuple(stack_column(recipe, n, values, names, allocate) for n, values in columns))
     every = dict.fromkeys(field for row in rows for field in row)
-    return {field: _column(recipe, field, [row.get(field) for row in rows], names, allocate) for field in every}
+    return {field: stack_column(recipe, field, [row.get(field) for row in rows], names, allocate) for field in every}
 
 
-def _column(recipe: Recipe, field: int | str, values: Sequence[Any], names: Sequence[Name], allocate: Allocate) -> Any:
+def stack_column(
+    recipe: Recipe, field: int | str, values: Sequence[Any], names: Sequence[Name], allocate: Allocate
+) -> Any:
     if not recipe.tensor_batches and hasattr(values[0], "shape") and values[0].shape:
         return as_list(values)
     planar = recipe.planar and is_image(str(field)) if isinstance(recipe.planar, bool) else field in recipe.planar

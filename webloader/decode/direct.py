@@ -1,61 +1,81 @@
-"""Read arrays from the disk straight into their batch.
+"""Make a batch column by column, with arrays read from the disk straight into it.
 
-For token arrays and labels, making rows costs more than the reading. Like the reader's bulk path
+For token arrays, labels and small images, making rows costs as much as decoding. Like the reader's bulk path
 this is only a short cut: at any surprise it gives up, and the row builder decodes the task or names the fault.
 """
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from ..storage.files import OpenFiles
-from ..tar.fields import member_type
+from ..tar.fields import LABELS
 from ..tar.table import Table
 from .arrays import npy_layout
-from .batches import named
-from .collate import Allocate, stack
+from .batches import is_uniform, named, stack_column
+from .collate import Allocate
+from .members import Decoder, decode_integer
 from .recipe import Recipe
+from .sample import Members
 
 
 def applies(recipe: Recipe) -> bool:
-    plain = recipe.codecs.mode and not recipe.codecs.overrides and not any(recipe.functions())
-    names = [name for field in recipe.fields or () for name in field.names]
-    numeric = all(member_type(name) in ("npy", "integer") and not name.endswith(".gz") for name in names)
-    return bool(plain and names and numeric and recipe.tensor_batches and "*" not in "".join(names))
+    plain = recipe.fields and not any(field.is_list for field in recipe.fields)
+    return bool(plain and not any(recipe.functions()))
 
 
-def direct_batch(recipe: Recipe, table: Table, files: OpenFiles, allocate: Allocate) -> Any:
-    """None if it gives up."""
+def direct_batch(
+    recipe: Recipe, table: Table, members: Members, allocate: Allocate, mark: Callable[[int], None]
+) -> Any:
+    """None if it gives up. Otherwise `unstack` gives the batch's rows back."""
     try:
         layouts = table.layouts.tolist()
         distinct, present = list(set(layouts)), layouts[0].fields
         if any(layout.fields != present or layout.pickled for layout in distinct):
             return None
         descriptors: list[int] = []
-        if None in table.data:
-            opened = dict(zip(distinct, files.descriptors(layout.file for layout in distinct), strict=True))
-            descriptors = list(map(opened.__getitem__, layouts))
         batch = []
-        for field in recipe.fields or ():
-            column = present.index(name := field.find(present)[0])
-            data, sizes, offsets = (cells[:, column].tolist() for cells in (table.data, table.sizes, table.offsets))
-            if None in data and member_type(name) == "npy":
-                if any(data):  # a joined member, perhaps
-                    return None
-                batch.append(_read_arrays(descriptors, sizes, offsets, allocate))
-                continue
+        for place, field in enumerate(recipe.fields or ()):
+            column = present.index(name := field.find([*present, *LABELS])[0])
+            data = table.data[:, column].tolist()
             if None in data:
-                places = zip(data, descriptors, sizes, offsets, strict=True)
-                data = [os.pread(file, size, at) if cell is None else cell for cell, file, size, at in places]
-                if sum(map(len, data)) != sum(sizes):
-                    return None
-            batch.append(stack(list(map(recipe.codecs.decoder(name), map(bytes, data))), allocate))
+                if not descriptors:
+                    opened = members.files.descriptors(layout.file for layout in distinct)
+                    descriptors = list(map(dict(zip(distinct, opened, strict=True)).__getitem__, layouts))
+                places = descriptors, table.sizes[:, column].tolist(), table.offsets[:, column].tolist()
+                if not any(data) and _is_plain_array(recipe, name):
+                    batch.append(_read_arrays(*places, allocate))
+                    continue
+                data = map(_read, data, *places)
+            values = _decoded(members.decoder(name), data, mark)
+            if not is_uniform(values):
+                return None
+            batch.append(stack_column(recipe, place, values, [], allocate))
     except Exception:
         return None
+    finally:
+        mark(-1)
     return named(recipe, tuple(batch))
+
+
+def _is_plain_array(recipe: Recipe, name: str) -> bool:
+    codecs = recipe.codecs
+    return bool(name.rpartition(".")[2] == "npy" and codecs.mode and not codecs.overrides and recipe.tensor_batches)
+
+
+def _read(cell: Any, descriptor: int, size: int, offset: int) -> Any:
+    if cell is None and len(cell := os.pread(descriptor, size, offset)) != size:
+        raise EOFError
+    return cell
+
+
+def _decoded(decode: Decoder, cells: Iterable[Any], mark: Callable[[int], None]) -> list[Any]:
+    if decode is decode_integer:  # it cannot end a worker, and costs less than saying where it is
+        return list(map(decode, map(bytes, cells)))
+    return [mark(row) or decode(bytes(cell)) for row, cell in enumerate(cells)]  # type: ignore[func-returns-value]
 
 
 def _read_arrays(descriptors: list[int], sizes: list[int], offsets: list[int], allocate: Allocate) -> np.ndarray:

@@ -77,7 +77,7 @@ class Codecs:
         decoders: dict[str, Decoder] = {
             "bytes": bytes,
             "raw": partial(_raw, self.max_pixels),
-            "integer": _integer,
+            "integer": decode_integer,
             "text": _text,
             "json": json.loads,
             "msgpack": partial(msgpack.unpackb, strict_map_key=False),
@@ -109,7 +109,7 @@ def _text(data: bytes) -> str:
 
 
 @lru_cache(1 << 15)  # labels repeat, and a look-up is cheaper than a call
-def _integer(data: bytes) -> int:
+def decode_integer(data: bytes) -> int:
     try:
         return int(data.removeprefix(b"\xef\xbb\xbf"))
     except ValueError:

@@ -8,14 +8,13 @@ from functools import partial
 from typing import Any
 
 from ..errors import LoaderError, MissingField, SampleError, ShardError
-from ..storage.files import OpenFiles
 from ..tar.fields import KEY, LABELS, URL, Field
 from ..tar.table import Table, encoded, text
 from .collate import for_user
 from .crops import fusable
 from .functions import Chain, through
 from .recipe import Recipe
-from .sample import Members, Name, Sample, blame, getter, name_of, replaced
+from .sample import Members, Name, Sample, blame, getter, name_of, replaced, signature
 
 Getter = Callable[[Sample], Any]
 Numbered = list[tuple[int, Sample]]
@@ -31,9 +30,9 @@ class Rows:
 
 
 class RowBuilder:
-    def __init__(self, recipe: Recipe, files: OpenFiles) -> None:
-        self._recipe, self._members = recipe, Members(recipe.codecs, files)
-        self._plans: dict[tuple[str, ...], list[tuple[str, Getter]]] = {}
+    def __init__(self, recipe: Recipe, members: Members) -> None:
+        self._recipe, self._members = recipe, members
+        self._plans: dict[object, list[tuple[str, Getter]]] = {}
 
     def build(self, table: Table, excluded: Collection[int], mark: Callable[[int], None], *, singly: bool) -> Rows:
         """`mark` hears of each sample as it is begun. With `singly`, a pipeline gets one at a time."""
@@ -114,7 +113,7 @@ class RowBuilder:
                 for name, value in values.items():
                     values[name] = None if value is None else through(self._recipe.transforms[name], value)
             else:
-                for name, get in self._plans.get(tuple(sample)) or self._plan(sample):  # noqa: B007
+                for name, get in self._plans.get(signature(sample)) or self._plan(sample):  # noqa: B007
                     row.append(get(sample))
         except Exception as error:
             self._fail(sample, name, error, made)
@@ -135,7 +134,7 @@ class RowBuilder:
             plan.append((found[0] if len(found) == 1 else str(wanted), self._getter(wanted, found, chain)))
         if len(self._plans) >= _PLANS_KEPT:
             self._plans.clear()
-        self._plans[tuple(sample)] = plan
+        self._plans[signature(sample)] = plan
         return plan
 
     def _getter(self, wanted: Field, found: list[str], chain: Chain) -> Getter:

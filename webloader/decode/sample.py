@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import pickle
 import traceback
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..errors import LoaderError, SampleError, ShardError, raise_if_shortage
 from ..storage.access import Unreadable
@@ -21,11 +22,16 @@ from .members import Codecs, Decoder
 Name = tuple[Layout, bytes]  # a sample's shard and key
 
 _HEADER = 1 << 13  # most images and arrays tell their shape within this
+_ENCODED = object()  # in place of a member that has not been read
 
 
-@dataclass(frozen=True, slots=True)
-class _Encoded:
-    column: int
+class _Cells(NamedTuple):
+    """A table's columns as flat lists, which are quicker to index."""
+
+    members: Members
+    offsets: list[int]
+    sizes: list[int]
+    data: list[Any]
 
 
 class Members:
@@ -35,20 +41,11 @@ class Members:
         self.codecs, self.files = codecs, files
         self._decoders: dict[str, Decoder] = {}
 
-    def samples(self, table: Table) -> Iterator[Sample | None]:
+    def samples(self, table: Table) -> list[Sample | None]:
         """None for a faulty row."""
-        kinds: dict[tuple[str, ...], dict[str, _Encoded]] = {}
-        columns = table.layouts, table.keys, table.offsets, table.sizes, table.data
-        for row in zip(*[column.tolist() for column in columns], strict=True):
-            if type(layout := row[0]) is not Layout:
-                yield None
-                continue
-            if (stored := kinds.get(layout.fields)) is None:
-                stored = kinds[layout.fields] = {field: _Encoded(n) for n, field in enumerate(layout.fields)}
-            items = {KEY: text(row[1]), URL: layout.url, **stored}
-            if layout.source is not None:
-                items[SOURCE] = layout.source
-            yield Sample(self, row, stored, items)
+        cells = _Cells(self, *(column.ravel().tolist() for column in (table.offsets, table.sizes, table.data)))
+        names, width = zip(table.layouts.tolist(), table.keys.tolist(), strict=True), table.data.shape[1]
+        return [Sample(cells, row * width, name) if type(name[0]) is Layout else None for row, name in enumerate(names)]
 
     def decoder(self, field: str) -> Decoder:
         if field not in self._decoders:
@@ -59,30 +56,38 @@ class Members:
 class Sample(MutableMapping[str, Any]):
     """A mapping from field to value. `__key__`, `__url__` and `__source__` can always be read."""
 
-    __slots__ = "_items", "_members", "_row", "_stored"
+    __slots__ = "_assigned", "_cells", "_first", "_made", "_name"
 
-    def __init__(self, members: Members, row: Any, stored: Mapping[str, _Encoded], items: dict[str, Any]) -> None:
-        self._members, self._row, self._stored, self._items = members, row, stored, items
+    def __init__(self, cells: _Cells, first: int, name: Name) -> None:
+        self._cells, self._first, self._name = cells, first, name
+        self._made: dict[str, Any] | None = None  # most samples are never looked at by a user's function
+        self._assigned: Collection[str] = ()
+
+    @property
+    def _items(self) -> dict[str, Any]:
+        if self._made is None:
+            layout, key = self._name
+            self._made = {KEY: text(key), URL: layout.url, **dict.fromkeys(layout.fields, _ENCODED)}
+            if layout.source is not None:
+                self._made[SOURCE] = layout.source
+        return self._made
 
     def __getitem__(self, field: str) -> Any:
+        layout, key = self._name
         if field in LABELS and field not in self._items:
-            layout, key = name_of(self)
             return {KEY: text(key), URL: layout.url, SOURCE: layout.source}[field]
-        value = self._items[field]
-        if type(value) is _Encoded:
-            decode = pickle.loads if field in self._row[0].pickled else self._members.decoder(field)
+        if self._items[field] is _ENCODED:
+            decode = pickle.loads if field in layout.pickled else self._cells.members.decoder(field)
             try:
-                value = self._items[field] = for_user(decode(_bytes(self, value.column)))
+                self._items[field] = for_user(decode(_bytes(self, field)))
             except Exception as error:
-                raise blame(name_of(self), field, error) from error
-        return value
+                raise blame(self._name, field, error) from error
+        return self._items[field]
 
     def __setitem__(self, field: str, value: Any) -> None:
-        self._items[field] = value
-        self._stored = {name: member for name, member in self._stored.items() if name != field}
+        self._items[field], self._assigned = value, {field, *self._assigned}
 
     def __delitem__(self, field: str) -> None:
-        self[field] = self._items[field]
         del self._items[field]
 
     def __contains__(self, field: object) -> bool:
@@ -101,64 +106,76 @@ class Sample(MutableMapping[str, Any]):
         return dict, (dict(self),)
 
     def copy(self) -> Sample:
-        return Sample(self._members, self._row, self._stored, self._items.copy())
+        other = Sample(self._cells, self._first, self._name)
+        other._made, other._assigned = self._items.copy(), self._assigned
+        return other
 
     __copy__ = copy
 
     def size(self, field: str) -> int:
         """A member's bytes, as stored."""
-        size: int = self._row[3][self._stored[field].column]
-        return size
+        if field not in self._name[0].fields:
+            raise KeyError(field)
+        return self._cells.sizes[self._first + self._name[0].fields.index(field)]
 
     def shape(self, field: str) -> tuple[int, ...]:
         """An image's height and width, or an array's shape, from its header."""
-        if field not in self._stored or field in self._row[0].pickled:
+        layout, shape = self._name[0], self._cells.members.codecs.shape
+        if field not in layout.fields or field in self._assigned or field in layout.pickled:
             value = self[field]
             if hasattr(value, "getbands"):
                 return value.height, value.width
-            return tuple(value.shape[: 2 if is_image(field) else None]) if hasattr(value, "shape") else (len(value),)
-        column, shape = self._stored[field].column, self._members.codecs.shape
-        if self.size(field) > _HEADER and self._row[4][column] is None:
+            return tuple(np.shape(value)[: 2 if is_image(field) else None])
+        if self.size(field) > _HEADER:
             with suppress(Exception):
-                return shape(field, _bytes(self, column, _HEADER))
+                return shape(field, _bytes(self, field, _HEADER))
         try:
-            return shape(field, _bytes(self, column))
+            return shape(field, _bytes(self, field))
         except Exception as error:
-            raise blame(name_of(self), field, error) from error
+            raise blame(self._name, field, error) from error
 
 
 def name_of(sample: Sample) -> Name:
-    name: Name = sample._row[:2]
-    return name
+    return sample._name
+
+
+def signature(sample: Sample) -> object:
+    """Equal for samples that have the same fields."""
+    return sample._name[0].fields if sample._made is None else tuple(sample._made)
 
 
 def replaced(sample: Sample, items: Mapping[str, Any], name: Name | None = None) -> Sample:
     """What a function made of a sample, as a sample again."""
-    return items if type(items) is Sample else Sample(sample._members, name or name_of(sample), {}, dict(items))
+    if type(items) is Sample:
+        return items
+    other = Sample(sample._cells, sample._first, name or sample._name)
+    other._made = other._assigned = dict(items)
+    return other
 
 
 def getter(codecs: Codecs, field: str, chain: Chain) -> Callable[[Sample], Any]:
     """Gives a field's value with `chain` applied. For a member that is still encoded, the two are fused."""
-    fused = codecs.decoder(str(field), chain)
+    fused, is_member = codecs.decoder(str(field), chain), field not in LABELS
 
     def get(sample: Sample) -> Any:
-        member = sample._items.get(field)
-        if type(member) is _Encoded and field not in sample._row[0].pickled:
-            return fused(_bytes(sample, member.column))
+        encoded = is_member if sample._made is None else sample._made.get(field) is _ENCODED
+        if encoded and field not in sample._name[0].pickled:
+            return fused(_bytes(sample, field))
         value = sample[field]
         return None if value is None else through(chain, value)
 
     return get
 
 
-def _bytes(sample: Sample, column: int, most: int | None = None) -> bytes:
-    layout, _, offsets, sizes, data = sample._row
-    if data[column] is not None:
-        return bytes(data[column])
+def _bytes(sample: Sample, field: str, most: int | None = None) -> bytes:
+    (members, offsets, sizes, data), layout = sample._cells, sample._name[0]
+    cell = sample._first + layout.fields.index(field)
+    if data[cell] is not None:
+        return bytes(data[cell])
     try:
-        return sample._members.files.read(layout.file, most or sizes[column], offsets[column])
+        return members.files.read(layout.file, most or sizes[cell], offsets[cell])  # type: ignore[arg-type]
     except Unreadable as error:
-        raise ShardError(layout.url, str(error), offsets[column]) from None
+        raise ShardError(layout.url, str(error), offsets[cell]) from None
 
 
 def blame(name: Name, field: str | None, error: Exception, prefix: str = "") -> LoaderError:

@@ -16,7 +16,7 @@ from ..decode import batches, direct, packing
 from ..decode.collate import Allocate, size_for_user
 from ..decode.recipe import Recipe
 from ..decode.rows import RowBuilder, Rows
-from ..decode.sample import Name
+from ..decode.sample import Members, Name
 from ..errors import LoaderError
 from ..order.batching import Pack
 from ..order.seeds import Identity, seeded, with_seeded_crops
@@ -28,6 +28,8 @@ from .messages import DECODE, DecodedTask, pack_names, unpack_names
 
 T = TypeVar("T")
 Mark = Callable[[int], None]
+
+_REST = 32  # a short cut that gives up has decoded in vain, and is likely to again
 
 
 @dataclass
@@ -42,6 +44,7 @@ class DecodeJob:
     fills: bool  # whether a sorted task is brought up to `batch_size` by repeats
     mixed: bool
     in_worker: bool
+    _rest = 0  # tasks until the short cut is tried again
 
     def __call__(self, requests: list[list[Any]], allocate: Allocate, mark: Mark) -> list[Any]:
         """A reply or an error for each request."""
@@ -58,16 +61,16 @@ class DecodeJob:
         return replies
 
     def close(self) -> None:
-        self._files.close()
+        self._members.files.close()
 
     @cached_property
-    def _files(self) -> OpenFiles:
-        return OpenFiles(own_process=self.in_worker)
+    def _members(self) -> Members:
+        return Members(self.recipe.codecs, OpenFiles(own_process=self.in_worker))
 
     @cached_property
     def _builders(self) -> tuple[RowBuilder, RowBuilder]:
         """For tasks, and for fillers."""
-        return RowBuilder(self.recipe, self._files), RowBuilder(replace(self.recipe, halts=False), self._files)
+        return RowBuilder(self.recipe, self._members), RowBuilder(replace(self.recipe, halts=False), self._members)
 
     @cached_property
     def _direct(self) -> bool:
@@ -88,14 +91,16 @@ class DecodeJob:
         singly: bool,
     ) -> Sequence[Any]:
         table: Table = Table.unpack(unwrap(samples)) if self.in_worker else samples
-        self._files.check_again()
+        self._members.files.check_again()
         whole = not filler and (len(table) == self.batch_size or (self.sorts and not self.fills))
-        if self._direct and whole and not excluded and not table.faulty:
-            item = direct.direct_batch(self.recipe, table, self._files, allocate)
+        if self._direct and whole and not excluded and not table.faulty and self._rest <= 0:
+            item = direct.direct_batch(self.recipe, table, self._members, allocate, mark)
+            self._rest = _REST if item is None else 0
             if item is not None:
                 layouts, keys = table.layouts.tolist(), table.keys.tolist()
                 batch = self._batch(item, layouts, keys, len(table))
                 return DecodedTask(len(table), 0, batch, outputs=self._outputs(layouts), weight=_weight(item))[:-1]
+        self._rest -= 1
 
         def work() -> DecodedTask:
             made = self._builders[filler].build(table, excluded, mark, singly=singly)

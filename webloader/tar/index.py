@@ -1,6 +1,7 @@
 """The index: where every member of a set of local plain tars lies.
 
-Format 1, little-endian: the magic; for each shard its members and then its keys, padded to a member's size; a record
+Format 1, little-endian: the magic; for each shard its members and then its keys, padded to a member's size; zeros for
+the longest key; a record
 for each sample; the look-up table; a JSON trailer; the trailer's size; and a CRC-32 of all that comes before.
 """
 
@@ -26,7 +27,8 @@ MAX_SAMPLES = 1 << 32
 
 _MAGIC = b"webloader index\n"
 _END = struct.Struct("<QI")
-_MEMBER = 16  # bytes: an offset and a size
+_MEMBER = 16  # bytes: an offset and a size, or for a tiny member such as a label its bytes and its size negated
+TINY = 8
 # Its first member, in members from the file's start; its key's offset and size; and the number of its list of fields.
 RECORD = np.dtype([("member", "<i8"), ("key", "<i8"), ("key_size", "<u2"), ("kind", "<u4")])
 
@@ -72,6 +74,7 @@ def write_index(file: IO[bytes], files: Sequence[File], parts: Iterable[ShardInd
         raise LoaderError(f"An index holds fewer than {MAX_SAMPLES:,} samples. Split them into several sources.")
     lookup = np.frombuffer(hashes, "<u4").astype("<u8") << 32 | np.arange(count, dtype="<u8")
     lookup.sort()
+    write(bytes(-(-int(np.frombuffer(records, RECORD)["key_size"].max(initial=0)) // _MEMBER) * _MEMBER))
     places = {"records": write(records + bytes(-len(records) % _MEMBER)), "lookup": write(lookup.view(np.uint8))}
     write(trailer := json.dumps({"version": VERSION, **places, "kinds": list(kinds), "shards": shards}).encode())
     file.write(_END.pack(len(trailer), checksum))
@@ -118,12 +121,7 @@ class Index:
         return [number for number, found in zip(numbers.tolist(), self.keys(numbers), strict=True) if found == key]
 
     def keys(self, numbers: np.ndarray) -> np.ndarray:
-        records = self._records[numbers]
-        places = np.arange(records["key_size"].max(initial=1))
-        letters = self._bytes.take(records["key"][:, None] + places, mode="clip")
-        letters[places >= records["key_size"][:, None]] = 0
-        keys: np.ndarray = letters.view(f"S{len(places)}")[:, 0].astype(object)
-        return keys
+        return _keys(self._bytes, self._records.take(numbers))
 
     def shards(self, numbers: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, numbers, "right") - 1
@@ -132,6 +130,17 @@ class Index:
         """For each sample a number made of its key and its shard, and the sample's own number."""
         numbers = (self._lookup % MAX_SAMPLES).astype(np.int64)
         return (self._lookup >> 32 << 32) + self.shards(numbers).astype(np.uint64), numbers
+
+
+def _keys(data: np.ndarray, records: np.ndarray) -> np.ndarray:
+    sizes = records["key_size"]
+    longest = int(sizes.max(initial=1))
+    # Every byte of the file starts one of these texts.
+    texts = np.ndarray(max(len(data) - longest + 1, 0), f"S{longest}", data, strides=(1,))
+    keys = texts[records["key"]].tolist()
+    if sizes.min(initial=longest) < longest:
+        keys = [key[:size] for key, size in zip(keys, sizes.tolist(), strict=True)]
+    return objects(keys)
 
 
 def _reopened(stored: str | bytes, urls: Sequence[str], files: Sequence[File], checksum: int) -> Index:
@@ -153,21 +162,31 @@ class IndexedTables:
         self._columns = np.full((len(wanted), max(map(len, wanted), default=0)), -1)
         for row, columns in zip(self._columns, wanted, strict=True):
             row[: len(columns)] = columns
+        self._ragged = (self._columns < 0).any()
         self._layouts: dict[int, Layout] = {}
 
     def __getitem__(self, numbers: np.ndarray) -> Table:
         index, kinds = self._index, len(self._fields)
-        records = index._records[numbers]
+        records = index._records.take(numbers)
         codes = (index.shards(numbers) * kinds + records["kind"]).tolist()
         for code in set(codes).difference(self._layouts):
             shard, kind = divmod(code, kinds)
             self._layouts[code] = Layout(
                 index.urls[shard], index.files[shard], self._fields[kind], self._selection.source
             )
-        columns = self._columns[records["kind"]]
-        members = index._members[records["member"][:, None] + columns] * (columns >= 0)[:, :, None]
-        layouts = objects(list(map(self._layouts.__getitem__, codes)))
-        table = Table(layouts, index.keys(numbers), members[:, :, 0], members[:, :, 1], np.empty(columns.shape, object))
+        columns = self._columns.take(records["kind"], 0)
+        members = index._members.take(records["member"][:, None] + columns, 0)
+        if self._ragged:
+            members[columns < 0] = 0
+        offsets, sizes, data = members[:, :, 0], members[:, :, 1], np.empty(columns.shape, object)
+        data[sizes < 0] = offsets[sizes < 0].view(f"S{TINY}")
+        table = Table(
+            objects(list(map(self._layouts.__getitem__, codes))),
+            _keys(index._bytes, records),
+            offsets,
+            np.abs(sizes),
+            data,
+        )
         if index.faults or table.sizes.max(initial=0) > self._selection.max_member_size:
             self._mark_faults(table, numbers.tolist())
         return table

@@ -16,7 +16,7 @@ from ..storage.compression import MAGIC_SIZE, detect
 from ..storage.files import File, FileBuffer, OpenFiles
 from .fields import Selection
 from .grouping import Grouper
-from .index import RECORD, ShardIndex
+from .index import RECORD, TINY, ShardIndex
 from .table import Table
 from .walk import Damaged
 
@@ -42,7 +42,7 @@ def index_shard(url: str, file: File, last_dot: bool, progress: Callable[[], Non
 
 
 def _indexed(file: File, last_dot: bool, progress: Callable[[], None]) -> ShardIndex:
-    selection = Selection(None, sys.maxsize, last_dot, inline=-1, salvages=True)
+    selection = Selection(None, sys.maxsize, last_dot, inline=TINY, salvages=True)
     table, damage = _samples(file, selection, progress)
     if table.faulty or len(set(table.keys)) < len(table):  # it may be unsorted, which takes a slower walk
         table, damage = _samples(file, replace(selection, scattered=True), progress)
@@ -54,6 +54,12 @@ def _indexed(file: File, last_dot: bool, progress: Callable[[], None]) -> ShardI
     records["kind"], records["key_size"] = list(map(kinds.__getitem__, fields)), list(map(len, keys))
     records["member"] = widths.cumsum() - widths
     records["key"] = records["key_size"].cumsum(dtype=np.int64) - records["key_size"]
+    for row, column in np.argwhere((table.sizes > 0) & (table.sizes <= TINY)).tolist():
+        if (data := table.data[row, column]) and data[-1]:  # zeros at its end would pass for padding
+            table.offsets[row, column], table.sizes[row, column] = (
+                int.from_bytes(data, "little", signed=len(data) == TINY),
+                -len(data),
+            )
     members = np.stack([table.offsets, table.sizes], 2)[np.arange(table.sizes.shape[1]) < widths[:, None]]
     hashes = np.array(list(map(crc32, keys)), "<u4")
     parts = records.tobytes(), members.astype("<i8").tobytes(), b"".join(keys), hashes.tobytes()

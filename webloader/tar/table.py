@@ -92,7 +92,7 @@ class Table:
         return weights
 
     def errors(self) -> list[LoaderError]:
-        return [layout for layout in dict.fromkeys(self.layouts) if isinstance(layout, LoaderError)] * self.faulty
+        return [kind for kind in dict.fromkeys(self.layouts) if isinstance(kind, LoaderError)] if self.faulty else []
 
     def extended(self, members: Sequence[Mapping[str, bytes]], pickled: Sequence[tuple[str, ...]] = ()) -> Table:
         """With these members added to each row, or in place of its own."""

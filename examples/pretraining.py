@@ -1,0 +1,41 @@
+"""Text from three sources, mixed by weight, tokenized in the workers and packed into rows. Needs `tokenizers`."""
+
+import tempfile
+from itertools import chain, islice
+
+from tokenizers import ByteLevelBPETokenizer
+
+from webloader import MultiWebLoader, Pack, Source, TarWriter
+
+TEXTS = {
+    "web": [f"Page {n} says that it is {'very ' * (n % 9)}sunny." for n in range(200)],
+    "code": [f"def add_{n}(x):\n    return x + {n}\n" for n in range(50)],
+    "books": [f"Chapter {n}. " + "It was a long night. " * 12 for n in range(10)],
+}
+tokenizer = ByteLevelBPETokenizer()  # a real job loads its model's, as with Tokenizer.from_pretrained("gpt2")
+tokenizer.train_from_iterator(chain(*TEXTS.values()), 400, special_tokens=["<end>"], show_progress=False)
+
+with tempfile.TemporaryDirectory() as folder:
+    for name, texts in TEXTS.items():
+        with TarWriter(f"{folder}/{name}/0.tar.zst") as shard:
+            for n, text in enumerate(texts):
+                shard.write({"__key__": n, "txt": text})
+
+    loader = MultiWebLoader(
+        {
+            "web": Source(f"{folder}/web", weight=6, select=lambda sample: sample.size("txt") > 40),
+            "code": Source(f"{folder}/code", weight=3),
+            "books": Source(f"{folder}/books", weight=1),
+        },
+        epochs=None,
+        shuffle=100,
+        fields="txt",
+        transforms=lambda text: tokenizer.encode(text).ids,
+        batching=Pack(128, separator=tokenizer.token_to_id("<end>")),
+        batch_size=4,
+        converters="torch",
+    )
+    for tokens, positions in islice(loader, 20):  # positions are what attention needs to keep documents apart
+        assert (positions[:, 1:] == 0).equal(tokens[:, :-1] == tokenizer.token_to_id("<end>"))
+    counts = {name: source["samples"] for name, source in loader.stats().sources.items()}
+    print(tuple(tokens.shape), {name: round(count / sum(counts.values()), 1) for name, count in counts.items()})
