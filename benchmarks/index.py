@@ -49,7 +49,7 @@ def growth(rounds, folder):
 
     _, times = ratios(2 * rounds, lambda: first_batch(1), tenfold=lambda: first_batch(10))
     sizes = in_turns(1, once=lambda: memory(1), tenfold=lambda: memory(10))
-    figures = f"first batch {times['tenfold']:.2f}×, private memory of reader and workers {sizes['tenfold'] / sizes['once']:.2f}×"
+    figures = f"first batch {times['tenfold']:.2f}×, private memory {sizes['tenfold'] / sizes['once']:.2f}×"
     yield "at ten times the samples", figures
 
 

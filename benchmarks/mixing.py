@@ -84,7 +84,8 @@ def joined_table(rounds, folder):
                 )
             )
         plain, found = ratios(2 * rounds, lambda: start(loaders[0]), joined=lambda: start(loaders[1]))
-    figures = f"a worker's memory {(sizes[1] - sizes[0]) / 1e6:+.1f} MB; a later epoch's first batch {plain * (found['joined'] - 1) * 1000:+.0f} ms"
+    memory, delay = (sizes[1] - sizes[0]) / 1e6, plain * (found["joined"] - 1) * 1000
+    figures = f"a worker's memory {memory:+.1f} MB; a later epoch's first batch {delay:+.0f} ms"
     yield "a joined table of a million rows, on small", figures
 
 

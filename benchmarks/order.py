@@ -133,8 +133,8 @@ def a_thousand_ranks(rounds):
     """Threads stand for the ranks. The store has a process of its own, so that its CPU time can be told."""
     from torch.distributed import TCPStore
 
-    code = "import torch.distributed as d; s = d.TCPStore('127.0.0.1', 0, is_master=True); print(s.port, flush=True); input()"
-    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+    code = "import torch; print((s := torch.distributed.TCPStore('127.0.0.1', 0, None, True)).port); input()"
+    with subprocess.Popen([sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
         port, store = int(server.stdout.readline()), psutil.Process(server.pid)
         ranks = Ranks([TCPStore("127.0.0.1", port) for _ in range(4)], 1024)
         ranks.meet()

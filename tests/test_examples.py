@@ -7,6 +7,8 @@ import pytest
 from helpers import ROOT, frozen, run, torchrun
 from trainer_data import with_entry_points
 
+SIZES = "64, 64", "48, 80", "80, 48"
+
 
 def example(name):
     return run(sys.executable, ROOT / "examples" / f"{name}.py").stdout.splitlines()
@@ -23,10 +25,14 @@ def test_digits_are_learnt_and_each_is_validated_once():
     [
         ("captions", ["(3, 3, 224, 224) (3, 6) [3, 1, 6]"]),
         ("audio", ["torch.float32 (2, 16000) [8000, 16000] [0, 1]", "torch.float32 (2, 32000) [4000, 32000] [2, 3]"]),
-        ("segmentation", ["(4, 3, 32, 32) (4, 32, 32) aligned: True"] * 2),
+        ("segmentation", ["(4, 3, 32, 32) (4, 32, 32) aligned: True classes: [0, 7, 15]"] * 2),
+        ("pretraining", ["(4, 128) {'books': 0.1, 'code': 0.3, 'web': 0.6}"]),
+        ("speech", ["40 clips in 11 batches", "the largest holds 20 seconds"]),
+        ("aspect_buckets", [f"(4, 3, {size}) a teal rectangle, number {n}" for n, size in enumerate(SIZES)]),
+        ("video", ["(2, 8, 24, 32, 3) brightening: True"] * 2),
     ],
 )
-def test_collation_examples(name, output):
+def test_examples_print_what_they_should(name, output):
     assert example(name) == output
 
 

@@ -1,7 +1,10 @@
 """A run gives the same batches on any number of ranks, and goes on with them on any other. Ranks are simulated."""
 
+import contextlib
 import itertools
 import json
+import logging
+import os
 import random
 from collections import Counter
 
@@ -11,7 +14,7 @@ from helpers import ROOT, described, document, frozen, labels, make_manifest, ma
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from webloader import Buckets, Budget, MultiWebLoader, Pack, Source, StateError, WebLoader
+from webloader import Buckets, Budget, MultiWebLoader, Pack, SampleError, ShardError, Source, StateError, WebLoader
 from webloader.workers import cores
 
 pytestmark = pytest.mark.filterwarnings("ignore:With .* streams on", "ignore:Most of this rank")
@@ -251,3 +254,79 @@ def test_only_shared_cores_are_divided_between_ranks(tmp_path, monkeypatch, boun
         monkeypatch.setattr("os.sched_getaffinity", lambda _: range(bound), raising=False),
     )
     assert cores.default_processes() == expected
+
+
+@pytest.mark.parametrize("kind", ["unbatched", "buckets", "pack"])
+@pytest.mark.parametrize("errors", ["raise", "skip"])
+def test_a_shard_that_is_lost_before_a_resume_is_not_lost_silently(tmp_path, kind, errors):
+    shards = make_shards(tmp_path, [300, 20], members=described)
+    loader = WebLoader(shards, errors=errors, **BATCHING[kind])
+    next(iter(loader)), os.remove(shards[0]), loader.load_state_dict(loader.state_dict())
+    with pytest.raises(ShardError) if errors == "raise" else contextlib.nullcontext():
+        list(loader)
+    assert errors == "raise" or [error.url for error in loader.stats().skipped] == [shards[0]]
+
+
+def test_a_replay_gets_past_any_number_of_errors(tmp_path):
+    options = {"fields": "cls", "batch_size": 8, "errors": "skip", "max_errors": None}
+    options |= {"select": lambda s: 1 // (s["cls"] % 8 == 0), "batching": Buckets(lambda s: s["cls"] == 0)}
+    loader = WebLoader(
+        make_shards(tmp_path, [4000], members=lambda ids: ((f"{n}.cls", b"%d" % n) for n in ids)), **options
+    )
+    logging.disable()
+    try:
+        seen = labels(itertools.islice(loader, 50))
+        loader.load_state_dict(loader.state_dict())
+        assert sorted(seen + labels(loader)) == list(range(0, 4000, 8))
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def test_a_true_shuffle_refuses_a_state_after_its_shards_changed(tmp_path):
+    loader = WebLoader(make_shards(tmp_path, [9, 9], members=described), fields="cls", shuffle="all", batch_size=2)
+    next(iter(loader))
+    state = loader.state_dict()
+    make_shards(tmp_path, [9, 12], members=described)
+    with pytest.raises(StateError, match=r"held 18 samples.*hold 21 samples"):
+        loader.load_state_dict(state)
+
+
+def test_the_order_of_a_mixs_dict_does_not_matter(data):
+    ways = [{name: data[name] for name in names} for names in ("ab", "ba")]
+    assert len({tuple(labels(WebLoader(urls, fields="cls", batch_size=3))) for urls in ways}) == 1
+
+
+def test_counts_do_not_cut_an_epoch_short_after_a_source_has_left(data):
+    options = {"fields": "cls", "batch_size": 4, "streams": 2}
+    loader = WebLoader({name: data[f"counted {name}"] for name in "ab"}, **options)
+    seen, resumed = labels(itertools.islice(loader, 16)), WebLoader({"a": data["counted a"]}, **options)
+    resumed.load_state_dict(loader.state_dict())
+    assert sorted([n for n in seen if n < 1000] + real_labels(resumed)) == list(range(80))
+
+
+def test_a_new_batch_size_is_refused_while_consumed_and_open_batches_of_a_stream_alternate(data):
+    options = {"fields": "cls", "uneven": "allow", "streams": 2}
+    ranks = [WebLoader(data["a"], batch_size=4, rank=rank, world_size=3, **options) for rank in range(3)]
+    for loader, steps in zip(ranks, (1, 5, 1), strict=True):
+        list(itertools.islice(loader, steps))
+    alone = WebLoader(data["a"], batch_size=4, **options)
+    alone.load_state_dict([loader.state_dict() for loader in ranks])
+    with pytest.raises(StateError, match="stopped at different points"):
+        WebLoader(data["a"], batch_size=6, **options).load_state_dict(alone.state_dict())
+
+
+def test_an_error_in_one_stream_does_not_overtake_the_batches_before_it(data):
+    loader, seen = (
+        WebLoader(
+            data["counted a"],
+            fields="cls",
+            batch_size=4,
+            streams=4,
+            uneven="drop",
+            select=lambda s: s["cls"] != 64 or 1 / 0,
+        ),
+        [],
+    )
+    with pytest.raises(SampleError, match="key '00064'"):
+        seen += loader
+    assert len(seen) == 7

@@ -146,7 +146,7 @@ def batching(value: Any, batch_size: int | None, fields: tuple[Field, ...] | Non
 
 
 def sources(urls: Any) -> dict[str, Source]:
-    """Outside a mix the name is empty."""
+    """By name, so that the order of the user's dict does not matter. Outside a mix the name is empty."""
     if isinstance(urls, Mapping):
         if not 0 < len(urls) <= MOST_SOURCES or not all(isinstance(name, str) and name for name in urls):
             raise ValueError(
@@ -155,7 +155,7 @@ def sources(urls: Any) -> dict[str, Source]:
     elif isinstance(urls, list | tuple) and any(isinstance(entry, Source) for entry in urls):
         raise TypeError('Sources are mixed in a dict, as in {"web": Source(...), "own": Source(...)}.')
     named = urls if isinstance(urls, Mapping) else {"": urls}
-    return {name: source if isinstance(source, Source) else Source(source) for name, source in named.items()}
+    return {name: source if isinstance(source, Source) else Source(source) for name, source in sorted(named.items())}
 
 
 def source_plans(

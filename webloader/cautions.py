@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Generator
 
 from .engine.epoch import Step
@@ -24,8 +23,7 @@ def before_epoch(options: Options, plan: Plan, world_size: int) -> None:
         costs.append(f"holds {held} streams, each with a shuffle window of up to half of max_memory")
     if costs:
         sizes = [size for size in range(1, streams + 1) if streams % size == 0 and streams // size <= _MANY_STREAMS]
-        _once(
-            options,
+        options.warn_once(
             f"With {streams} streams on {world_size} ranks, each rank {' and '.join(costs)}. "
             f"These world sizes avoid that: {sizes}. Between epochs, so does streams={world_size}.",
         )
@@ -34,14 +32,12 @@ def before_epoch(options: Options, plan: Plan, world_size: int) -> None:
 def after_epoch(options: Options, tally: Tally, length: int | None) -> None:
     """For a whole epoch. `length` is what len() said, if it was asked."""
     if length is not None and tally.batches < length:
-        _once(
-            options,
+        options.warn_once(
             f"The epoch ended after {tally.batches:,} of the {length:,} steps that len() gave. A trainer that waits "
             'for the last step, to validate for one, never sees it. Use errors="replace", or epochs=None with batches.',
         )
     if tally.padded - len(tally.skipped) > tally.samples and tally.batches > 2:
-        _once(
-            options,
+        options.warn_once(
             f"Most of this rank's epoch was padding: {tally.padded:,} repeated rows beside {tally.samples:,} new ones. "
             "For unequal shards pass a manifest. With a filter, start a process group so that the ranks can agree.",
         )
@@ -50,15 +46,8 @@ def after_epoch(options: Options, tally: Tally, length: int | None) -> None:
 def in_this_process(steps: Generator[Step, None, None], options: Options, home: int) -> Generator[Step, None, None]:
     """`home` is the thread that built the loader."""
     if not options.recipe.only_crops and threading.get_ident() not in (home, threading.main_thread().ident):
-        _once(
-            options,
+        options.warn_once(
             "Your functions run in a background thread here, where seeding them disturbs the global random generators "
             "of the training loop. Use MultiWebLoader with processes above 0.",
         )
     yield from steps
-
-
-def _once(options: Options, message: str) -> None:
-    if (kind := "".join(filter(str.isalpha, message))[:24]) not in options.warned:
-        options.warned.add(kind)
-        warnings.warn(message, RuntimeWarning, stacklevel=4)

@@ -32,7 +32,7 @@ from .iterators import Guarded
 from .options import Options
 from .order import formats
 from .order.batching import Batching, Pack
-from .order.plan import Plan
+from .order.plan import Plan, SourcePlan
 from .order.positions import EpochState
 from .order.ranks import find_rank, warn_if_unranked
 from .order.resume import resume
@@ -280,13 +280,18 @@ class WebLoader(DataLoaderHabits):
         self._delivery.warn_of_drift()
         (rank, world_size), state = self._ranks or self._find_rank(), self._receipt.state
         state = replace(state, streams=self._options.streams_for(state, world_size))
-        return formats.encode(formats.Saved(self._options.setup, rank, world_size, state))
+        return formats.encode(formats.Saved(self._options.setup_with(self._sources), rank, world_size, state))
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go on from the list of all ranks' states, on any number of ranks, or from one rank's."""
         options, ranks = self._options, self._find_rank()
-        state = resume(state_dict, options.setup, *ranks, None if options.one_sequence else options.streams)
-        if state.slot is not None and not (state.stops or state.finished) and options.uneven != "allow":
+        setup = options.setup_with(self._indexed())
+        state = resume(state_dict, setup, *ranks, None if options.one_sequence else options.streams)
+        if (
+            state.slot is not None
+            and not (state.stops or state.finished or state.retired)
+            and options.uneven != "allow"
+        ):
             # On a size that does not divide the batches consumed, keep the steps taken and left adding up to len().
             plan = self._plan(state, ranks[1])
             if plan.exact and not plan.filters and (counts := Counts.of(plan)):
@@ -325,6 +330,9 @@ class WebLoader(DataLoaderHabits):
         return find_rank(self._options.rank, self._options.world_size, self._options.group)
 
     def _plan(self, state: EpochState, world_size: int) -> Plan:
+        return self._options.plan_for(state, self._indexed(), world_size)
+
+    def _indexed(self) -> tuple[SourcePlan, ...]:
         options, plan = self._options, self._options.plan
         if plan.permutes:
             processes = default_processes() if options.processes is None else options.processes
@@ -332,7 +340,7 @@ class WebLoader(DataLoaderHabits):
                 indexed(source, manifest, plan.access, processes, halts=plan.errors == "raise")
                 for source, manifest in zip(self._sources, options.manifests, strict=True)
             )
-        return options.plan_for(state, self._sources, world_size)
+        return self._sources
 
     def _end_iteration(self) -> None:
         if self._iteration is not None and (iteration := self._iteration()) is not None:

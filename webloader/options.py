@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -35,7 +36,13 @@ class Options:
     processes: int | None
     queue_size: int | None
     manifests: tuple[str | None, ...]  # by source, beside which an index may lie
-    warned: set[str] = field(default_factory=set)  # the warnings that come only once
+    warned: set[str] = field(default_factory=set)
+
+    def warn_once(self, message: str) -> None:
+        """In this loader's life, whatever numbers the message holds."""
+        if (kind := "".join(filter(str.isalpha, message))) not in self.warned:
+            self.warned.add(kind)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def uneven_for(self, streams: int, world_size: int) -> str:
         return self.uneven if max(streams, world_size) > 1 else "allow"
@@ -90,6 +97,15 @@ class Options:
             "max_memory": plan.max_memory,
             "max_member_size": first.selection.max_member_size,
         }
+
+    def setup_with(self, sources: tuple[SourcePlan, ...]) -> dict[str, Any]:
+        """And what their indexes hold, of which a true shuffle is a permutation."""
+        indexed = {
+            source.name: f"{len(index)} samples ({digest([index.counts, [file.size for file in index.files]])})"
+            for source in sources
+            if (index := source.index) is not None
+        }
+        return {**self.setup, "indexed": indexed} if indexed else self.setup
 
 
 def _source_setup(source: SourcePlan) -> dict[str, Any]:

@@ -81,8 +81,8 @@ def _decoded(decode: Decoder, cells: Iterable[Any], mark: Callable[[int], None])
 def _read_arrays(descriptors: list[int], sizes: list[int], offsets: list[int], allocate: Allocate) -> np.ndarray:
     header, shape, dtype, size = npy_layout(os.pread(descriptors[0], min(sizes[0], 4096), offsets[0]))
     count = len(sizes)
-    if sizes.count(size) != count:
-        raise ValueError("the arrays differ in size")
+    if sizes.count(size) != count or not shape:
+        raise ValueError("the arrays differ in size, or are scalars")
     batch, headers = allocate((count, *shape), dtype), np.empty((count, len(header)), np.uint8)
     read = sum(map(os.preadv, descriptors, zip(_rows(headers), _rows(batch), strict=True), offsets))
     if read != size * count or headers.tobytes() != header * count:

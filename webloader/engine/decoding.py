@@ -24,7 +24,7 @@ from ..storage.files import OpenFiles
 from ..tar.table import Table, pack
 from ..workers import wire
 from ..workers.parcels import unwrap, wrap
-from .messages import DECODE, DecodedTask, pack_names, unpack_names
+from .messages import Batch, Decode, DecodedTask, Finish, pack_names, unpack_names
 
 T = TypeVar("T")
 Mark = Callable[[int], None]
@@ -49,13 +49,16 @@ class DecodeJob:
     def __call__(self, requests: list[list[Any]], allocate: Allocate, mark: Mark) -> list[Any]:
         """A reply or an error for each request."""
         replies: list[Any] = []
-        for kind, *arguments in requests:
+        for request in requests:
             started = time.perf_counter()
             try:
+                decodes = len(request) == len(Decode._fields)
                 reply = (
-                    self._decode(allocate, mark, *arguments) if kind == DECODE else self._finish(allocate, *arguments)
+                    self._decode(Decode(*request), allocate, mark)
+                    if decodes
+                    else self._finish(Finish(*request), allocate)
                 )
-                replies.append([*reply, time.perf_counter() - started])
+                replies.append(list(reply._replace(seconds=time.perf_counter() - started)))
             except LoaderError as error:
                 replies.append(error)
         return replies
@@ -79,17 +82,8 @@ class DecodeJob:
     def _seeded(self, identity: Identity, work: Callable[[], T]) -> T:
         return (with_seeded_crops if self.recipe.only_crops else seeded)((*self.identity, *identity), work)
 
-    def _decode(
-        self,
-        allocate: Allocate,
-        mark: Mark,
-        stream: int,
-        filler: bool,
-        number: int,
-        samples: Any,
-        excluded: list[int],
-        singly: bool,
-    ) -> Sequence[Any]:
+    def _decode(self, request: Decode, allocate: Allocate, mark: Mark) -> DecodedTask:
+        stream, filler, number, samples, excluded, singly = request
         table: Table = Table.unpack(unwrap(samples)) if self.in_worker else samples
         self._members.files.check_again()
         whole = not filler and (len(table) == self.batch_size or (self.sorts and not self.fills))
@@ -99,20 +93,27 @@ class DecodeJob:
             if item is not None:
                 layouts, keys = table.layouts.tolist(), table.keys.tolist()
                 batch = self._batch(item, layouts, keys, len(table))
-                return DecodedTask(len(table), 0, batch, outputs=self._outputs(layouts), weight=_weight(item))[:-1]
+                return DecodedTask(
+                    len(table), 0, batch, outputs=self._outputs(layouts), good=len(table), weight=_weight(item)
+                )
         self._rest -= 1
 
         def work() -> DecodedTask:
             made = self._builders[filler].build(table, excluded, mark, singly=singly)
             mark(-1)
-            lost = len(made.errors) + len(excluded)
-            filtered = max(len(table) - lost - len(made.rows), 0) if self.recipe.pipeline else 0
-            if not made.rows:
-                return DecodedTask(errors=made.errors, filtered=filtered)
-            task = self._packed(made, allocate) if self.pack else self._rows(made, len(table), allocate, filler)
-            return task._replace(errors=made.errors, filtered=filtered)
+            task = DecodedTask()
+            if made.rows:
+                task = self._packed(made, allocate) if self.pack else self._rows(made, len(table), allocate, filler)
+            good = (
+                len(table)
+                - len(made.errors)
+                - len(excluded)
+                - (table.layouts.tolist().count(None) if table.faulty else 0)
+            )
+            filtered = max(good - len(made.rows), 0) if self.recipe.pipeline else 0
+            return task._replace(errors=made.errors, good=good, filtered=filtered)
 
-        return self._seeded((stream, *["padding"] * filler, number), work)[:-1]
+        return self._seeded((stream, "padding", number) if filler else (stream, number), work)
 
     def _rows(self, made: Rows, places: int, allocate: Allocate, filler: bool) -> DecodedTask:
         recipe, rows, names, real = self.recipe, made.rows, made.names, len(made.rows)
@@ -144,8 +145,8 @@ class DecodeJob:
         parcel = self._wrapped([tokens, ends], allocate)
         return DecodedTask(len(tokens), 0, None, parcel, pack_names(layouts, keys), outputs, weight=tokens.nbytes)
 
-    def _finish(self, allocate: Allocate, stream: int, index: int, parts: list[list[Any]], real: int) -> Sequence[Any]:
-        """Parts from number `real` on are padding."""
+    def _finish(self, request: Finish, allocate: Allocate) -> Batch:
+        stream, index, parts, real = request
         pieces: list[Any] = []
         names: list[Name] = []
         counted = 0
@@ -167,7 +168,7 @@ class DecodeJob:
         work = partial(self._cut if self.pack else partial(batches.finish, self.recipe), pieces, names, allocate)
         item = self._seeded((stream, "step", index), work) if self.recipe.has_batch_functions else work()
         layouts, keys = zip(*names, strict=True)
-        return [self._batch(item, layouts, keys, int(counted))]
+        return Batch(*self._batch(item, layouts, keys, int(counted)))
 
     def _cut(self, pieces: list[packing.Documents], names: list[Name], allocate: Allocate) -> Any:
         assert self.pack

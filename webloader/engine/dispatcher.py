@@ -15,7 +15,7 @@ from ..tar.table import Table, text
 from ..workers.inline import InlinePool
 from ..workers.parcels import unwrap
 from ..workers.pool import STRIKES, Crash, Pool, Ticket
-from .messages import DECODE, FINISH, DecodedTask, PackedTask
+from .messages import Decode, DecodedTask, Finish, PackedTask
 
 AnyPool = Pool | InlinePool
 
@@ -29,7 +29,7 @@ _BUNDLE_BYTES = 1 << 22
 class Work:
     """A request to a decode worker. Its reply may be an error."""
 
-    request: list[Any]
+    request: Decode | Finish | None  # None once it is answered
     task: PackedTask | None = None
     reply: Any = None
     crashes: list[LoaderError] = field(default_factory=list)  # of the samples that had to be left out
@@ -87,16 +87,17 @@ class Dispatcher:
         assert task is not None
         if lane in self._lanes:
             self._lanes.remove(lane)
-            self._lanes.extend([lane] * (not task.last))
+            if not task.last:
+                self._lanes.append(lane)
         if decoded.weight >= self._result_bytes:
             self._result_bytes = decoded.weight + 1
             self._resize()
         errors = [*work.crashes, *decoded.errors, *task.errors]
         return task._replace(samples=None), decoded._replace(errors=errors) if errors else decoded
 
-    def finish(self, *arguments: Any) -> Work:
+    def finish(self, request: Finish) -> Work:
         """Have a worker make a batch. The request waits to share a message with the next task."""
-        self._finishing.append(work := Work([FINISH, *arguments]))
+        self._finishing.append(work := Work(request))
         return work
 
     def advance(self, ready: Callable[[], bool], lane: Lane | None) -> bool:
@@ -171,17 +172,15 @@ class Dispatcher:
     def _send(self, lane: Lane) -> None:
         task = lane.waiting.popleft()
         if isinstance(task, LoaderError):
-            lane.sent.append(Work([], reply=task))
+            lane.sent.append(Work(None, reply=task))
         elif not task.size:
-            lane.sent.append(Work([], task, DecodedTask()))
+            lane.sent.append(Work(None, task, DecodedTask()))
         else:
-            lane.sent.append(
-                work := Work([DECODE, lane.stream, lane.filler, task.number, task.samples, [], False], task)
-            )
+            lane.sent.append(work := Work(Decode(lane.stream, lane.filler, task.number, task.samples, [], False), task))
             self._start([self._finishing.popleft(), work] if self._finishing else [work])
 
     def _start(self, works: list[Work]) -> None:
-        self._messages.append((self._decoders.start([work.request for work in works]), works))
+        self._messages.append((self._decoders.start([list(work.request or ()) for work in works]), works))
         if not self._workers:
             self._collect()
 
@@ -199,36 +198,31 @@ class Dispatcher:
             except LoaderError as error:
                 replies = [error] * len(works)
             for work, reply in zip(works, replies, strict=True):
-                work.reply, work.request = self._checked(work, reply), []
-
-    def _checked(self, work: Work, reply: Any) -> Any:
-        if work.task and work.request[-1]:  # no sample ended the worker on its own
-            return _nobody_to_blame(work, f"The same task ended its worker {STRIKES} times.")
-        return reply
+                if isinstance(work.request, Decode) and work.request.singly:  # no sample ended the worker on its own
+                    reply = _nobody_to_blame(work.request, f"The same task ended its worker {STRIKES} times.")
+                work.reply, work.request = reply, None
 
     def _narrow(self, works: list[Work], crash: Crash) -> None:
         """Find out what ends the worker, and go on without it if that is allowed."""
         *others, work = works
         for other in others:
             self._start([other])
-        if crash.mark is None or work.task is None:
-            if others:
-                self._start([work])
-            else:
-                work.reply = _nobody_to_blame(work, str(crash))
-            return
-        *request, excluded, singly = work.request
-        if self._piped and not singly:  # a stage may have read ahead, so the mark tells nothing yet
-            work.request = [*request, excluded, True]
+        request = work.request
+        assert request is not None
+        if crash.mark is None or isinstance(request, Finish):
+            if not others:
+                work.reply = _nobody_to_blame(request, str(crash))
+        elif self._piped and not request.singly:  # a stage may have read ahead, so the mark tells nothing yet
+            work.request = request._replace(singly=True)
         else:
-            table = Table.unpack(unwrap(work.task.samples))
+            table = Table.unpack(unwrap(request.samples))
             problem = f"it ended its worker {STRIKES} times; the last one {crash.cause}. Debug it with processes=0."
             work.crashes.append(SampleError(table.layouts[crash.mark].url, text(table.keys[crash.mark]), None, problem))
-            work.request = [*request, [*excluded, crash.mark], False]
-            if self._plan.errors == "raise" and not request[2]:
+            work.request = request._replace(excluded=[*request.excluded, crash.mark], singly=False)
+            if self._plan.errors == "raise" and not request.filler:
                 work.reply = work.crashes[0]
-                return
-        self._start([work])
+        if work.reply is None:
+            self._start([work])
 
     def _reader_crash(self, crash: Crash) -> LoaderError:
         problem = f"ended the reader {STRIKES} times; the last one {crash.cause}. "
@@ -238,11 +232,11 @@ class Dispatcher:
         return ShardError(label(self._plan.url(crash.mark)), f"reading it {problem}")
 
 
-def _nobody_to_blame(work: Work, what: str) -> WorkerError:
-    where = f"Batch {work.request[2]}"
-    if work.task:
-        layout, key, _ = next(row for row in Table.unpack(unwrap(work.task.samples)).rows() if row[0])
-        where = f"Task {work.task.number}, which starts at {layout.url}, key {text(key or b'')!r}"
+def _nobody_to_blame(request: Decode | Finish, what: str) -> WorkerError:
+    where = f"Batch {request.number}"
+    if isinstance(request, Decode):
+        layout, key, _ = next(row for row in Table.unpack(unwrap(request.samples)).rows() if row[0])
+        where = f"Task {request.number}, which starts at {layout.url}, key {text(key or b'')!r}"
     return WorkerError(
         f"{where}: {what} No one sample is to blame: look at collate, batch_transforms and free memory, "
         "or debug with processes=0."

@@ -24,7 +24,7 @@ from ..stats import Tally
 from .counting import Counts
 from .decoding import DecodeJob
 from .losses import ErrorPolicy
-from .messages import Batch, pack_names, unpack_names
+from .messages import Batch, Finish, pack_names, unpack_names
 from .regroup import Group
 from .steps import AgreedDropping, AgreedPadding, Counted, StepPolicy, Turn
 from .streams import Engine, StreamBatches, no_samples
@@ -83,7 +83,8 @@ class Epoch:
             goes_on = policy.goes_on(turn)
             tally.ranks += (time.perf_counter() - asked) * (self._world_size > 1)
             if not goes_on:
-                return self._drop(policy, itertools.chain([turn], turns))
+                self._drop(policy, itertools.chain([turn], turns))
+                break
             index, number = divmod(turn.slot, self._plan.turns.streams)
             group = turn.group or self._begun(engine, number, streams[number].padding(index))
             batch = self._made(engine, group)
@@ -92,6 +93,7 @@ class Epoch:
 
     def _engine(self) -> Engine:
         plan, options, pads = self._plan, self._options, self._uneven == "pad"
+        _, sharers = plan.turns.sharing(self._world_size)
         job = DecodeJob(
             recipe=options.recipe,
             identity=(plan.seed, plan.epoch),
@@ -105,9 +107,9 @@ class Epoch:
             in_worker=self._workers.size > 0,
         )
         dispatcher = self._workers.begin(self._token, plan, job, options.functions())
-        policy = ErrorPolicy(plan, options.max_errors, self._tally, fresh=self._start.slot is None)
+        policy = ErrorPolicy(plan, options.max_errors, self._tally, fresh=self._start.slot is None, shared=sharers > 1)
         until = partial(self._workers.until, self._token, dispatcher)
-        return Engine(plan, dispatcher, until, policy, self._tally, options.warned, pads)
+        return Engine(plan, dispatcher, until, policy, self._tally, options.warn_once, pads)
 
     def _open_streams(self, engine: Engine) -> dict[int, StreamBatches]:
         turns, streams = self._plan.turns, {}
@@ -128,8 +130,10 @@ class Epoch:
             index, number = divmod(slot, turns.streams)
             group = (stream := streams[number]).take(index)
             places[number] = stream.state
-            if group is None and not exhausted and (exhausted := not sum(bool(other.peek()) for other in every)):
-                engine.policy.conclude()
+            if group is None and not exhausted:
+                exhausted = sum(other.looks_ahead() for other in every) == 0  # each then knows what it has
+                if exhausted:
+                    engine.policy.conclude()
             if group is None and uneven == "allow":
                 if exhausted:
                     return
@@ -139,7 +143,7 @@ class Epoch:
             first, complete = slot - self._rank, group is not None
             if uneven == "drop" and looks_ahead and self._plan.passes is not None:
                 needed = (first + self._world_size - 1) // turns.streams + 1
-                complete = complete and all(s.known >= needed or s.peek() or s.known >= needed for s in every)
+                complete = complete and all(other.reaches(needed) for other in every)
             most = index + 1 if group else max(other.known for other in every)
             group = group and self._begun(engine, number, group)
             yield Turn(slot, group, dict(places), first // turns.streams + 1, most, complete, exhausted)
@@ -158,7 +162,7 @@ class Epoch:
             )
         elif group.batch is None:
             packed = [part.packed() for part in parts]
-            group.work = engine.dispatcher.finish(stream, group.index, packed, len(group.parts))
+            group.work = engine.dispatcher.finish(Finish(stream, group.index, packed, len(group.parts)))
         group.parts, group.fillers = [], []
         return group
 
@@ -185,10 +189,10 @@ class Epoch:
             return group.batch
         asked = time.perf_counter()
         engine.until(lambda: work.reply is not None, None)
-        batch, seconds = work.get()
+        batch = Batch(*work.get())
         self._tally.wait += time.perf_counter() - asked
-        self._tally.decode += seconds
-        return Batch(*batch)
+        self._tally.decode += batch.seconds
+        return batch
 
     def _drop(self, policy: StepPolicy, turns: Iterator[Turn]) -> None:
         """Count what is left after the last step."""
@@ -209,12 +213,13 @@ class Epoch:
             yield StepPolicy(uneven)
             return
         counted = None
-        if counts := Counts.of(plan):
+        # After a change of the mix, the slots that were consumed may hold samples that the counts do not.
+        if not self._start.retired and (counts := Counts.of(plan)):
             if empty := counts.empty_streams():
                 raise no_samples(empty, plan)
             steps = counts.steps(uneven, self._slot - self._rank, self._rank, world_size)
             counted = Counted(uneven, self._slot + steps * world_size)
-        settled = counted if plan.exact and not plan.filters else None
+        settled = counted if plan.exact and not plan.filters and self._start.replayable else None
         group = find_group(self._options.group)
         if world_size > 1 and group is not None and group.size() >= world_size:
             agreement = agreement_in(group, self._rank, world_size, plan.access.timeout, self._token.check)
@@ -239,7 +244,7 @@ class Epoch:
 
     def _common(self, counted: bool) -> dict[str, object]:
         """What all ranks must have alike. With streams of their own they may differ in much, if they deal alike."""
-        plan, setup = self._plan, self._options.setup
+        plan, setup = self._plan, self._options.setup_with(self._plan.sources)
         names = ["shards", "counts", "sources", "epochs", "uneven", "shardshuffle", *["seed"] * plan.shardshuffle]
         names += ["batch_size", "partial_batches"] * counted
         if plan.turns.streams != self._world_size or plan.permutes:

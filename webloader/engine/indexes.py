@@ -48,7 +48,7 @@ def indexed(source: SourcePlan, manifest: str | None, access: Access, processes:
     partners = source.partners and find(source.partners, source.partner_index, None)
     if index is source.index and (partners or None) is source.partner_index:
         return source
-    for error in [*index.damage * halts, *(partners.damage if isinstance(partners, Index) else ())]:
+    for error in [*(index.damage if halts else ()), *(partners.damage if isinstance(partners, Index) else ())]:
         raise error
     damaged = {error.url for error in index.damage}
     for url, claimed, found in zip(source.urls, source.counts or (), index.counts, strict=False):

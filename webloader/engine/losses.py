@@ -10,6 +10,7 @@ from ..errors import LoaderError, SampleError, ShardError, restated
 from ..order.intake import IDLE_PASSES, nothing_to_give
 from ..order.plan import Plan
 from ..stats import Tally
+from ..storage.urls import label
 from .messages import DecodedTask, PackedTask
 
 log = logging.getLogger("webloader")
@@ -21,14 +22,15 @@ _FEWEST_JUDGED = 10_000  # a fraction is taken of at least this many samples, un
 
 
 class ErrorPolicy:
-    """`fresh` is true if the iteration begins at its epoch's start."""
+    """`fresh` says that the iteration begins with its epoch, and `shared` that other ranks draw on its streams."""
 
-    def __init__(self, plan: Plan, max_errors: float | None, tally: Tally, *, fresh: bool) -> None:
-        self._plan, self._max_errors, self._tally, self._fresh = plan, max_errors, tally, fresh
+    def __init__(self, plan: Plan, max_errors: float | None, tally: Tally, *, fresh: bool, shared: bool) -> None:
+        self._plan, self._max_errors, self._tally = plan, max_errors, tally
         self._distinct: set[tuple[object, ...]] = set()  # a loss that comes again in the next pass is not a new one
         self._first: LoaderError | None = None
-        self._losses = self._good = 0
-        self._barren = fresh
+        self._lost = self._good = 0
+        self._sees_all = fresh and not shared  # until it has concluded
+        self._fruitful = False
 
     def apply(self, results: Iterable[Result]) -> Iterator[Result]:
         """To one stream's results."""
@@ -39,7 +41,7 @@ class ErrorPolicy:
                 yield task, decoded  # the rows before the error
                 error = decoded.errors[0]
                 raise restated(error, _ADVICE) if isinstance(error, SampleError) else error
-            self._good += task.size - sum(isinstance(error, SampleError) for error in decoded.errors)
+            self._good += decoded.good
             for error in decoded.errors:
                 # The places that a shard loses lie in many tasks, and each of them brings its error.
                 if plan.keeps_places and isinstance(error, ShardError):
@@ -47,39 +49,49 @@ class ErrorPolicy:
                         continue
                     lost_shards.add(loss)
                 self._list(error)
+            self._fruitful = self._fruitful or decoded.size > 0
             if decoded.size or fruitful_lap is None:
-                fruitful_lap, self._barren = (
-                    min(task.laps) * (decoded.size > 0 or not self._fresh),
-                    self._barren and not decoded.size,
-                )
-            proven = self._barren and self._first and plan.turns.streams == 1
-            if plan.passes is None and min(task.laps) - fruitful_lap > (0 if proven else IDLE_PASSES):
+                fruitful_lap = min(task.laps)
+            proven = self._sees_all and self._first and not self._fruitful and plan.turns.streams == 1
+            if plan.passes is None and min(task.laps) > (0 if proven else fruitful_lap + IDLE_PASSES):
                 raise nothing_to_give(self._first)
             yield task, decoded
 
     def _list(self, error: LoaderError) -> None:
-        self._first, self._losses = self._first or error, self._losses + 1
-        if isinstance(self._max_errors, int):
+        self._first = self._first or error
+        if isinstance(self._max_errors, float):
+            self._lost += self._samples_lost(error)
+            self._check_fraction(error, _FEWEST_JUDGED)
+        elif self._max_errors is not None:
             self._distinct.add(tuple(getattr(error, name, None) for name in ("url", "key", "field")))
             if len(self._distinct) > self._max_errors:
                 raise restated(error, f"more than max_errors={self._max_errors} errors. The last: {{}}")
-        self._check_fraction(error, _FEWEST_JUDGED)
         log.warning("skipped %s", error)
         self._tally.skipped.append(error)
 
+    def _samples_lost(self, error: LoaderError) -> int:
+        """A shard that gave nothing counts for its samples if they are known. Any other loss counts for one."""
+        if isinstance(error, ShardError) and not error.offset:
+            for source in self._plan.sources:
+                for url, count in zip(source.urls, source.counts or (), strict=False):
+                    if count and label(url) == error.url:
+                        return count
+        return 1
+
     def _check_fraction(self, error: LoaderError, fewest: int) -> None:
-        read = max(self._good, 0) + self._losses
-        if isinstance(self._max_errors, float) and self._losses > self._max_errors * max(read, fewest):
-            counts = f"{self._losses:,} of {read:,} samples are bad"
+        read = self._good + self._lost
+        if self._lost > (self._max_errors or 0) * max(read, fewest):
+            counts = f"{self._lost:,} of {read:,} samples are bad"
             raise restated(error, f"{counts}, which is more than max_errors={self._max_errors:g}. The last: {{}}")
 
     def conclude(self) -> None:
-        """Called when all of the rank's streams have ended."""
-        if self._barren and self._first:
+        """Called when the rank's streams or steps have ended."""
+        sees_all, self._sees_all = self._sees_all, False
+        if sees_all and self._first and not self._fruitful:
             raise nothing_to_give(self._first)
-        if self._fresh and self._first:
+        if sees_all and self._lost:
             self._check_fraction(self._tally.skipped[-1], 0)
-        if self._barren and self._tally.filtered:
+        if sees_all and self._tally.filtered and not self._fruitful:
             warnings.warn(
                 f"All {self._tally.filtered:,} samples were left out by select, subset or pipeline. A pipeline sees "
                 "one task at a time, and loses what it holds back: to pack or bucket, use batching.",

@@ -8,23 +8,41 @@ from typing import Any, NamedTuple
 from ..errors import LoaderError
 from ..tar.table import Layout, pack, text, unpack
 
-DECODE, FINISH = range(2)  # the kinds of request to a decode worker
+
+class Decode(NamedTuple):
+    """A request for a task's outputs."""
+
+    stream: int
+    filler: bool
+    number: int
+    samples: Any
+    excluded: list[int]  # the rows that end their worker
+    singly: bool  # whether a pipeline gets one sample at a time, to find such a row
+
+
+class Finish(NamedTuple):
+    """A request for a batch that is made of tasks' outputs."""
+
+    stream: int
+    number: int
+    parts: list[list[Any]]
+    real: int  # the parts from this one on are padding
 
 
 class PackedTask(NamedTuple):
-    """A task as the parent sees it: it passes the samples on unopened."""
+    """A Task as the parent sees it: it passes the samples on unopened."""
 
     number: int
-    samples: Any
-    size: int
-    filtered: int
-    dropped: int
-    errors: list[LoaderError]
-    warning: str | None
     before: bytes
     after: bytes
     laps: list[int]
     last: bool
+    errors: list[LoaderError]
+    filtered: int
+    dropped: int
+    warning: str | None
+    samples: Any
+    size: int
     seconds: float
 
 
@@ -38,6 +56,7 @@ class DecodedTask(NamedTuple):
     names: bytes = b""
     outputs: bytes = pack(())  # in a mix, the source and size of each
     errors: Sequence[LoaderError] = ()
+    good: int = 0  # samples that were decoded without an error
     filtered: int = 0
     weight: int = 0  # about how many bytes
     seconds: float = 0.0
@@ -47,6 +66,7 @@ class Batch(NamedTuple):
     item: Any
     names: bytes
     sources: dict[str, int]  # in a mix, how many samples each gave
+    seconds: float = 0.0
 
 
 class Part(NamedTuple):

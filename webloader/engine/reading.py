@@ -14,6 +14,7 @@ from ..order.positions import ReaderState
 from ..order.stream import Stream
 from ..storage.files import OpenFiles
 from ..workers.parcels import wrap
+from .messages import PackedTask
 
 
 class ReadJob:
@@ -54,25 +55,13 @@ class ReadJob:
             stream = self._streams[number, filler] = Stream(plan, ReaderState.unpack(state), self._files, progress)
         for wanted in range(first, first + count * stride, stride):
             stream.pass_over(wanted)
-            task, table, notes, before, after, laps, last = stream.cut()
-            samples = table if not self._in_worker else wrap(table.pack(), allocate) if table else None
-            now = time.perf_counter()
-            yield [
-                task,
-                samples,
-                len(table),
-                notes.filtered,
-                notes.dropped,
-                notes.errors,
-                notes.warning,
-                before,
-                after,
-                laps,
-                last,
-                now - started,
-            ]
+            task = stream.cut()
+            samples = wrap(task.table.pack(), allocate) if self._in_worker else task.table
+            now, notes = time.perf_counter(), vars(task.notes)
+            place = task.number, task.before, task.after, task.laps, task.last
+            yield list(PackedTask(*place, **notes, samples=samples, size=len(task.table), seconds=now - started))
             started = now
-            if last:
+            if task.last:
                 return
 
     def close(self) -> None:

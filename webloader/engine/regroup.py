@@ -70,7 +70,9 @@ def regrouped(
             at, have = parts[-1].stop, have + parts[-1].stop - at
             if have == wanted:
                 point = ResumePoint(task.before, task.number, at, decoded.outputs) if at < size or cut_short else end
-                group = Group(index, wanted // unit, int(at > size - repeats), point, parts=parts * bool(decoded.size))
+                group = Group(
+                    index, wanted // unit, int(at > size - repeats), point, parts=parts if decoded.size else []
+                )
                 if decoded.batch and len(parts) == 1 and wanted == size:
                     group.batch, group.parts = Batch(*decoded.batch), []
                 yield group

@@ -30,7 +30,7 @@ class Turn(NamedTuple):
 class StepPolicy:
     """For a rank that holds every stream, or whose streams never end."""
 
-    looks_ahead = True  # whether it needs `most` and `complete`, for which each stream's next batch must be seen
+    looks_ahead = True  # whether it needs `complete`, for which each stream's next batch must be seen
 
     def __init__(self, uneven: str) -> None:
         self._uneven = uneven

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from ..errors import LoaderError
+from ..errors import LoaderError, SampleError, ShardError
 from ..order.agreement import named
 from ..order.batching import Budget, Pack
 from ..order.intake import IDLE_PASSES, nothing_to_give
@@ -32,7 +31,7 @@ class Engine:
     until: Callable[[Callable[[], bool], Lane | None], None]  # keeps the work going until a condition holds
     policy: ErrorPolicy
     tally: Tally
-    warned: set[str]
+    warn: Callable[[str], None]
     pads: bool
 
     def result(self, lane: Lane) -> Result:
@@ -57,16 +56,29 @@ class StreamBatches:
         self.had_rows = self.known > 0
         self._end = None if state.total is None else state
         self._next: Group | None = None
+        self._failure: LoaderError | None = None
         self._groups = None if self._end else self._open(state)
         self._filler: Lane | None = None
         self._fillers: dict[int, Part] = {}  # the latest, by the number of the task that was asked for
 
     def close(self) -> None:
         """Its generator refers to it, and holds results that lie in the arena."""
-        self._groups = self._next = self._filler = None
+        self._groups = self._next = self._filler = self._failure = None
         self._fillers = {}
 
-    def peek(self) -> Group | None:
+    def looks_ahead(self) -> bool:
+        """Whether a batch is still to come. An error counts as one, and waits for its turn."""
+        try:
+            return self._failure is not None or self._peek() is not None
+        except (SampleError, ShardError) as error:
+            self._failure = error
+            return True
+
+    def reaches(self, count: int) -> bool:
+        """Whether it has so many batches, where this rank's next is the last of them or a later one."""
+        return self.known >= count or self.looks_ahead() or self.known >= count  # its end tells how many it had
+
+    def _peek(self) -> Group | None:
         while self._next is None and self._groups is not None:
             try:
                 self._next = self._own(next(self._groups))
@@ -77,7 +89,9 @@ class StreamBatches:
 
     def take(self, index: int) -> Group | None:
         """None if the stream has ended before it."""
-        group, self._next = self.peek(), None
+        if self._failure:
+            raise self._failure
+        group, self._next = self._peek(), None
         if group is None:
             assert self._end is not None
             self.state = StreamState(index + 1, self._end.point, self.known)
@@ -110,9 +124,11 @@ class StreamBatches:
         dropped = not group.size or (short and not plan.keeps_short)
         self.had_rows = True
         self.known = max(self.known, group.index + (not dropped))
-        if mine:
-            tally.dropped += group.size * dropped + bool(rest)
-            tally.dropped_tokens += rest + group.size * dropped * self._unit * isinstance(plan.batching, Pack)
+        if mine and dropped:
+            tally.dropped += group.size
+        if mine and isinstance(plan.batching, Pack) and (dropped or rest):
+            tally.dropped += rest > 0  # the row that is not full
+            tally.dropped_tokens += rest + (group.size * self._unit if dropped else 0)
         return group if mine and not dropped else None
 
     def _open(self, state: StreamState) -> Groups:
@@ -146,9 +162,8 @@ class StreamBatches:
             tally.dropped += task.dropped
             tally.passes[self.number] = task.laps
             self.had_rows = self.had_rows or task.dropped > 0 or (task.number > 0 and self._plan.exact)
-            if task.warning and (kind := task.warning[:24]) not in engine.warned:
-                engine.warned.add(kind)
-                warnings.warn(task.warning, RuntimeWarning, stacklevel=2)
+            if task.warning:
+                engine.warn(task.warning)
             yield task, decoded
 
     def _fill(self, group: Group, count: int, task: int) -> None:

@@ -153,9 +153,8 @@ class Agreement:
 
     def tell(self, batches: int) -> None:
         """Say that some stream has so many batches."""
-        with _store_errors():
-            while self._most < batches:
-                self._most = int(self._store.compare_set(self._key("most"), str(self._most), str(batches)))
+        while self._most < batches:
+            self._most = self._swap("most", self._most, batches)
 
     def any_has(self, batches: int) -> bool:
         def decided() -> bool:
@@ -169,10 +168,9 @@ class Agreement:
     def end(self) -> None:
         """Say that this rank will neither vote nor tell again."""
         if not self._ended and self._speaks:
-            with _store_errors():
-                stop = _NEVER
-                while stop > self._votes:
-                    stop = int(self._store.compare_set(self._key("stop"), str(stop), str(self._votes)))
+            stop = _NEVER
+            while stop > self._votes:
+                stop = self._swap("stop", stop, self._votes)
             self._add("ended")
         self._ended = True
 
@@ -184,8 +182,9 @@ class Agreement:
     def leave(self, error: BaseException | None) -> None:
         if os.getpid() != self._pid or not self._prefix:  # a fork does not speak for its parent
             return
-        shared = ["setup", *_TEXTS, *_COUNTERS] * (self._rank == 0)
-        self._history.spent.append(([self._key(self._rank), *map(self._key, shared)]) * self._speaks)
+        if self._speaks:
+            shared = ["setup", *_TEXTS, *_COUNTERS] if self._rank == 0 else []
+            self._history.spent.append([self._key(self._rank), *map(self._key, shared)])
         failed = isinstance(error, Exception)
         with suppress(LoaderError), _store_errors():  # the store may be gone already
             if not self._store.check([self._key("setup")]):
@@ -209,6 +208,14 @@ class Agreement:
     def _add(self, name: str) -> int:
         with _store_errors():
             return int(self._store.add(self._key(name), int(self._speaks)))
+
+    def _swap(self, name: str, expected: int, value: int) -> int:
+        """Set a number if it is as expected, and return what it is now."""
+        with _store_errors():
+            found = int(self._store.compare_set(self._key(name), str(expected), str(value)))
+        if found == expected:  # which is the answer for a key that has been deleted
+            raise LoaderError("This process is two iterations behind the others. Keep them in step with a barrier.")
+        return found
 
     def _read(self, *names: str) -> list[int]:
         *values, failure = self._store.multi_get([*map(self._key, names), self._key("failure")])

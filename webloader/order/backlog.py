@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -43,8 +44,8 @@ class Backlog:
         table, sources = self._mix.take(count)
         return self._add(places, table, sources, np.ones(len(table), bool))
 
-    def restore(self, held: Held) -> None:
-        """Take the same samples again. Those of a source that has left the mix stay unread."""
+    def restore(self, held: Held) -> Iterator[None]:
+        """Take the same samples again, and yield after each few. A source that has left the mix stays unread."""
         names = self._mix.names
         sources = np.frombuffer(zlib.decompress(held.sources), SOURCE)
         waiting = np.unpackbits(np.frombuffer(zlib.decompress(held.waiting), np.uint8), count=len(sources)).view(bool)
@@ -54,6 +55,7 @@ class Backlog:
             places = self._mix.places
             table, given = self._mix.gather(turns[start : start + _REPLAYED_AT_A_TIME])
             self._add(places, table, given, waiting[start : start + len(given)])
+            yield
 
     def _add(self, places: dict[str, Any], table: Table, sources: np.ndarray, waiting: np.ndarray) -> np.ndarray:
         numbers = np.flatnonzero(waiting) + self.taken

@@ -54,6 +54,7 @@ class Intake:
         self.plan, self.files, self._mark, self._shard = plan, files, progress, -1
         self.members = Members(plan.codecs, files)
         self.notes = Notes()
+        self.replaying = False
         self._first_error: LoaderError | None = None
 
     def progress(self, shard: int | None = None) -> None:
@@ -68,7 +69,8 @@ class Intake:
     @property
     def interrupted(self) -> bool:
         """Whether the task must end here, though it is short."""
-        return self.halted or (len(self.notes.errors) >= _ERRORS_PER_TASK and not self.plan.keeps_places)
+        many = len(self.notes.errors) >= _ERRORS_PER_TASK and not (self.plan.keeps_places or self.replaying)
+        return self.halted or many
 
     def sieve(self, table: Table, source: SourcePlan, join: Callable[[Table], Table] | None = None) -> Table:
         """Apply `subset`, `join` and `select`. A sample on which `select` fails becomes a faulty row."""
@@ -113,22 +115,28 @@ class Intake:
     def check_idle(self, source: SourcePlan, passes: int, *, ever_gave: bool) -> None:
         """Raise if so many whole passes without a sample show that a source has none."""
         plan = self.plan
-        proven = passes > 0 and not ever_gave and plan.turns.streams == 1 and not self.halted
-        if (proven and (source.name or plan.passes is None)) or (passes > IDLE_PASSES and plan.passes is None):
+        barren = passes > 0 and not ever_gave and not self.halted
+        if barren and plan.turns.streams == 1 and (source.name or plan.passes is None):
             raise nothing_to_give(self._first_error, source.name)
+        if passes > IDLE_PASSES and plan.passes is None:
+            raise nothing_to_give(self._first_error, source.name, plan.turns.streams)
+        if barren and source.name and plan.passes:  # other streams may have some
+            self.notes.warning = (
+                f"Source {source.name!r} gave stream {plan.stream} no sample. Check its select and subset."
+            )
 
 
 def sound_rows(table: Table) -> np.ndarray:
     return np.array([type(layout) is Layout for layout in table.layouts], bool)
 
 
-def nothing_to_give(error: LoaderError | None, source: str = "") -> LoaderError:
+def nothing_to_give(error: LoaderError | None, source: str = "", streams: int = 1) -> LoaderError:
     if error:
-        whose = f" from source {source!r}".replace("{", "{{").replace("}", "}}") * bool(source)
+        whose = f" from source {source!r}".replace("{", "{{").replace("}", "}}") if source else ""
         return restated(error, f"{{}} No sample at all can be delivered{whose}.")
-    if source:
-        return LoaderError(f"Source {source!r} gives no sample. Check its shards, select and subset, or leave it out.")
-    return LoaderError("A whole pass gave no sample, so epochs=None would spin. Check the shards, select and pipeline.")
+    problem = f"Source {source!r} gives no sample." if source else "No pass gives a sample, so epochs=None would spin."
+    enough = f" Each of the {streams} streams needs one." if streams > 1 else ""
+    return LoaderError(f"{problem}{enough} Check the shards, select, subset and pipeline.")
 
 
 def _fraction(key: bytes) -> float:

@@ -13,7 +13,7 @@ from .formats import Saved, decode
 from .positions import EpochState, ReaderState, ResumePoint, StreamState
 from .turns import Stop, Turns
 
-_MAY_CHANGE = {"sources", "weights"}  # these are compared by `_check_sources`
+_BY_SOURCE = {"sources", "weights", "indexed"}  # these are compared by `_check_sources`
 _GATHER = (
     "Save the list of every rank's state_dict(), as torch.distributed.all_gather_object gives it, "
     "and pass that list to each rank."
@@ -25,56 +25,60 @@ def resume(documents: Any, setup: Mapping[str, Any], rank: int, world_size: int,
     saves = list(map(decode, documents if isinstance(documents, list | tuple) and documents else [documents]))
     own = next((saved for saved in saves if (saved.rank, saved.world_size) == (rank, world_size)), None)
     saved = own or saves[0]
-    state, old_size = saved.state, saved.world_size
-    if len({(other.world_size, other.state.epoch, other.state.streams) for other in saves if other.state.step}) > 1:
+    if own and not _changed(own.setup, setup):
+        saves = [own]  # the others' places do not matter to this rank
+    elif len({(other.world_size, other.state.epoch, other.state.streams) for other in saves if other.state.step}) > 1:
         raise StateError(f"The states are of different runs or epochs. {_GATHER}")
-    complete = len({other.rank for other in saves}) == old_size
-    in_step = saved.setup["uneven"] != "allow" or saved.setup["epochs"] is None
-    resized = old_size != world_size
-    if own and not (resized or (complete and _changed(saved.setup, setup))):
-        finished = state.finished
-    else:
-        finished = all(other.state.finished for other in saves) and (complete or in_step or resized)
-    as_saved = own is not None and not _changed(saved.setup, setup)
-    begun = any(other.state.slot is not None for other in ([saved] if as_saved else saves))
+    resized = saved.world_size != world_size
+    finished = _all_finished(saves, alone=own is not None and len(saves) == 1, resized=resized)
+    begun = [other.state for other in (saved, *saves) if other.state.slot is not None]
     _check_setup(saved, setup, at_rest=finished or not begun)
 
     if finished or not begun:
-        if finished and not (own or complete or in_step):
-            _warn(f"Rank {saved.rank} had ended its epoch. What longer ranks had left of it is not read. {_GATHER}")
-        kept = None if state.version == 1 and state.finished else state.streams
+        state = saved.state
+        kept = streams or (None if state.version == 1 and finished else state.streams)
         if own:  # other ranks may go on, and later need to know where this one ended
-            return replace(state, streams=streams or kept)
-        return EpochState(state.epoch, streams or kept, state.step * finished, finished, version=state.version)
-    if as_saved:
-        slots = None
-    else:
-        state = next(other.state for other in (saved, *saves) if other.state.slot is not None)
-        slots = _next_slots(saves, state, in_step=in_step)
-    if streams not in (None, state.streams):
-        raise _differs("streams", state.streams, streams)
-    if slots is None:
-        return state
-    base = min(slots)
-    if resized:
-        state = replace(state, slot=base + rank, step=base // world_size)
-    else:
-        state = replace(state, slot=slots[rank], step=saved.state.step)
-    stop = Stop(_by_residue(slots), saved.setup["batch_size"])
-    ended_elsewhere = not resized and saved.state.finished
-    return _with_places(saves, replace(state, finished=False, maybe_finished=ended_elsewhere), stop, setup, world_size)
+            return replace(state, streams=kept)
+        return EpochState(state.epoch, kept, state.step if finished else 0, finished, version=state.version)
+    if streams not in (None, begun[0].streams):
+        raise _differs("streams", begun[0].streams, streams)
+    if own and not _changed(own.setup, setup):
+        return own.state
+    slots = _next_slots(saves, begun[0])
+    slot, step = (min(slots) + rank, min(slots) // world_size) if resized else (slots[rank], saved.state.step)
+    state = replace(begun[0], slot=slot, step=step, finished=False, maybe_finished=saved.state.finished and not resized)
+    return _with_places(saves, state, Stop(_by_residue(slots), saved.setup["batch_size"]), setup, world_size)
 
 
 def _changed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     return any(saved.get(name) != now.get(name) for name in ("batch_size", "weights"))
 
 
-def _next_slots(saves: Sequence[Saved], state: EpochState, *, in_step: bool) -> list[int]:
+def _in_step(setup: Mapping[str, Any]) -> bool:
+    """Whether all ranks have a batch at every step."""
+    return bool(setup["uneven"] != "allow" or setup["epochs"] is None)
+
+
+def _all_finished(saves: Sequence[Saved], *, alone: bool, resized: bool) -> bool:
+    """`alone` says that only this rank's own end matters."""
+    first = saves[0]
+    if not all(saved.state.finished for saved in saves):
+        return False
+    if alone or _in_step(first.setup) or len({saved.rank for saved in saves}) == first.world_size:
+        return True
+    if resized:
+        _warn(f"Rank {first.rank} had ended its epoch. What longer ranks had left of it is not read. {_GATHER}")
+    return resized
+
+
+def _next_slots(saves: Sequence[Saved], state: EpochState) -> list[int]:
     """Each old rank's. One whose state is not given is taken to be at the same step as the others."""
     assert state.streams
     known = {saved.rank: saved.rank if saved.state.slot is None else saved.state.slot for saved in saves}
     rank, old_size = saves[0].rank, saves[0].world_size
-    skipping = any(len(stop.slots) > 1 for stop in state.stops) or (not in_step and old_size % state.streams)
+    skipping = any(len(stop.slots) > 1 for stop in state.stops) or (
+        not _in_step(saves[0].setup) and old_size % state.streams
+    )
     if len(known) < old_size and skipping:
         raise StateError(f"The other ranks' places do not follow from rank {rank}'s. {_GATHER}")
     if len({saved.state.stops for saved in saves}) > 1:
@@ -98,14 +102,15 @@ def _with_places(
     old, base = saves[0].setup, min(stop.slots)
     turns = Turns(state.streams, setup["batch_size"], _needed((*state.stops, stop), setup["batch_size"], base))
     remixed, rebatched = (old.get(name) != setup.get(name) for name in ("weights", "batch_size"))
-    if (remixed or rebatched) and len(stop.slots) > 1 and state.streams % len(stop.slots):
+    ragged = [other for other in (*state.stops, stop) if max(other.slots) > base and state.streams % len(other.slots)]
+    if ragged and (remixed or rebatched):
         raise StateError(
             "Ranks that shared streams stopped at different points, so batch_size and the mix must stay as they "
             'were. Change them between epochs, or use uneven="pad".'
         )
     # Replaying cannot tell which samples an older mix gave, nor which bucketed tasks lost all of theirs.
     uncounted = old["errors"] == "skip" or old["pipeline"]
-    final = remixed or (rebatched and uncounted and str(old.get("batching")).startswith("Bu"))
+    final = remixed or (rebatched and uncounted and str(old.get("batching")).startswith(("Buckets", "Budget")))
     replayable = all(saved.state.replayable for saved in saves)
     places = {}
     for turn in range(turns.sharing(world_size)[0]):
@@ -133,9 +138,11 @@ def _remixed(place: StreamState, index: int, names: set[str]) -> StreamState:
     point = place.point
     consumed = point.consumed_by_source()
     kept = {name: count for name, count in consumed.items() if name in names}
-    reader = pack(ReaderState.unpack(point.reader)._replace(served=None))
+    reader, task = ReaderState.unpack(point.reader)._replace(served=None), point.task
+    if place.total is not None:  # a new source may revive a stream that had ended
+        reader, task = reader._replace(task=max(task, index)), max(task, index)
     gone = consumed.total() - sum(kept.values())
-    return StreamState(index, ResumePoint(reader, point.task, point.consumed - gone, pack(list(kept.items()))))
+    return StreamState(index, ResumePoint(pack(reader), task, point.consumed - gone, pack(list(kept.items()))))
 
 
 def _check_setup(saved: Saved, setup: Mapping[str, Any], *, at_rest: bool) -> None:
@@ -144,13 +151,19 @@ def _check_setup(saved: Saved, setup: Mapping[str, Any], *, at_rest: bool) -> No
         # A run that an error stopped may go on past it. The other way, tasks would not line up.
         free = name == "errors" and (at_rest or before == "raise")
         free |= name == "batch_size" and (at_rest or None not in (before, now) or "batching" in setup)
-        if before != now and not free and name not in _MAY_CHANGE:
+        if before != now and not free and name not in _BY_SOURCE:
             raise _differs(name, before, now)
     if not at_rest:
         _check_sources(saved, setup)
 
 
 def _check_sources(saved: Saved, setup: Mapping[str, Any]) -> None:
+    for name, now in setup.get("indexed", {}).items():
+        if (before := saved.setup.get("indexed", {}).get(name, now)) != now:
+            raise StateError(
+                f"The shards{f' of source {name!r}' if name else ''} held {before} when the state was saved, and hold "
+                f"{now} now. Restore them, or start the epoch afresh."
+            )
     for name, source in setup.get("sources", {}).items():
         before = saved.setup["sources"].get(name) or saved.state.retired.get(name, source)
         for argument in {**source, **before}:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..errors import LoaderError, ShardError
 from ..storage.files import OpenFiles
 from ..tar.table import EMPTY, Table, pack
 from .backlog import Backlog
@@ -12,7 +13,7 @@ from .cutters import cutter_for
 from .intake import Intake, Notes
 from .mix import Mix
 from .plan import Plan
-from .positions import ReaderState
+from .positions import Held, ReaderState
 
 
 class Task(NamedTuple):
@@ -34,10 +35,20 @@ class Stream:
         self._mix = Mix(self._intake, state.places, state.served)
         self._backlog = Backlog(self._mix)
         if state.held:
-            self._backlog.restore(state.held)
-            self._intake.notes = Notes()  # they were reported when these samples were first taken
+            self._replay(state.held)
         self._cutter = cutter_for(self._backlog, self._mix, self._intake)
         self._halted = False
+
+    def _replay(self, held: Held) -> None:
+        """What happens on the way was reported the first time, unless a shard has been lost since."""
+        intake, lost = self._intake, list[LoaderError]()
+        intake.replaying = True
+        for _ in self._backlog.restore(held):
+            if intake.halted:
+                raise intake.notes.errors[0]
+            lost += [error for error in intake.notes.errors if isinstance(error, ShardError)]
+            intake.notes = Notes()
+        intake.notes.errors, intake.replaying = lost, False
 
     def cut(self) -> Task:
         plan, intake, before = self._plan, self._intake, b""

@@ -151,7 +151,8 @@ class WindowOrder:
             if self._source.filters or self._source.table:
                 read, table = len(table), self._intake.sieve(table, self._source)
                 window.filtered, weight = window.filtered + read - len(table), int(table.weights.sum())
-            window.parts.append(table)
+            if table:
+                window.parts.append(table)
             window.count, window.weight = window.count + len(table), window.weight + weight
             window.faulty = window.faulty or bool(table.errors())
             if reader.done:
