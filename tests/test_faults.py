@@ -138,6 +138,14 @@ def test_a_sample_that_always_ends_its_worker_is_named_then_raised_or_skipped(sh
     assert [error.key for error in loader.stats().skipped] == ["00042"]
 
 
+@pytest.mark.parametrize("culprit", [90, 92])
+def test_a_crash_among_quick_tasks_that_travel_in_pairs_is_pinned_on_its_sample(shards, culprit):
+    options = {"fields": "cls", "batch_size": 2, "processes": 1, "errors": "skip"}
+    loader = MultiWebLoader(shards, transforms=lambda n: os._exit(1) if n == culprit else n, **options)
+    assert labels(loader) == [n for n in range(100) if n != culprit]
+    assert ([error.key for error in loader.stats().skipped], loader.stats().restarts) == ([f"{culprit:05d}"], 3)
+
+
 def test_a_task_that_kills_its_worker_with_no_sample_to_blame_is_an_error(shards):
     with pytest.raises(WorkerError, match=r"Task 0.*key '00000'.*3 times.*status 7"):
         list(MultiWebLoader(shards, fields="cls", batch_size=10, collate=lambda _: os._exit(7), processes=1))

@@ -24,7 +24,7 @@ from ..storage.files import OpenFiles
 from ..tar.table import Table, pack
 from ..workers import wire
 from ..workers.parcels import unwrap, wrap
-from .messages import Batch, Decode, DecodedTask, Finish, pack_names, unpack_names
+from .messages import ROWS_A_REQUEST, Batch, Decode, DecodedTask, Finish, pack_names, unpack_names
 
 T = TypeVar("T")
 Mark = Callable[[int], None]
@@ -49,12 +49,12 @@ class DecodeJob:
     def __call__(self, requests: list[list[Any]], allocate: Allocate, mark: Mark) -> list[Any]:
         """A reply or an error for each request."""
         replies: list[Any] = []
-        for request in requests:
-            started = time.perf_counter()
+        for number, request in enumerate(requests):
+            started, own = time.perf_counter(), partial(_marking, mark, number * ROWS_A_REQUEST) if number else mark
             try:
                 decodes = len(request) == len(Decode._fields)
                 reply = (
-                    self._decode(Decode(*request), allocate, mark)
+                    self._decode(Decode(*request), allocate, own)
                     if decodes
                     else self._finish(Finish(*request), allocate)
                 )
@@ -194,6 +194,10 @@ class DecodeJob:
         if not self.in_worker:
             return parcel
         return wire.unpack(unwrap(bytearray(parcel) if self.recipe.has_batch_functions and not self.pack else parcel))
+
+
+def _marking(mark: Mark, first: int, row: int) -> None:
+    mark(row if row < 0 else first + row)
 
 
 def _weight(row: Any) -> int:

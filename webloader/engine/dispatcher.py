@@ -15,7 +15,7 @@ from ..tar.table import Table, text
 from ..workers.inline import InlinePool
 from ..workers.parcels import unwrap
 from ..workers.pool import STRIKES, Crash, Pool, Ticket
-from .messages import Decode, DecodedTask, Finish, PackedTask
+from .messages import ROWS_A_REQUEST, Decode, DecodedTask, Finish, PackedTask
 
 AnyPool = Pool | InlinePool
 
@@ -23,6 +23,7 @@ _REQUESTS = 2  # that the reader has for a lane, so that it never waits for the 
 # A message costs the parent the same whatever it holds, so small tasks come from the reader in bundles.
 _BUNDLE = 8
 _BUNDLE_BYTES = 1 << 22
+_QUICK = 0.01  # seconds; tasks that take less go to the workers in pairs, for the same reason
 
 
 @dataclass(slots=True, eq=False)
@@ -65,16 +66,25 @@ class Lane:
         return bool(self.sent) and self.sent[0].reply is not None
 
 
+def depth(workers: int, queue_size: int | None) -> int:
+    """How many messages may be at the workers."""
+    return queue_size or 2 * workers + 2
+
+
 class Dispatcher:
-    def __init__(self, reader: AnyPool, decoders: AnyPool, plan: Plan, workers: int, depth: int, piped: bool) -> None:
+    def __init__(
+        self, reader: AnyPool, decoders: AnyPool, plan: Plan, workers: int, queue_size: int | None, piped: bool
+    ) -> None:
         self._reader, self._decoders, self._plan = reader, decoders, plan
-        self._workers, self._depth, self._piped = workers, depth, piped
+        self._workers, self._depth, self._piped = workers, depth(workers, queue_size), piped
+        self._may_pair = workers > 0 and queue_size is None
         self._lanes: deque[Lane] = deque()  # in the order of their next turns
         self._messages: list[tuple[Ticket, list[Work]]] = []
         self._finishing: deque[Work] = deque()  # not yet sent
         self._task_bytes = self._result_bytes = 0  # the largest so far
-        self._room = self._bundle = 1
-        self.limit = 1  # of tasks at the workers
+        self._room = self._bundle = self._together = 1
+        self._seconds, self._pairs_fit = 4 * _QUICK, False  # a running mean of a task's time
+        self.limit = 1  # of messages at the workers
 
     def add(self, lane: Lane) -> None:
         """Have a lane worked on before it is asked for."""
@@ -92,6 +102,9 @@ class Dispatcher:
         if decoded.weight >= self._result_bytes:
             self._result_bytes = decoded.weight + 1
             self._resize()
+        if self._may_pair:
+            self._seconds += (decoded.seconds - self._seconds) / 4
+            self._together = 2 if self._seconds < _QUICK and self._pairs_fit else 1
         errors = [*work.crashes, *decoded.errors, *task.errors]
         return task._replace(samples=None), decoded._replace(errors=errors) if errors else decoded
 
@@ -115,8 +128,8 @@ class Dispatcher:
             lanes += islice((lane for lane in self._lanes if lane is not wanted), self.limit - len(lanes))
         starved = False
         for place, lane in enumerate(lanes):
-            share = (self.limit + len(lanes) - 1 - place) // len(lanes)
-            while len(lane.sent) < share and (lane.waiting or self._read(lane, share)):
+            share = (self.limit + len(lanes) - 1 - place) // len(lanes) * self._together
+            while len(lane.sent) <= share - self._together and (lane.waiting or self._read(lane, share)):
                 self._send(lane)
             if self._workers:
                 starved |= not self._read(lane, share) and not lane.ended
@@ -131,6 +144,7 @@ class Dispatcher:
             # Outputs that are regrouped wait as a parcel, and again as a batch.
             outputs = self._result_bytes * (1 if self._plan.task_is_batch else 3)
             self.limit = min(self._depth, max(self._workers, budget // (self._task_bytes + outputs) if outputs else 0))
+            self._pairs_fit = 2 * self._depth * (self._task_bytes + outputs) <= budget
             self._room = budget // max(self._task_bytes, 1)
             self._bundle = max(
                 min(self._depth, _BUNDLE, min(_BUNDLE_BYTES, budget // 8) // max(self._task_bytes, 1)), 1
@@ -170,14 +184,18 @@ class Dispatcher:
             self._resize()
 
     def _send(self, lane: Lane) -> None:
-        task = lane.waiting.popleft()
-        if isinstance(task, LoaderError):
-            lane.sent.append(Work(None, reply=task))
-        elif not task.size:
-            lane.sent.append(Work(None, task, DecodedTask()))
-        else:
-            lane.sent.append(work := Work(Decode(lane.stream, lane.filler, task.number, task.samples, [], False), task))
-            self._start([self._finishing.popleft(), work] if self._finishing else [work])
+        works: list[Work] = []
+        while lane.waiting and len(works) < self._together:
+            task = lane.waiting.popleft()
+            if isinstance(task, LoaderError):
+                lane.sent.append(Work(None, reply=task))
+            elif not task.size:
+                lane.sent.append(Work(None, task, DecodedTask()))
+            else:
+                works.append(Work(Decode(lane.stream, lane.filler, task.number, task.samples, [], False), task))
+                lane.sent.append(works[-1])
+        if works:
+            self._start([*(self._finishing.popleft() for _ in works if self._finishing), *works])
 
     def _start(self, works: list[Work]) -> None:
         self._messages.append((self._decoders.start([list(work.request or ()) for work in works]), works))
@@ -204,12 +222,13 @@ class Dispatcher:
 
     def _narrow(self, works: list[Work], crash: Crash) -> None:
         """Find out what ends the worker, and go on without it if that is allowed."""
-        *others, work = works
+        work, row = _located(works, crash.mark)
+        others = [other for other in works if other is not work]
         for other in others:
             self._start([other])
         request = work.request
         assert request is not None
-        if crash.mark is None or isinstance(request, Finish):
+        if row is None or isinstance(request, Finish):
             if not others:
                 work.reply = _nobody_to_blame(request, str(crash))
         elif self._piped and not request.singly:  # a stage may have read ahead, so the mark tells nothing yet
@@ -217,8 +236,8 @@ class Dispatcher:
         else:
             table = Table.unpack(unwrap(request.samples))
             problem = f"it ended its worker {STRIKES} times; the last one {crash.cause}. Debug it with processes=0."
-            work.crashes.append(SampleError(table.layouts[crash.mark].url, text(table.keys[crash.mark]), None, problem))
-            work.request = request._replace(excluded=[*request.excluded, crash.mark], singly=False)
+            work.crashes.append(SampleError(table.layouts[row].url, text(table.keys[row]), None, problem))
+            work.request = request._replace(excluded=[*request.excluded, row], singly=False)
             if self._plan.errors == "raise" and not request.filler:
                 work.reply = work.crashes[0]
         if work.reply is None:
@@ -230,6 +249,13 @@ class Dispatcher:
         if crash.mark is None:
             return WorkerError(f"Cutting a task {problem}")
         return ShardError(label(self._plan.url(crash.mark)), f"reading it {problem}")
+
+
+def _located(works: list[Work], mark: int | None) -> tuple[Work, int | None]:
+    """The request and the row that a worker's mark stands for."""
+    if mark is None:
+        return works[-1], None
+    return works[mark // ROWS_A_REQUEST], mark % ROWS_A_REQUEST
 
 
 def _nobody_to_blame(request: Decode | Finish, what: str) -> WorkerError:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from ..errors import LoaderError
 from ..tar.table import Layout, pack, text, unpack
 
+ROWS_A_REQUEST = 1 << 32  # a worker's mark is a row, plus this for each request before that row's in the message
+
 
 class Decode(NamedTuple):
     """A request for a task's outputs."""

@@ -16,7 +16,7 @@ from ..workers.inline import InlinePool
 from ..workers.pickling import dumps
 from ..workers.pool import Pool
 from .decoding import DecodeJob
-from .dispatcher import AnyPool, Dispatcher, Lane
+from .dispatcher import AnyPool, Dispatcher, Lane, depth
 from .reading import ReadJob
 
 _HELD_BY_THE_CONSUMER = 8  # slots for batches past the pool: looked ahead at, being copied, in use
@@ -43,8 +43,7 @@ class WorkerGroup:
 
     def __init__(self, processes: int | None, queue_size: int | None, timeout: float) -> None:
         self.size = default_processes() if processes is None else processes
-        self._depth = (queue_size or 2 * self.size + 2) if self.size else 1
-        self._timeout = timeout
+        self._queue_size, self._timeout = queue_size, timeout
         self._pools: tuple[AnyPool, AnyPool] | None = None
         self._arena: Arena | None = None
         self._token = CancelToken()
@@ -71,7 +70,7 @@ class WorkerGroup:
             reader, decoders = self._pools = self._pools or self._start()
             reader.begin(ReadJob(plan, in_worker=self.size > 0))
             decoders.begin(job)
-            return Dispatcher(reader, decoders, plan, self.size, self._depth, bool(job.recipe.pipeline))
+            return Dispatcher(reader, decoders, plan, self.size, self._queue_size, bool(job.recipe.pipeline))
 
     def until(self, token: CancelToken, dispatcher: Dispatcher, ready: Callable[[], bool], lane: Lane | None) -> None:
         while True:
@@ -127,7 +126,8 @@ class WorkerGroup:
     def _start(self) -> tuple[AnyPool, AnyPool]:
         if not self.size:
             return InlinePool(), InlinePool()
-        tasks, results = 2 * self._depth + _READ_AHEAD, 3 * self._depth + _HELD_BY_THE_CONSUMER
+        messages = depth(self.size, self._queue_size)
+        tasks, results = 2 * messages + _READ_AHEAD, 3 * messages + _HELD_BY_THE_CONSUMER
         self._arena = Arena.create(tasks + results)
         return Pool(1, self._timeout, self._arena, tasks), Pool(self.size, self._timeout, self._arena, results)
 
