@@ -2,19 +2,22 @@
 
 import hashlib
 import itertools
+import os
 import random
 import resource
 import tempfile
 import threading
 import time
+import warnings
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
-from helpers import make_shards, numbered, stream, workers
+from helpers import described, make_shards, numbered, stream, workers
+from servers import Web, serving
 from test_members import write_bombs
 
-from webloader import MultiWebLoader, RandomResizedCrop, SampleError, WebLoader
+from webloader import MultiWebLoader, Pack, RandomResizedCrop, SampleError, Source, WebLoader
 
 OPTIONS = {"fields": "png cls", "shuffle": 200, "batch_size": 16, "transforms": [RandomResizedCrop(32, flip=0.5), None]}
 
@@ -41,24 +44,66 @@ def killing(rng):
         thread.join()
 
 
-def checksum(loader, epoch):
-    loader.set_epoch(epoch)
-    return hashlib.sha1(repr(stream(loader)).encode()).hexdigest()
-
-
 def megabytes():
     return sum(process.memory_full_info().pss for process in [psutil.Process(), *workers()]) / 1e6
 
 
-def kills(shards):
-    expected = [checksum(WebLoader(shards, **OPTIONS), epoch) for epoch in range(5)]
-    with MultiWebLoader(shards, processes=2, **OPTIONS) as loader, killing(random.Random(0)) as victims:
-        for epoch in itertools.count():
-            assert checksum(loader, epoch % 5) == expected[epoch % 5]
-            if len(victims) >= 200:
-                return (
-                    f"{len(victims)} kills and {loader.stats().restarts} restarts in {epoch + 1} epochs, none changed"
-                )
+class Job:
+    """A run that is stopped after a few steps again and again, and resumed on another number of simulated ranks."""
+
+    def __init__(self, urls, **options):
+        self.urls, self.options = urls, {"epochs": None, "streams": 2, **options}
+        self.states, self.done, self.checksum = None, 0, hashlib.sha1()
+
+    def go_on(self, world_size, steps):
+        ranks, states, restarts = [], [], 0
+        for rank in range(world_size):
+            with MultiWebLoader(self.urls, rank=rank, world_size=world_size, processes=2, **self.options) as loader:
+                self.states and loader.load_state_dict(self.states)
+                ranks.append(stream(itertools.islice(loader, steps)))
+                states.append(loader.state_dict())
+                restarts += loader.stats().restarts
+        for batch in itertools.chain.from_iterable(zip(*ranks, strict=True)):
+            self.checksum.update(repr(batch).encode())
+        self.states, self.done = states, self.done + world_size * steps
+        return restarts
+
+    def unbroken(self):
+        batches = stream(itertools.islice(WebLoader(self.urls, **self.options), self.done))
+        return hashlib.sha1("".join(map(repr, batches)).encode()).hexdigest()
+
+
+def faults(shards):
+    """Kills and cut connections together, over a mix, packing, the index and changes of the world size."""
+    rng, folder = random.Random(0), Path(shards[0]).parent
+    texts = make_shards(folder / "texts", [900] * 4, ".tgz", described)
+    with serving(Web(folder)) as web:
+        remote = [f"{web.url}/{Path(path).relative_to(folder)}" for path in (*shards[10:14], *texts)]
+        jobs = [
+            Job(
+                {"near": Source(shards[:3], select=lambda s: s["cls"] % 3), "far": Source(remote[:4], weight=2)},
+                **OPTIONS,
+            ),
+            Job({"near": texts[:1], "far": remote[4:]}, fields="npy", shuffle=50, batch_size=4, batching=Pack(64, 0)),
+            Job(shards[:12], **OPTIONS | {"shuffle": "all", "cache_dir": folder}),
+        ]
+        cuts = restarts = resumes = 0
+
+        def cut_or_not():
+            nonlocal cuts
+            cuts += (cutting := rng.random() < 0.3)
+            return rng.randrange(1, 9000) if cutting else None
+
+        web.faults = itertools.repeat(cut_or_not)
+        with killing(random.Random(1)) as victims:
+            while len(victims) + cuts < 1000 or len(victims) < 200:
+                restarts += jobs[resumes % len(jobs)].go_on(rng.choice([1, 2, 3]), rng.randrange(50, 200))
+                resumes += 1
+        web.faults = iter(())
+        assert [job.checksum.hexdigest() for job in jobs] == [job.unbroken() for job in jobs]
+    return (
+        f"{len(victims)} kills, {restarts} restarts, {cuts} cut connections and {resumes} resumes; the checksums hold"
+    )
 
 
 def descriptors(shards):
@@ -109,9 +154,11 @@ if __name__ == "__main__":
     import logging
 
     logging.getLogger("webloader").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "With 2 streams on")
+    os.environ["no_proxy"] = "127.0.0.1"
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
     with tempfile.TemporaryDirectory() as folder:
         shards = [path for suffix in (".tar", ".tgz") for path in make_shards(folder, [400] * 12, suffix, numbered)]
-        for trial in memory, descriptors, kills:
+        for trial in memory, descriptors, faults:
             print(f"{trial.__name__}: {trial(shards)}", flush=True)
         print(f"bombs: {bombs(Path(folder))}")

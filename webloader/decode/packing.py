@@ -24,14 +24,16 @@ class Documents(NamedTuple):
         return Documents(self.tokens[start:stop], ends), slice(first, last + 1)
 
 
-def joined(values: Sequence[Any], names: Sequence[Name], field: str, separator: int | None) -> Documents:
+def joined(
+    values: Sequence[Any], names: Sequence[Name], field: str, separator: int | None, allocate: Allocate
+) -> Documents:
     arrays = [_integers(value, name, field) for value, name in zip(values, names, strict=True)]
     small = all(np.can_cast(dtype, np.int32) for dtype in {array.dtype for array in arrays})
     dtype = np.int32 if small and abs(separator or 0) < 1 << 31 else np.int64
     end = np.array([] if separator is None else [separator], dtype)
     parts = [part for array in arrays for part in (array, end)]
-    tokens = np.concatenate(parts or [end[:0]], dtype=dtype, casting="unsafe")
-    return Documents(tokens, np.cumsum([len(array) + len(end) for array in arrays], dtype=np.int64))
+    ends = np.cumsum([len(array) + len(end) for array in arrays], dtype=np.int64)
+    return Documents(np.concatenate(parts, out=allocate((int(ends[-1]),), dtype), casting="unsafe"), ends)
 
 
 def cut(pieces: Sequence[Documents], length: int, allocate: Allocate) -> tuple[np.ndarray, np.ndarray]:

@@ -123,7 +123,7 @@ class RowBuilder:
 
     def _plan(self, sample: Sample) -> list[tuple[str, Getter]]:
         """For each field, what to call it in an error and how to get it, from any sample with these names."""
-        recipe, plan = self._recipe, []
+        recipe, kind, plan = self._recipe, signature(sample), []  # before looking at the sample changes that
         present = {label: label for label in LABELS} | {str(name).lower(): name for name in sample}
         for place, wanted in enumerate(recipe.fields or ()):
             found = [present[name] for name in wanted.find(present)]
@@ -134,7 +134,7 @@ class RowBuilder:
             plan.append((found[0] if len(found) == 1 else str(wanted), self._getter(wanted, found, chain)))
         if len(self._plans) >= _PLANS_KEPT:
             self._plans.clear()
-        self._plans[signature(sample)] = plan
+        self._plans[kind] = plan
         return plan
 
     def _getter(self, wanted: Field, found: list[str], chain: Chain) -> Getter:

@@ -137,13 +137,14 @@ class DecodeJob:
     def _packed(self, made: Rows, allocate: Allocate) -> DecodedTask:
         assert self.pack and self.recipe.fields
         values = [value for (value,) in made.rows]
-        tokens, ends = packing.joined(values, made.names, str(self.recipe.fields[0]), self.pack.separator)
+        tokens, ends = packing.joined(values, made.names, str(self.recipe.fields[0]), self.pack.separator, allocate)
         layouts, keys = zip(*made.names, strict=True)
         outputs = self._outputs(
             layouts, [end - start for start, end in zip([0, *ends.tolist()], ends.tolist(), strict=False)]
         )
-        parcel = self._wrapped([tokens, ends], allocate)
-        return DecodedTask(len(tokens), 0, None, parcel, pack_names(layouts, keys), outputs, weight=tokens.nbytes)
+        return DecodedTask(
+            len(tokens), 0, None, [tokens, ends], pack_names(layouts, keys), outputs, weight=tokens.nbytes
+        )
 
     def _finish(self, request: Finish, allocate: Allocate) -> Batch:
         stream, index, parts, real = request
@@ -153,7 +154,7 @@ class DecodeJob:
         for number, (item, parcel, packed_names, start, stop, repeats_from) in enumerate(parts):
             named = unpack_names(packed_names)
             if self.pack:
-                documents = packing.Documents(*self._unwrapped(parcel))
+                documents = packing.Documents(*parcel)
                 piece, which = documents.between(start, stop)
                 pieces.append(piece)
                 own = named[which]
@@ -193,7 +194,7 @@ class DecodeJob:
         """A user's function may change or keep what it gets, so it must not get the shared memory."""
         if not self.in_worker:
             return parcel
-        return wire.unpack(unwrap(bytearray(parcel) if self.recipe.has_batch_functions and not self.pack else parcel))
+        return wire.unpack(unwrap(bytearray(parcel) if self.recipe.has_batch_functions else parcel))
 
 
 def _marking(mark: Mark, first: int, row: int) -> None:

@@ -134,7 +134,7 @@ class Dispatcher:
             if self._workers:
                 starved |= not self._read(lane, share) and not lane.ended
         while self._finishing:
-            self._start([self._finishing.popleft()])
+            self._start([self._finishing.popleft() for _ in range(min(self._together, len(self._finishing)))])
         return starved
 
     def _resize(self) -> None:

@@ -111,7 +111,7 @@ class Table:
 
     def pack(self) -> list[Any]:
         """Buffers for `unpack`. The large members are moved there, so that each can be freed once it is sent."""
-        places = np.argwhere(self.sizes >= _LARGE_MEMBER).tolist()
+        places = np.argwhere(self.sizes >= _LARGE_MEMBER).tolist() if self.sizes.max(initial=0) >= _LARGE_MEMBER else []
         large = [(row, column) for row, column in places if self.data[row, column] is not None]
         moved = [self.data[place] for place in large]
         for place in large:
