@@ -70,7 +70,7 @@ STATE = SAVED.state_dict()
 
 
 def check_state(data):
-    """Text that was a state is loaded unchanged or refused. With its checksum mended, a refusal is still a StateError."""
+    """A changed state is refused. With its checksum mended, it is loaded or refused with a StateError."""
     with suppress(ValueError, RecursionError):
         document = json.loads(data)
         with suppress(StateError):

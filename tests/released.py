@@ -99,6 +99,23 @@ def loader_for(case, make=WebLoader, **more):
     return make(f"{folder}/sizes.json" if form == "manifest" else folder, **options | KINDS[kind] | more)
 
 
+SHARDS = {"many": "many-sound-tar", "long": "long-sound-tar"}
+NEWER = {
+    "left-over shards": lambda: {"urls": SHARDS["many"], "rank": 3, "world_size": 8, "uneven": "allow"},
+    "all": lambda: {"urls": SHARDS["many"], "shuffle": "all", "epochs": 2, "transforms": draws},
+    "mix": lambda: {"urls": {"a": webloader.Source(SHARDS["many"], weight=2.5, subset=(0, 0.5)), "b": SHARDS["long"]}},
+    "streams": lambda: {"urls": SHARDS["long"], "streams": 3, "transforms": draws},
+    "replace": lambda: {"urls": "long-damaged-tgz", "fields": "ppm cls", "errors": "replace"},
+    "buckets": lambda: {"urls": SHARDS, "batching": webloader.Buckets(lambda s: s["cls"] % 5)},
+    "budget": lambda: {"urls": SHARDS, "batching": webloader.Budget(9000, lambda s: s.size("bin"))},
+    "pack": lambda: {"urls": SHARDS, "batching": webloader.Pack(16, 0), "transforms": lambda n: [n] * (n % 7)},
+}
+
+
+def newer_loader(kind):
+    return WebLoader(**{"fields": "cls", "decode": "rgb8", "batch_size": 7, "shuffle": 40, "seed": 5} | NEWER[kind]())
+
+
 def digest(items):
     whole = hashlib.sha256()
     for part in map(np.asarray, itertools.chain.from_iterable(items)):

@@ -1,12 +1,17 @@
 """The wire, the arena and the bounds on what is in flight."""
 
 import collections
+import contextlib
+import gzip
 import sys
+import tarfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
-from helpers import frozen, make_shards, noise, run, script, stream
+from helpers import frozen, labels, make_shards, noise, run, script, stream, workers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -142,3 +147,24 @@ def test_the_reader_does_not_run_ahead_of_the_memory_bound(tmp_path):
     next(batches), time.sleep(0.5)
     assert (tmp_path / "read").stat().st_size < 1 << 21
     assert len(list(batches)) == 99
+
+
+@needs_memfd
+def test_a_task_of_large_streamed_members_is_held_once(tmp_path):
+    size, header = 20 << 20, tarfile.TarInfo()
+    header.size, body = size, gzip.compress(bytes(size), 1)
+    with open(path := tmp_path / "x.tgz", "wb") as file:
+        for n in range(48):
+            header.name = f"{n}.bin"
+            file.write(gzip.compress(header.tobuf()) + body)
+        file.write(gzip.compress(bytes(1024)))
+    loader = MultiWebLoader(path, fields="bin", batch_size=12, processes=1, max_memory=1 << 26, transforms=len)
+    peak = 0
+    with ThreadPoolExecutor(1) as thread:
+        batches = thread.submit(labels, loader)
+        while not batches.done():
+            with contextlib.suppress(psutil.Error):
+                peak = max(peak, sum(worker.memory_full_info().pss for worker in workers()))
+            time.sleep(0.02)
+    loader.close()
+    assert batches.result() == [size] * 48 and 12 * size < peak < 2 * 12 * size

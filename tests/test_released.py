@@ -6,7 +6,7 @@ import lzma
 
 import pytest
 from helpers import ROOT
-from released import digest, loader_for, surface, write_shards
+from released import NEWER, digest, loader_for, newer_loader, surface, write_shards
 
 from webloader import MultiWebLoader
 
@@ -43,3 +43,13 @@ def test_workers_give_the_released_bits_for_regrouped_batches(kind):
     with loader_for(case, MultiWebLoader, processes=1) as loader:
         loader.load_state_dict(point["state"])
         assert digest(loader) == point["rest"]
+
+
+@pytest.mark.filterwarnings("ignore:With .* streams on")
+@pytest.mark.parametrize("kind", NEWER)
+def test_states_of_format_2_give_the_same_bits(kind):
+    point = json.loads((ROOT / "tests/fixtures/states-v2.json").read_text())[kind]
+    loader = newer_loader(kind)
+    loader.load_state_dict(point["state"])
+    assert digest(loader) == point["rest"]
+    assert digest(newer_loader(kind)) == point["whole"]

@@ -160,7 +160,7 @@ class Dispatcher:
             ):
                 count = min(self._bundle, max(lane.received, 1), free)  # the first batch must not wait
                 request = [lane.stream, lane.filler, lane.state, lane.next, count, lane.stride]
-                lane.requests.append(self._reader.start(request))
+                lane.requests.append(self._reader.start(request, huge=not self._room))
                 lane.next, lane.requested = lane.next + count * lane.stride, lane.requested + count
             if not lane.requests or not lane.requests[0].done:
                 break

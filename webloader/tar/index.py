@@ -77,7 +77,8 @@ def write_index(file: IO[bytes], files: Sequence[File], parts: Iterable[ShardInd
     write(bytes(-(-int(np.frombuffer(records, RECORD)["key_size"].max(initial=0)) // _MEMBER) * _MEMBER))
     places = {"records": write(records + bytes(-len(records) % _MEMBER)), "lookup": write(lookup.view(np.uint8))}
     write(trailer := json.dumps({"version": VERSION, **places, "kinds": list(kinds), "shards": shards}).encode())
-    file.write(_END.pack(len(trailer), checksum))
+    write(len(trailer).to_bytes(8, "little"))
+    file.write(checksum.to_bytes(4, "little"))
 
 
 class Index:
@@ -92,7 +93,7 @@ class Index:
         if len(data) < len(_MAGIC) + _END.size or data[: len(_MAGIC)].tobytes() != _MAGIC:
             raise ValueError("it is no index")
         size, self.checksum = _END.unpack(data[-_END.size :].tobytes())
-        if check and crc32(data[: -_END.size]) != self.checksum:
+        if check and crc32(data[:-4]) != self.checksum:
             raise ValueError("it is damaged")
         trailer = json.loads(data[-_END.size - size : -_END.size].tobytes())
         if trailer["version"] != VERSION or [shard[0] for shard in trailer["shards"]] != [*map(_identity, files)]:

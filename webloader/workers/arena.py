@@ -80,6 +80,9 @@ class Arena:
         slot, offset = divmod(array.ctypes.data - self._address, SLOT_SIZE)
         return (slot, offset) if 0 <= slot < self._slots else None
 
+    def wipe(self, slot: int) -> None:
+        _wipe(self._map, slot, os.getpid())
+
     def unmap_pages(self) -> None:
         """Stop counting the slots against this process. Their contents stay."""
         self._map.madvise(mmap.MADV_DONTNEED)

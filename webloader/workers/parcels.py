@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +11,22 @@ import numpy as np
 LARGE = 1 << 15  # smaller arrays are copied, so that keeping the labels does not pin the images' slot
 ALIGNMENT = 64
 
+_TRIM_STEP = 1 << 26
+
 
 def wrap(buffers: list[Any], allocate: Callable[..., np.ndarray]) -> bytes | np.ndarray:
     """Large parcels are arrays, so that the arena carries them. The list is emptied as its buffers are copied."""
     sizes = [len(buffers), *map(len, buffers)]
     buffers.insert(0, np.array(sizes, np.int64).tobytes())
     starts = _starts([len(buffer) for buffer in buffers])
-    parcel = allocate((starts.pop(),), np.uint8)
+    parcel = allocate((trimmed := starts.pop(),), np.uint8)
     while buffers:
-        parcel.data[starts[-1] : starts.pop() + len(buffers[-1])] = buffers[-1]
+        start = starts.pop()
+        parcel.data[start : start + len(buffers[-1])] = buffers[-1]
         buffers.pop()
+        if trimmed - start > _TRIM_STEP:  # or glibc would keep a second copy's worth of freed memory
+            trimmed = start
+            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     return parcel if len(parcel) >= LARGE else parcel.tobytes()
 
 

@@ -103,9 +103,11 @@ class Pool:
             worker.child.send(protocol.JOB, self._job, self._job_frames)
             worker.moved = self._clock.now()
 
-    def start(self, task: Any) -> Ticket:
-        """The ticket is done once `wait` has taken its result in."""
+    def start(self, task: Any, *, huge: bool = False) -> Ticket:
+        """The ticket is done once `wait` has taken its result in. If it is `huge`, its slot is emptied first."""
         lease = self._arena.lease(self._free) if self._arena else None
+        if self._arena and lease and huge:
+            self._arena.wipe(lease.slot)
         self._assign(ticket := Ticket(next(self._numbers), task, Packer(self._arena).pack(task), lease))
         return ticket
 
