@@ -49,7 +49,7 @@ def test_links_and_named_tests_exist(page):
 
 
 def test_every_public_name_and_argument_is_documented():
-    text = (ROOT / "docs/reference.md").read_text() + (ROOT / "docs/feeds.md").read_text()
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("reference", "mixing", "feeds"))
     names = [*webloader.__all__, *inspect.signature(webloader.MultiWebLoader).parameters]
     assert [name for name in names if not re.search(rf"`(webloader\.)?{name}\b", text)] == []
 

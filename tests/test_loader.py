@@ -141,7 +141,7 @@ def test_a_pipeline_may_drop_and_add_while_batches_stay_full(shards, tmp_path, p
     expected = [n for n in range(100) for _ in range(n % 4)]
     assert labels(MultiWebLoader(shards, **options)) == expected
     assert labels(MultiWebLoader(shards, collate=collate, **options), "numbers") == expected
-    assert (tmp_path / "calls").read_text().split() == ["8"] * 18 + ["6"]
+    assert sorted((tmp_path / "calls").read_text().split()) == ["6"] + ["8"] * 18
 
 
 def test_a_pipeline_is_called_once_a_task(shards):

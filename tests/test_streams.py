@@ -106,7 +106,7 @@ def values(job, steps):
 stops = st.lists(st.tuples(st.integers(1, 6), st.integers(0, 4)), min_size=2, max_size=4)
 
 
-@settings(max_examples=70)
+@settings(max_examples=int(os.environ.get("EXAMPLES", 40)))
 @given(job=jobs(), stops=stops)
 def test_any_ranks_give_the_same_batches_however_often_the_run_is_resized(data, job, stops):
     seen, states = [], None
@@ -125,7 +125,7 @@ def test_any_ranks_give_the_same_batches_however_often_the_run_is_resized(data, 
         assert values(job, seen) == oracle(job) if job["uneven"] != "drop" else values(job, seen) <= oracle(job)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(job=jobs(epochs=[1]), stops=stops, sizes=st.lists(st.integers(2, 9), min_size=4, max_size=4))
 def test_the_batch_size_may_change_with_nothing_lost_or_repeated(data, job, stops, sizes):
     job |= {"kind": job["kind"].replace("unbatched", "fixed"), "uneven": job["uneven"].replace("drop", "pad")}

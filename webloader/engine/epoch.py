@@ -76,12 +76,12 @@ class Epoch:
             return
         engine, tally = self._engine(), self._tally
         streams = self._streams = self._open_streams(engine)
-        turns = itertools.islice(self._turns(engine, streams, looks_ahead=policy.looks_ahead), self._limit)
-        turns = policy.watch(self._finishing(engine, turns))  # type: ignore[assignment]
+        own = itertools.islice(self._turns(engine, streams, looks_ahead=policy.looks_ahead), self._limit)
+        turns = policy.watch(self._finishing(engine, own))
         for turn in turns:
             asked = time.perf_counter()
             goes_on = policy.goes_on(turn)
-            tally.ranks += (time.perf_counter() - asked) * (self._world_size > 1)
+            tally.ranks += time.perf_counter() - asked if self._world_size > 1 else 0
             if not goes_on:
                 self._drop(policy, itertools.chain([turn], turns))
                 break
@@ -89,7 +89,6 @@ class Epoch:
             group = turn.group or self._begun(engine, number, streams[number].padding(index))
             batch = self._made(engine, group)
             yield Step(batch, group.size - group.padding, group.padding, turn.slot + self._world_size, turn.places)
-        engine.policy.conclude()
 
     def _engine(self) -> Engine:
         plan, options, pads = self._plan, self._options, self._uneven == "pad"

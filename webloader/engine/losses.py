@@ -29,7 +29,7 @@ class ErrorPolicy:
         self._distinct: set[tuple[object, ...]] = set()  # a loss that comes again in the next pass is not a new one
         self._first: LoaderError | None = None
         self._lost = self._good = 0
-        self._sees_all = fresh and not shared  # until it has concluded
+        self._sees_all = fresh and not shared
         self._fruitful = False
 
     def apply(self, results: Iterable[Result]) -> Iterator[Result]:
@@ -85,13 +85,14 @@ class ErrorPolicy:
             raise restated(error, f"{counts}, which is more than max_errors={self._max_errors:g}. The last: {{}}")
 
     def conclude(self) -> None:
-        """Called when the rank's streams or steps have ended."""
-        sees_all, self._sees_all = self._sees_all, False
-        if sees_all and self._first and not self._fruitful:
+        """Called when all of the rank's streams have ended."""
+        if not self._sees_all:
+            return
+        if self._first and not self._fruitful:
             raise nothing_to_give(self._first)
-        if sees_all and self._lost:
+        if self._lost:
             self._check_fraction(self._tally.skipped[-1], 0)
-        if sees_all and self._tally.filtered and not self._fruitful:
+        if self._tally.filtered and not self._fruitful:
             warnings.warn(
                 f"All {self._tally.filtered:,} samples were left out by select, subset or pipeline. A pipeline sees "
                 "one task at a time, and loses what it holds back: to pack or bucket, use batching.",

@@ -82,12 +82,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """Load the loader's states. If epochs now have another length, let the run end where it was meant to."""
-        epochs, updates_an_epoch, *sizes, max_steps = super().set_initial_training_values(args, dataloader)
-        self._start, self._extra_updates = None, 0
+        saved = None
         if self._training and self._checkpoint and not args.ignore_data_skip:
             saved, loader = _read_states(self._checkpoint), self._training.loader
-            loader.load_state_dict(saved["states"])
+            loader.load_state_dict(saved["states"])  # first, since the run's streams decide an epoch's length
             loader.set_epoch(saved["epoch"])
+        epochs, updates_an_epoch, *sizes, max_steps = super().set_initial_training_values(args, dataloader)
+        self._start, self._extra_updates = None, 0
+        if saved:
             # The trainer's windows of accumulation must start at a multiple of their length.
             step = loader.state_dict()["step"]
             self._start = saved["epoch"], step - step % args.gradient_accumulation_steps
