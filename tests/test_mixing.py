@@ -6,7 +6,18 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from helpers import described, encoded, labels, make_manifest, make_shards, noise, record, stream, write_tar
+from helpers import (
+    described,
+    encoded,
+    labels,
+    make_manifest,
+    make_shards,
+    noise,
+    real_labels,
+    record,
+    stream,
+    write_tar,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_resume import check_resume
@@ -247,3 +258,11 @@ def test_the_state_of_ten_sources_holds_only_places(tmp_path):
     options = {"fields": "cls", "shuffle": 2000, "batch_size": 64, "batching": Buckets(lambda s: s["cls"] % 30)}
     sources = {f"source {n}": Source(shards, weight=1 + n / 7) for n in range(10)}
     assert len(json.dumps(record(WebLoader(sources, 60, epochs=None, **options))[1][-1])) < 16_000
+
+
+@pytest.mark.filterwarnings("ignore:Source 'few' gave stream")
+@pytest.mark.parametrize("shuffle", [0, "all"])
+def test_a_stream_that_has_nothing_of_one_source_is_padded_from_the_others(sets, shuffle):
+    sources = {"a": sets["a"], "few": Source(sets["c"], select=lambda s: s["cls"] == 2000)}
+    loader = WebLoader(sources, fields="cls", batch_size=8, streams=3, shuffle=shuffle)
+    assert sorted(real_labels(loader)) == [*range(60), 2000] and loader.stats().padded

@@ -11,13 +11,27 @@ from typing import Any, NamedTuple
 
 from .engine.epoch import Step
 from .engine.workers import CancelToken
-from .iterators import with_last
+from .iterators import Guarded, with_last
 from .options import Options
 from .order.positions import EpochState
 from .stats import Tally
 
 _MOST_IN_STAGES = 1 << 16  # steps that `multi_pipe` may hold before they are no longer told apart
 _MOST_IN_A_THREAD = 64  # a stage's own thread fills its queue gradually, so only more than this is a drift
+
+
+class Iteration(Guarded[Any]):
+    displaced = False  # by a later iteration of the same loader
+
+    def __next__(self) -> Any:
+        if self.displaced:
+            self.displaced = False
+            warnings.warn(
+                "This loop ends early, since the same loader was iterated again inside it. Build a second loader.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return super().__next__()
 
 
 class Receipt(NamedTuple):

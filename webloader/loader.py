@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -17,11 +16,11 @@ from . import arguments, cautions, checks
 from .decode.functions import Function, Stage
 from .decode.members import MAX_MEMBER_SIZE, MAX_PIXELS
 from .decode.recipe import Recipe
-from .delivery import Delivery, Receipt
+from .delivery import Delivery, Iteration, Receipt
 from .device.convert import tonumpy, totorch
 from .device.fields import Converters
 from .device.transfer import async_gpu_transfer, sync_gpu_transfer
-from .engine.counting import Counts
+from .engine.counting import check_countable, counted_length, uncounted_length, with_counted_step
 from .engine.epoch import Epoch
 from .engine.indexes import check_local, indexed
 from .engine.messages import origins
@@ -189,7 +188,7 @@ class WebLoader(DataLoaderHabits):
             _show_log()
         self._sources = plan.sources  # with their indexes, once those are needed
         self._workers: WorkerGroup | None = None
-        self._iteration: weakref.ref[_Iteration] | None = None
+        self._iteration: weakref.ref[Iteration] | None = None
         self._next = EpochState()  # where the next iteration starts
         self._delivery = Delivery(self._next)  # where the loop is
         self._named = False  # whether set_epoch() has chosen the next epoch
@@ -209,35 +208,19 @@ class WebLoader(DataLoaderHabits):
             self._iteration = this
             yield from self._iterate()
 
-        iteration = _Iteration(iterate())
+        iteration = Iteration(iterate())
         this = weakref.ref(iteration)
         return iteration
 
     def __len__(self) -> int:
-        options, plan = self._options, self._options.plan
-        if plan.passes is None and options.batches is not None:
+        options = self._options
+        if options.plan.passes is None and options.batches is not None:
             return options.batches
-        # Released programs get an estimate. With anything newer, a length is exact or there is none.
-        newer = plan.permutes or options.streams or plan.sources[0].name or any(options.recipe.maps.values())
-        newer = newer or options.errors == "replace" or any(source.table or source.partners for source in plan.sources)
-        if plan.filters or plan.batching or (newer and not plan.exact):
-            raise TypeError(
-                'This loader\'s length is unknown, since select, subset, batching, pipeline and errors="skip" make it '
-                'depend on the data. Pass batches=N with epochs=None, or for bad samples errors="replace".'
-            )
+        check_countable(options)
         rank, world_size = self._find_rank()
         plan = self._plan(EpochState(streams=self._next.streams), world_size)
-        if counts := Counts.of(plan):
-            steps = counts.steps(options.uneven_for(plan.turns.streams, world_size), 0, rank, world_size)
-            self._promised = steps if options.batches is None else min(steps, options.batches)
-            return self._promised
-        if options.batches is not None and not newer:
-            return options.batches
-        raise TypeError(
-            "This loader's length is unknown. Pass a manifest as urls (`webloader index` writes one), or batches=N "
-            "with epochs=None. If a DataLoader or Trainer asks, iterate the loader without it, or use "
-            "webloader.huggingface.Trainer."
-        )
+        self._promised = counted_length(options, plan, rank, world_size)
+        return uncounted_length(options) if self._promised is None else self._promised
 
     def __bool__(self) -> bool:
         return True
@@ -287,16 +270,7 @@ class WebLoader(DataLoaderHabits):
         options, ranks = self._options, self._find_rank()
         setup = options.setup_with(self._indexed())
         state = resume(state_dict, setup, *ranks, None if options.one_sequence else options.streams)
-        if (
-            state.slot is not None
-            and not (state.stops or state.finished or state.retired)
-            and options.uneven != "allow"
-        ):
-            # On a size that does not divide the batches consumed, keep the steps taken and left adding up to len().
-            plan = self._plan(state, ranks[1])
-            if plan.exact and not plan.filters and (counts := Counts.of(plan)):
-                whole, left = (counts.steps(options.uneven, slot, *ranks) for slot in (0, state.slot - ranks[0]))
-                state = replace(state, step=whole - left)
+        state = with_counted_step(options, options.plan_for(state, self._sources, ranks[1]), state, *ranks)
         self._end_iteration()
         self._next, self._delivery = state, Delivery(state)
         self._ranks, self._named = ranks, False
@@ -395,20 +369,6 @@ class MultiWebLoader(WebLoader):
     """The same stream as `WebLoader`'s, from a reader process and `processes` decode workers."""
 
     _has_workers = True
-
-
-class _Iteration(Guarded[Any]):
-    displaced = False  # by a later iteration of the same loader
-
-    def __next__(self) -> Any:
-        if self.displaced:
-            self.displaced = False
-            warnings.warn(
-                "This loop ends early, since the same loader was iterated again inside it. Build a second loader.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return super().__next__()
 
 
 def _show_log() -> None:

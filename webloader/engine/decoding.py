@@ -1,4 +1,4 @@
-"""The decode workers' job: make outputs of a task, or a batch of tasks' outputs. Each depends on the request alone."""
+"""The decode workers' job: make a task's outputs, or a batch of them. Each reply depends on the request alone."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..decode import batches, direct, packing
 from ..decode.collate import Allocate, size_for_user
 from ..decode.recipe import Recipe
 from ..decode.rows import RowBuilder, Rows
-from ..decode.sample import Members, Name
+from ..decode.sample import Members
 from ..errors import LoaderError
 from ..order.batching import Pack
 from ..order.seeds import Identity, seeded, with_seeded_crops
@@ -24,7 +24,8 @@ from ..storage.files import OpenFiles
 from ..tar.table import Table, pack
 from ..workers import wire
 from ..workers.parcels import unwrap, wrap
-from .messages import ROWS_A_REQUEST, Batch, Decode, DecodedTask, Finish, pack_names, unpack_names
+from . import finishing
+from .messages import ROWS_A_REQUEST, Batch, Decode, DecodedTask, Finish, pack_names
 
 T = TypeVar("T")
 Mark = Callable[[int], None]
@@ -52,12 +53,11 @@ class DecodeJob:
         for number, request in enumerate(requests):
             started, own = time.perf_counter(), partial(_marking, mark, number * ROWS_A_REQUEST) if number else mark
             try:
-                decodes = len(request) == len(Decode._fields)
-                reply = (
-                    self._decode(Decode(*request), allocate, own)
-                    if decodes
-                    else self._finish(Finish(*request), allocate)
-                )
+                reply: DecodedTask | Batch
+                if len(request) == len(Decode._fields):
+                    reply = self._decode(Decode(*request), allocate, own)
+                else:
+                    reply = self._finish(Finish(*request), allocate)
                 replies.append(list(reply._replace(seconds=time.perf_counter() - started)))
             except LoaderError as error:
                 replies.append(error)
@@ -86,17 +86,9 @@ class DecodeJob:
         stream, filler, number, samples, excluded, singly = request
         table: Table = Table.unpack(unwrap(samples)) if self.in_worker else samples
         self._members.files.check_again()
-        whole = not filler and (len(table) == self.batch_size or (self.sorts and not self.fills))
-        if self._direct and whole and not excluded and not table.faulty and self._rest <= 0:
-            item = direct.direct_batch(self.recipe, table, self._members, allocate, mark)
-            self._rest = _REST if item is None else 0
-            if item is not None:
-                layouts, keys = table.layouts.tolist(), table.keys.tolist()
-                batch = self._batch(item, layouts, keys, len(table))
-                return DecodedTask(
-                    len(table), 0, batch, outputs=self._outputs(layouts), good=len(table), weight=_weight(item)
-                )
-        self._rest -= 1
+        whole = len(table) == self.batch_size or (self.sorts and not self.fills)
+        if whole and not (filler or excluded or table.faulty) and (task := self._directly(table, allocate, mark)):
+            return task
 
         def work() -> DecodedTask:
             made = self._builders[filler].build(table, excluded, mark, singly=singly)
@@ -104,16 +96,23 @@ class DecodeJob:
             task = DecodedTask()
             if made.rows:
                 task = self._packed(made, allocate) if self.pack else self._rows(made, len(table), allocate, filler)
-            good = (
-                len(table)
-                - len(made.errors)
-                - len(excluded)
-                - (table.layouts.tolist().count(None) if table.faulty else 0)
-            )
+            holes = table.layouts.tolist().count(None) if table.faulty else 0
+            good = len(table) - holes - len(excluded) - len(made.errors)
             filtered = max(good - len(made.rows), 0) if self.recipe.pipeline else 0
             return task._replace(errors=made.errors, good=good, filtered=filtered)
 
         return self._seeded((stream, "padding", number) if filler else (stream, number), work)
+
+    def _directly(self, table: Table, allocate: Allocate, mark: Mark) -> DecodedTask | None:
+        self._rest -= 1
+        if not self._direct or self._rest >= 0:
+            return None
+        if (item := direct.direct_batch(self.recipe, table, self._members, allocate, mark)) is None:
+            self._rest = _REST
+            return None
+        layouts, size = table.layouts.tolist(), len(table)
+        batch = self._batch(item, layouts, table.keys.tolist(), size)
+        return DecodedTask(size, batch=batch, outputs=self._outputs(layouts), good=size, weight=_weight(item))
 
     def _rows(self, made: Rows, places: int, allocate: Allocate, filler: bool) -> DecodedTask:
         recipe, rows, names, real = self.recipe, made.rows, made.names, len(made.rows)
@@ -127,57 +126,34 @@ class DecodeJob:
         if not filler and not (made.errors and recipe.halts):
             full = len(rows) == self.batch_size
             if self.sorts or (full and (self.exact or batches.can_unstack(recipe, rows))):
-                return task._replace(
-                    batch=self._batch(batches.finish(recipe, rows, names, allocate), layouts, keys, real)
-                )
+                item = batches.finish(recipe, rows, names, allocate)
+                return task._replace(batch=self._batch(item, layouts, keys, real))
+        parcel: Any = rows
         if self.batch_size is None and not self.sorts:
-            return task._replace(parcel=[batches.as_item(recipe, row) for row in rows], names=pack_names(layouts, keys))
-        return task._replace(parcel=self._wrapped(rows, allocate), names=pack_names(layouts, keys))
+            parcel = [batches.as_item(recipe, row) for row in rows]
+        elif self.in_worker:
+            parcel = wrap(wire.Packer().pack(rows), allocate)
+        return task._replace(parcel=parcel, names=pack_names(layouts, keys))
 
     def _packed(self, made: Rows, allocate: Allocate) -> DecodedTask:
         assert self.pack and self.recipe.fields
         values = [value for (value,) in made.rows]
         tokens, ends = packing.joined(values, made.names, str(self.recipe.fields[0]), self.pack.separator, allocate)
         layouts, keys = zip(*made.names, strict=True)
-        outputs = self._outputs(
-            layouts, [end - start for start, end in zip([0, *ends.tolist()], ends.tolist(), strict=False)]
-        )
-        return DecodedTask(
-            len(tokens), 0, None, [tokens, ends], pack_names(layouts, keys), outputs, weight=tokens.nbytes
-        )
+        names, outputs = pack_names(layouts, keys), self._outputs(layouts, np.diff(ends, prepend=0).tolist())
+        return DecodedTask(len(tokens), parcel=[tokens, ends], names=names, outputs=outputs, weight=tokens.nbytes)
 
     def _finish(self, request: Finish, allocate: Allocate) -> Batch:
-        stream, index, parts, real = request
-        pieces: list[Any] = []
-        names: list[Name] = []
-        counted = 0
-        for number, (item, parcel, packed_names, start, stop, repeats_from) in enumerate(parts):
-            named = unpack_names(packed_names)
+        def work() -> Batch:
             if self.pack:
-                documents = packing.Documents(*parcel)
-                piece, which = documents.between(start, stop)
-                pieces.append(piece)
-                own = named[which]
-                # A document counts in the batch where it ends.
-                counted += (len(own) - (documents.ends[which.stop - 1] > stop)) * (number < real)
+                item, names, real = finishing.from_tokens(self.recipe, request, self.pack.length, allocate)
             else:
-                rows = batches.unstack(item, start, stop) if parcel is None else self._unwrapped(parcel)[start:stop]
-                pieces += rows if number < real else copy.deepcopy(rows)
-                own = named[start:stop]
-                counted += max(min(stop, repeats_from) - start, 0) * (number < real)
-            names += own
-        work = partial(self._cut if self.pack else partial(batches.finish, self.recipe), pieces, names, allocate)
-        item = self._seeded((stream, "step", index), work) if self.recipe.has_batch_functions else work()
-        layouts, keys = zip(*names, strict=True)
-        return Batch(*self._batch(item, layouts, keys, int(counted)))
+                item, names, real = finishing.from_rows(self.recipe, request, allocate, wrapped=self.in_worker)
+            layouts, keys = zip(*names, strict=True)
+            return Batch(*self._batch(item, layouts, keys, real))
 
-    def _cut(self, pieces: list[packing.Documents], names: list[Name], allocate: Allocate) -> Any:
-        assert self.pack
-        recipe = replace(self.recipe, names=None)
-        if not recipe.has_batch_functions:
-            return packing.cut(pieces, self.pack.length, allocate)
-        rows = list(zip(*packing.cut(pieces, self.pack.length, np.empty), strict=True))
-        return batches.finish(replace(recipe, tensor_batches=True, planar=False), rows, names, allocate)
+        identity = request.stream, "step", request.number
+        return self._seeded(identity, work) if self.recipe.has_batch_functions else work()
 
     def _batch(self, item: Any, layouts: Sequence[Any], keys: Sequence[Any], real: int) -> list[Any]:
         sources = dict(Counter(layout.source for layout in layouts[:real])) if self.mixed else {}
@@ -186,15 +162,6 @@ class DecodeJob:
     def _outputs(self, layouts: Sequence[Any], sizes: list[int] | None = None) -> bytes:
         needed = self.mixed and not self.sorts and not (self.exact and self.batch_size)
         return pack([(layout.source, sizes[n] if sizes else 1) for n, layout in enumerate(layouts)] if needed else ())
-
-    def _wrapped(self, value: Any, allocate: Allocate) -> Any:
-        return wrap(wire.Packer().pack(value), allocate) if self.in_worker else value
-
-    def _unwrapped(self, parcel: Any) -> Any:
-        """A user's function may change or keep what it gets, so it must not get the shared memory."""
-        if not self.in_worker:
-            return parcel
-        return wire.unpack(unwrap(bytearray(parcel) if self.recipe.has_batch_functions else parcel))
 
 
 def _marking(mark: Mark, first: int, row: int) -> None:

@@ -73,7 +73,5 @@ class ReadJob:
 
 def _filler_plan(plan: Plan) -> Plan:
     """Rows to pad with are the stream's first in stored order. Unlike its last, a resume can get them too."""
-    turns = replace(plan.turns, stops=())
-    return replace(
-        plan, shuffle=0, passes=None, errors="skip", exact=False, verbose=False, keeps_short=True, turns=turns
-    )
+    lenient = replace(plan, errors="skip", exact=False, keeps_short=True, verbose=False)
+    return replace(lenient, shuffle=0, passes=None, turns=replace(plan.turns, stops=()), filler=True)

@@ -102,8 +102,8 @@ class StreamBatches:
             group.size, group.padding = group.size + missing, group.padding + missing
         if group.batch is None:
             have = sum(part.stop - part.start for part in group.parts)
-            if have > group.size * self._unit or have % self._unit:
-                group.parts, have = first_outputs(group.parts, have - have % self._unit), have - have % self._unit
+            if rest := have % self._unit:  # tokens that fill no row
+                group.parts, have = first_outputs(group.parts, have - rest), have - rest
             if have < group.size * self._unit:
                 self._fill(group, group.size * self._unit - have, 0 if have else index % _FILLERS_IN_TURN)
         return group
@@ -186,7 +186,7 @@ class StreamBatches:
                 return Part(decoded, 0, decoded.size)
             errors += decoded.errors
             first_lap = min(task.laps) if first_lap is None else first_lap
-            if min(task.laps) - first_lap > (1 if self._plan.turns.streams == 1 else IDLE_PASSES):
+            if task.last or min(task.laps) - first_lap > (1 if self._plan.turns.streams == 1 else IDLE_PASSES):
                 break
         raise nothing_to_give(errors[0]) if errors else no_samples([self.number], self._plan)
 

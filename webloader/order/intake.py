@@ -112,10 +112,12 @@ class Intake:
             good |= np.array([key is not None for key in table.keys])
         return Table(layouts, table.keys, table.offsets, table.sizes, table.data, self.plan.keeps_places)[good]
 
-    def check_idle(self, source: SourcePlan, passes: int, *, ever_gave: bool) -> None:
-        """Raise if so many whole passes without a sample show that a source has none."""
+    def is_spent(self, source: SourcePlan, passes: int, *, ever_gave: bool) -> bool:
+        """Judge so many whole passes without a sample. A source that has none is an error, except in a filler."""
         plan = self.plan
         barren = passes > 0 and not ever_gave and not self.halted
+        if plan.filler:
+            return passes > IDLE_PASSES or (barren and (bool(source.name) or plan.turns.streams == 1))
         if barren and plan.turns.streams == 1 and (source.name or plan.passes is None):
             raise nothing_to_give(self._first_error, source.name)
         if passes > IDLE_PASSES and plan.passes is None:
@@ -124,6 +126,7 @@ class Intake:
             self.notes.warning = (
                 f"Source {source.name!r} gave stream {plan.stream} no sample. Check its select and subset."
             )
+        return False
 
 
 def sound_rows(table: Table) -> np.ndarray:

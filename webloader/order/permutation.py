@@ -94,9 +94,10 @@ class PermutationOrder:
             count -= len(part)
             if part and (not part.faulty or sound_rows(part).any()):
                 self._fruitful = max(lap, self.lap - 1)
-            intake.check_idle(self._source, self.lap - self._fruitful - 1, ever_gave=self._fruitful >= 0)
+            if intake.is_spent(self._source, self.lap - self._fruitful - 1, ever_gave=self._fruitful >= 0):
+                self.place = len(self._places)
         if not self._index:
-            intake.check_idle(self._source, sys.maxsize, ever_gave=False)
+            intake.is_spent(self._source, sys.maxsize, ever_gave=False)
         table = Table.joined(parts)
         self._read_ahead(table)
         return table

@@ -60,6 +60,7 @@ class Plan:
     epoch: int = 0
     stream: int = 0
     version: int = 0  # of the state whose rules hold
+    filler: bool = False  # whether its rows only serve as padding
     lanes: int = 1  # how many streams share this reader
 
     @property

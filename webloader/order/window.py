@@ -96,7 +96,8 @@ class WindowOrder:
                 self._fruitful = window.start.lap
             if self._taken >= len(self._rows):
                 self._draining, self._taken = None, 0
-                intake.check_idle(self._source, self.lap - self._fruitful - 1, ever_gave=self._fruitful >= 0)
+                if intake.is_spent(self._source, self.lap - self._fruitful - 1, ever_gave=self._fruitful >= 0):
+                    self._filling = None
         self._fill_ahead()
         return Table.joined(parts)
 
