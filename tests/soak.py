@@ -10,6 +10,7 @@ import threading
 import time
 import warnings
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -23,14 +24,16 @@ OPTIONS = {"fields": "png cls", "shuffle": 200, "batch_size": 16, "transforms": 
 
 
 @contextmanager
-def killing(rng):
-    """Kill one of our workers, or all of them, every so often. Yields the list of victims."""
-    victims, done = [], threading.Event()
+def killing(rng, victims):
+    """Kill one of our workers, or all of them, up to twice. A third death on one task would rightly be an error."""
+    done = threading.Event()
 
     def kill():
-        while not done.wait(rng.uniform(0.05, 1.0)):
+        for _ in range(2):
+            if done.wait(rng.uniform(0.05, 0.9)):
+                return
             found = workers()
-            for victim in found if rng.random() < 0.15 else rng.sample(found, min(len(found), 1)):
+            for victim in found if rng.random() < 0.5 else rng.sample(found, min(len(found), 1)):
                 with suppress(psutil.NoSuchProcess):
                     victim.kill()
                     victims.append(victim.pid)
@@ -38,7 +41,7 @@ def killing(rng):
     thread = threading.Thread(target=kill)
     thread.start()
     try:
-        yield victims
+        yield
     finally:
         done.set()
         thread.join()
@@ -55,12 +58,13 @@ class Job:
         self.urls, self.options = urls, {"epochs": None, "streams": 2, **options}
         self.states, self.done, self.checksum = None, 0, hashlib.sha1()
 
-    def go_on(self, world_size, steps):
+    def go_on(self, world_size, steps, trouble):
         ranks, states, restarts = [], [], 0
         for rank in range(world_size):
             with MultiWebLoader(self.urls, rank=rank, world_size=world_size, processes=2, **self.options) as loader:
                 self.states and loader.load_state_dict(self.states)
-                ranks.append(stream(itertools.islice(loader, steps)))
+                with trouble():
+                    ranks.append(stream(itertools.islice(loader, steps)))
                 states.append(loader.state_dict())
                 restarts += loader.stats().restarts
         for batch in itertools.chain.from_iterable(zip(*ranks, strict=True)):
@@ -95,10 +99,10 @@ def faults(shards):
             return rng.randrange(1, 9000) if cutting else None
 
         web.faults = itertools.repeat(cut_or_not)
-        with killing(random.Random(1)) as victims:
-            while len(victims) + cuts < 1000 or len(victims) < 200:
-                restarts += jobs[resumes % len(jobs)].go_on(rng.choice([1, 2, 3]), rng.randrange(50, 200))
-                resumes += 1
+        kills = partial(killing, random.Random(1), victims := [])
+        while len(victims) + cuts < 1000 or len(victims) < 200:
+            restarts += jobs[resumes % len(jobs)].go_on(rng.choice([1, 2, 3]), rng.randrange(50, 200), kills)
+            resumes += 1
         web.faults = iter(())
         assert [job.checksum.hexdigest() for job in jobs] == [job.unbroken() for job in jobs]
     return (
