@@ -9,6 +9,7 @@ import pytest
 from helpers import ROOT, labels, make_manifest, make_shards, numbered, record, stream, write_tar
 
 from webloader import MultiWebLoader, RandomResizedCrop, SampleError, StateError, WebLoader, async_gpu_transfer
+from webloader.order.formats import digest
 
 CROPPED = {"fields": "png cls", "batch_size": 5, "transforms": [RandomResizedCrop(8, flip=0.5), None]}
 
@@ -202,6 +203,14 @@ def test_any_damage_to_a_state_is_refused(shards, state):
     for bad in [*damaged, None, [], "state", {"model": {}}]:
         with pytest.raises(StateError):
             loader.load_state_dict(bad)
+
+
+@pytest.mark.parametrize("change", [{"streams": 0}, {"streams": None}, {"world_size": 0}, {"rank": 1}])
+def test_an_impossible_state_is_refused_whatever_its_checksum(shards, state, change):
+    document = {name: value for name, value in (state | change).items() if name != "checksum"}
+    document["checksum"] = digest(document)
+    with pytest.raises(StateError, match="damaged"):
+        WebLoader(shards, shuffle=9, errors="skip", **CROPPED).load_state_dict(document)
 
 
 def test_a_shard_rewritten_since_the_state_is_refused(tmp_path, suffix):

@@ -58,7 +58,8 @@ def decode(document: Any) -> Saved:
     try:
         if digest({name: value for name, value in document.items() if name != "checksum"}) == document["checksum"]:
             state = _decode_1(document) if document["version"] == 1 else _decode_2(document)
-            return Saved(dict(document["setup"]), document["rank"], document["world_size"], state)
+            if 0 <= document["rank"] < document["world_size"] and (state.slot is None or (state.streams or 0) > 0):
+                return Saved(dict(document["setup"]), document["rank"], document["world_size"], state)
     except (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError):
         pass
     raise StateError("The state is damaged: its checksum or its form is wrong. Use an earlier checkpoint.")
