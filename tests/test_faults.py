@@ -194,10 +194,12 @@ def test_kills_at_random_moments_change_nothing(shards):
     options = {"fields": "png cls", "shuffle": 30, "batch_size": 8, "epochs": 3, "errors": "skip"}
     expected = stream(WebLoader(shards, **options))
     loader = MultiWebLoader(shards, processes=2, **options)
-    with killing(random.Random(0), []):
-        while loader.stats().restarts < 12:
-            loader.set_epoch(0)
-            assert stream(loader) == expected
+    rng = random.Random(0)
+    while loader.stats().restarts < 12:
+        with killing(rng, victims := []):
+            while not victims:
+                loader.set_epoch(0)
+                assert stream(loader) == expected
 
 
 def test_a_shard_that_always_ends_the_reader_is_named():
