@@ -13,6 +13,7 @@ import psutil
 from webloader import MultiWebLoader
 from webloader.engine.reading import ReadJob
 from webloader.order.positions import EpochState, ResumePoint
+from webloader.workers.ordered import in_order
 from webloader.workers.pool import Pool
 
 from . import corpus
@@ -34,12 +35,8 @@ def reader_rate(workload, suffix=".tar", **options):
 
     with closing(Pool(1, 60, None, 0)) as pool:
         pool.begin(epoch)
-        for _ in "warm-up", "timed":
-            pool.submit(None)
-            while not pool.ready():
-                pool.wait()
-            result = pool.pop()
-        return result
+        _warm_up, timed = in_order(pool, [None, None], 1)
+        return timed
 
 
 def parent_cpu(loader):

@@ -18,6 +18,7 @@ from ..tar.fields import Selection
 from ..tar.manifest import find_shards, write_manifest
 from ..tar.reader import Cursor, Piece, Reading, Shard, ShardReader
 from ..workers.cores import default_processes
+from ..workers.ordered import in_order
 from ..workers.pool import Pool
 from .output import counted, json_option, progress, report, urls_argument
 
@@ -56,12 +57,7 @@ def index(
 def _counts(shards: list[str], access: Access, processes: int) -> Iterator[int]:
     with closing(Pool(min(processes, len(shards)), access.timeout, None, 0)) as pool:
         pool.begin(partial(_count, access))
-        for url in shards:
-            pool.submit(url)
-        while pool:
-            while not pool.ready():
-                pool.wait()
-            yield pool.pop()
+        yield from in_order(pool, shards, len(shards))
 
 
 def _count(access: Access, url: str, allocate: object, progress: Callable[[int], None]) -> int:

@@ -16,6 +16,7 @@ from ..errors import raise_if_shortage
 from ..storage.access import CHUNK, DEFAULT_TIMEOUT
 from ..tar.writer import Members
 from ..workers.cores import default_processes
+from ..workers.ordered import in_order
 from ..workers.pool import Pool
 from .classes import Content, content
 from .destination import Note
@@ -28,17 +29,10 @@ _TASK_SAMPLES = 32
 
 def shrunk(samples: Iterable[Sample], side: int, unchanged: Note) -> Generator[Sample, None, None]:
     """The same samples in the same order. A picture that cannot be shrunk keeps its bytes, and is noted."""
-    processes, tasks = default_processes(), _tasks(samples)
+    processes = default_processes()
     with closing(Pool(processes, DEFAULT_TIMEOUT, None, 0)) as pool:
         pool.begin(partial(_shrink_task, side))
-        while True:
-            while len(pool) < 3 * processes and (task := next(tasks, None)):
-                pool.submit(task)
-            if not pool:
-                return
-            while not pool.ready():
-                pool.wait()
-            results, problems = pool.pop()
+        for results, problems in in_order(pool, _tasks(samples), 3 * processes):
             for problem in problems:
                 unchanged.add(problem)
             yield from results

@@ -28,6 +28,7 @@ from ..tar.indexing import index_shard, not_plain
 from ..tar.partners import out_of_line
 from ..tar.reader import miscount
 from ..workers.inline import InlinePool
+from ..workers.ordered import in_order
 from ..workers.pool import Pool
 
 log = logging.getLogger("webloader")
@@ -149,24 +150,15 @@ def _build(
     count = min(processes, len(files)) if sum(file.size for file in files) > _WORTH_PROCESSES else 0
     with closing(Pool(count, timeout, None, 0) if count > 1 else InlinePool()) as pool:
         pool.begin(partial(_index_job, last_dot))
-        write_index(to, files, _parts(pool, urls, files, 2 * count))
+        tasks = ([url, *file] for url, file in zip(urls, files, strict=True))
+        write_index(to, files, _parts(in_order(pool, tasks, 2 * count + 1), len(files)))
 
 
-def _parts(pool: Pool | InlinePool, urls: Sequence[str], files: list[File], ahead: int) -> Iterator[ShardIndex]:
-    for done in range(len(files)):
-        for number in range(done + len(pool), min(done + ahead + 1, len(files))):
-            pool.submit([urls[number], *files[number]])
-        while not pool.ready():
-            pool.wait()
-        part = ShardIndex(*pool.pop())
+def _parts(replies: Iterator[list[Any]], total: int) -> Iterator[ShardIndex]:
+    for done, reply in enumerate(replies, 1):
         if sys.stderr and sys.stderr.isatty():
-            print(
-                f"\rIndexing shards: {done + 1:,} of {len(files):,}",
-                end="\n" * (done + 1 == len(files)),
-                file=sys.stderr,
-                flush=True,
-            )
-        yield part
+            print(f"\rIndexing shards: {done:,} of {total:,}", end="\n" * (done == total), file=sys.stderr, flush=True)
+        yield ShardIndex(*reply)
 
 
 def _index_job(last_dot: bool, task: list[Any], allocate: object, progress: Callable[[int], None]) -> list[Any]:
