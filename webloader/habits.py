@@ -56,6 +56,21 @@ class DataLoaderHabits:
         warnings.warn(f"In a DataLoader's worker, epochs can repeat one order. {remedy}", RuntimeWarning, stacklevel=2)
 
 
+class LoaderWrapper:
+    """What a trainer gets in a loader's place. It has the loader's members."""
+
+    loader: Any
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "loader"), name)
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __bool__(self) -> bool:
+        return True
+
+
 def _checking_habits(init: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(init)
     def checked(self: DataLoaderHabits, *arguments: Any, **options: Any) -> None:

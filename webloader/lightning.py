@@ -13,7 +13,8 @@ from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 
-from .device.nested import map_leaves
+from .device.nested import leaves
+from .habits import LoaderWrapper
 from .loader import WebLoader
 
 _KEY = "webloader"  # in a checkpoint
@@ -98,8 +99,10 @@ class _Hooks:
                 setattr(counts, name, getattr(counts, name) + shift)
 
 
-class _Adapter:
+class _Adapter(LoaderWrapper):
     """A loader as Lightning's loops see it. They name an epoch only after they have begun to take its batches."""
+
+    loader: WebLoader
 
     def __init__(self, loader: WebLoader, trainer: Any) -> None:
         self.loader, self._trainer = loader, trainer
@@ -108,15 +111,6 @@ class _Adapter:
         self._resumed_epoch: int | None = None
         self._restored = False
         self._left_at: dict[str, Any] | None = None  # the state when the loop was left with a batch taken ahead
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "loader"), name)
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __bool__(self) -> bool:
-        return True
 
     def __iter__(self) -> Iterator[Any]:
         loader, self._left_at = self.loader, None
@@ -156,9 +150,7 @@ class _Adapter:
 
 
 def _training_adapters(trainer: Any) -> list[_Adapter]:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, trainer.train_dataloader)
-    return [leaf for leaf in leaves if isinstance(leaf, _Adapter)]
+    return [leaf for leaf in leaves(trainer.train_dataloader) if isinstance(leaf, _Adapter)]
 
 
 def _takes_ahead(trainer: Any) -> bool:

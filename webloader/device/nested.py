@@ -27,3 +27,9 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
             object.__setattr__(instance, field.name, map_leaves(function, getattr(value, field.name)))
         return instance
     return function(value)
+
+
+def leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, value)
+    return found

@@ -12,7 +12,8 @@ from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.utils import gather_object, recursively_apply, send_to_device
 
 from ..device.devices import as_tensor, is_numeric
-from ..device.nested import map_leaves
+from ..device.nested import leaves, map_leaves
+from ..habits import LoaderWrapper
 from ..loader import WebLoader
 
 
@@ -29,8 +30,10 @@ def prepare(accelerator: Accelerator, loader: WebLoader | PreparedLoader) -> Pre
     return prepared
 
 
-class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
-    """Gives tensors on the accelerator's device, and has the loader's members."""
+class PreparedLoader(LoaderWrapper, DataLoaderStateMixin):  # type: ignore[misc]
+    """Gives tensors on the accelerator's device."""
+
+    loader: WebLoader
 
     def __init__(self, accelerator: Accelerator, loader: WebLoader) -> None:
         self.accelerator, self.loader = accelerator, loader
@@ -39,13 +42,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
     def __getattr__(self, name: str) -> Any:
         if name == "dataset":
             raise AttributeError("A loader has no dataset. To resume, load_state is enough: skip no batches.")
-        return getattr(object.__getattribute__(self, "loader"), name)
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __bool__(self) -> bool:
-        return True
+        return super().__getattr__(name)
 
     def __iter__(self) -> Iterator[Any]:
         self.begin()
@@ -76,9 +73,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
     def gather_rows(self, data: Any, use_gather_object: bool = False) -> Any:
         """All ranks' rows for the current batch, without their padding."""
-        leaves: list[Any] = []
-        map_leaves(leaves.append, data)
-        if use_gather_object or not all(map(torch.is_tensor, leaves)):
+        if use_gather_object or not all(map(torch.is_tensor, leaves(data))):
             return gather_object(data[: -self.padding] if self.padding else data)
         return recursively_apply(self._gather_tensor, data)
 
