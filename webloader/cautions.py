@@ -16,7 +16,7 @@ _MANY_STREAMS = 8  # for one rank
 def before_epoch(options: Options, plan: Plan, world_size: int) -> None:
     streams, (held, sharers) = plan.turns.streams, plan.turns.sharing(world_size)
     costs = []
-    if sharers > 1 and not options.one_sequence:
+    if sharers > 1 and not plan.one_sequence:
         work = "reads" if plan.exact and plan.task_is_batch else "reads and decodes"
         costs.append(f"{work} {sharers} times what it delivers")
     if held > _MANY_STREAMS or (costs and held > 1):

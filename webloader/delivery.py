@@ -7,6 +7,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .engine.epoch import Step
@@ -46,13 +47,9 @@ class Receipt(NamedTuple):
     def state(self) -> EpochState:
         start, step = self.start, self.step
         slot, places = (step.slot, step.places) if step else (start.slot, start.places)
-        changes = {
-            "step": start.step + self.steps,
-            "finished": start.finished or self.last,
-            "slot": slot,
-            "places": places,
-        }
-        return EpochState(**{**vars(start), **changes})
+        return replace(
+            start, step=start.step + self.steps, finished=start.finished or self.last, slot=slot, places=places
+        )
 
 
 class Delivery:

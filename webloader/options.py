@@ -47,16 +47,10 @@ class Options:
     def uneven_for(self, streams: int, world_size: int) -> str:
         return self.uneven if max(streams, world_size) > 1 else "allow"
 
-    @property
-    def one_sequence(self) -> bool:
-        """Whether ranks can share one stream at no cost, which makes its batches the same for any number of them."""
-        plan = self.plan
-        return plan.permutes and plan.task_is_batch and not plan.sorts and not plan.filters
-
     def streams_for(self, state: EpochState, world_size: int) -> int:
         if state.slot is not None and state.streams:
             return state.streams
-        return 1 if self.one_sequence else state.streams or self.streams or world_size
+        return 1 if self.plan.one_sequence else state.streams or self.streams or world_size
 
     def plan_for(self, state: EpochState, sources: tuple[SourcePlan, ...], world_size: int) -> Plan:
         turns = replace(self.plan.turns, streams=self.streams_for(state, world_size), stops=state.stops)

@@ -13,6 +13,7 @@ from ..errors import SampleError, ShardError
 from ..storage.access import Access, Unreadable
 from ..storage.urls import ARCHIVE_SUFFIXES, is_archive, label
 from ..tar.links import Links
+from ..tar.reader import miscount
 from ..tar.table import text
 from ..tar.walk import Damaged, walk
 from ..tar.writer import Members
@@ -72,8 +73,7 @@ class Catalog:
             numbers = self._scan(_Archive(label(url), self._extents.of_shard(url, access)))
         found = sum(self._value("SELECT count(DISTINCT key) FROM members WHERE archive = ?", n) for n in numbers)
         if count not in (None, found):
-            problem = f"the manifest counts {count} samples, but it has {found}. Run `webloader index`."
-            raise ShardError(label(url), problem)
+            raise miscount(label(url), count, found)
         for number in numbers:
             self._unpack(number)
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import click
 
-from ..tar.fields import extension, is_image
+from ..tar.fields import LEFT_AS_BYTES, extension, is_image
 from .output import plain, some
 
-_OTHER_PICTURES = frozenset("avif jfif jpe pnm jp2 heic heif jxl".split())
+_OTHER_PICTURES = {"heic", "heif", "jxl", *(name for name, decoder in LEFT_AS_BYTES.items() if decoder == "rgb8")}
 _NOTES = frozenset("txt text md rst csv tsv json jsonl xml yaml yml html pdf log nfo py sh".split())
 _HEADINGS = frozenset("class classes classname classnames label labels name names category categories".split())
 _FORMAT = "The list must be UTF-8 text with one class name on each line, and nothing else."

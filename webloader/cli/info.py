@@ -13,19 +13,12 @@ import click
 from ..errors import ShardError
 from ..storage.access import Access
 from ..storage.urls import is_archive, label
-from ..tar.fields import extension
+from ..tar.fields import LEFT_AS_BYTES, extension
 from ..tar.manifest import find_shards, read_manifest
 from .output import counted, json_option, report, table, urls_argument, warnings
 from .survey import FieldSurvey, Survey, survey
 
-# The loader leaves these as bytes, since programs rely on that.
-_DECODERS = {
-    **dict.fromkeys("avif jfif jpe pnm jp2".split(), "rgb8"),
-    "transcript": "text",
-    "jsn": "json",
-    "ten": "ten",
-    "tb": "ten",
-}
+_DECODERS = LEFT_AS_BYTES | {"transcript": "text", "jsn": "json"}
 _NESTED = "If this is a tar of tars, `webloader repack` unpacks it into shards, with a class for each inner tar."
 _UNSORTED = (
     "The members of a sample lie apart, so only fields that most samples have are listed, and none can be optional. "

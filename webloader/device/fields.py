@@ -8,11 +8,9 @@ from functools import partial
 from typing import Any
 
 from ..decode.functions import PerField
-from ..tar.fields import Field, extension, is_image
+from ..tar.fields import LEFT_AS_BYTES, Field, extension, is_image
 from .convert import NAMED
 from .nested import map_leaves
-
-_LEFT_AS_BYTES = dict.fromkeys("avif jfif jpe pnm jp2".split(), "rgb8") | {"ten": "ten", "tb": "ten"}
 
 
 @dataclass(frozen=True)
@@ -62,6 +60,6 @@ class Converters:
 
 def _warn_of_bytes(field: str, value: Any) -> None:
     first = value[0] if isinstance(value, list) and value else value
-    if isinstance(first, bytes) and (decoder := _LEFT_AS_BYTES.get(extension(field))):
+    if isinstance(first, bytes) and (decoder := LEFT_AS_BYTES.get(extension(field))):
         remedy = f"decoders={{{extension(field)!r}: {decoder!r}}}"
         warnings.warn(f"Field {field!r} is still bytes, so it is not converted. Pass {remedy}.", RuntimeWarning, 2)

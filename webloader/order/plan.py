@@ -82,6 +82,11 @@ class Plan:
         return any(source.filters for source in self.sources)
 
     @property
+    def one_sequence(self) -> bool:
+        """Whether any task can be reached by arithmetic, so that any number of ranks share one stream at no cost."""
+        return self.permutes and self.task_is_batch and not self.sorts and not self.filters
+
+    @property
     def task_size(self) -> int:
         return self.turns.first_size or UNBATCHED_TASK
 

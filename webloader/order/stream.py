@@ -71,7 +71,7 @@ class Stream:
     def pass_over(self, task: int) -> None:
         """Go on to a later task, or to the end. Those between are another rank's, or were consumed."""
         plan = self._plan
-        if task > self.task and plan.permutes and plan.task_is_batch and not plan.sorts and not plan.filters:
+        if task > self.task and plan.one_sequence:
             sizes = [plan.turns.size(plan.stream, n) or 0 for n in range(self.task, task)] if plan.turns.stops else None
             if self._mix.jump(sum(sizes) if sizes else (task - self.task) * plan.task_size):
                 self.task, self._intake.notes = task, Notes()

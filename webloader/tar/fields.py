@@ -25,6 +25,8 @@ _EXTENSIONS = {
     "pickle": "pyd pkl pickle",
 }
 _TYPES = {name: kind for kind, names in _EXTENSIONS.items() for name in names.split()}
+# These stay bytes unless `decoders` names them, since programs rely on that. Each has the decoder that would read it.
+LEFT_AS_BYTES = dict.fromkeys("avif jfif jpe pnm jp2".split(), "rgb8") | {"ten": "ten", "tb": "ten"}
 
 
 def split_name(name: bytes, last_dot: bool = False) -> tuple[bytes | None, bytes]:
