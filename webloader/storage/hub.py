@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import threading
 from contextlib import suppress
-from typing import Any
 from urllib.parse import quote, unquote
 
 from .access import Access, Unreadable
@@ -30,7 +29,7 @@ class HubObject(WebObject):
     def target(self) -> Target:
         try:
             name, store = _parse(self.url), connect("hf://", self.access)[0]
-            from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+            from huggingface_hub.utils import build_hf_headers
 
             version = "" if name["kind"] == "bucket" else f"/{_commit(name, self.access)}"
             url = f"{store.endpoint}/{_repository(name)}/resolve{version}{quote(name['path'] or '')}"
@@ -84,7 +83,7 @@ def _ask(name: re.Match[str], revision: str, access: Access) -> str:
     store, _ = connect("hf://", access)
     from huggingface_hub import HfApi
 
-    api: Any = HfApi(endpoint=store.endpoint, token=store.token)
+    api = HfApi(endpoint=store.endpoint, token=store.token)
     try:
         info = api.repo_info(
             name["repository"], revision=revision, repo_type=name["kind"], timeout=_API_TIMEOUT, expand=["sha"]
