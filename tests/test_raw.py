@@ -110,6 +110,8 @@ LOSSY = {
     },
     "premultiplied tiff": tiff(values("u1", 4), photometric="rgb", extrasamples=["assocalpha"]),
     "tiff with an extra band": tiff(values("u1", 4), photometric="rgb", extrasamples=["unspecified"]),
+    "planar cielab": tiff(np.moveaxis(values("u1", 3), 2, 0), photometric="cielab", planarconfig="separate"),
+    "ycbcr tiff": tiff(values("u1", 3), photometric="ycbcr", compression="zlib"),
     "16-bit ppm": b"P6 1 1 65535 " + bytes(range(6)),
     "signed jpeg 2000": encoded(values("u1"), "JPEG2000", signed=True),
     "10-bit avif": ten_bit_avif(),

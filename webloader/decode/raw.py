@@ -71,6 +71,8 @@ def _from_tiff(data: bytes, max_pixels: int) -> np.ndarray:
     bands = len(pillow.unloaded(data).getbands())
     if page.bands != bands or (bands > 1 and page.bits > 8) or page.is_premultiplied:
         raise tiff.unsupported(page)
+    if page.is_converted:
+        raise tiff.unsupported("YCbCr or planar CIELAB colours")
     if data.startswith(b"MM") and page.is_compressed and page.bits > 8 and page.kind != "u":
         raise tiff.unsupported(f"{page}, compressed and big-endian")  # Pillow swaps their bytes twice
     image = pillow.loaded(data, max_pixels)

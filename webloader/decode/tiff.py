@@ -23,6 +23,7 @@ class Page(NamedTuple):
     orientation: int = 1
     subfile_type: int = 0
     compression: int = 1
+    planar: int = 1
 
     @property
     def kind(self) -> str:
@@ -42,6 +43,11 @@ class Page(NamedTuple):
         return self.compression != 1
 
     @property
+    def is_converted(self) -> bool:
+        """Whether Pillow changes its colours: YCbCr outside a JPEG, and CIELAB in separate planes."""
+        return (self.photometric == 6 and self.compression not in (6, 7)) or (self.photometric, self.planar) == (8, 2)
+
+    @property
     def is_preview(self) -> bool:
         return bool(self.subfile_type & 1)
 
@@ -51,7 +57,7 @@ class Page(NamedTuple):
         return bands + " with premultiplied alpha" * self.is_premultiplied
 
 
-_TAGS = dict(zip((256, 257, 32997, 277, 258, 339, 262, 338, 274, 254, 259), Page._fields, strict=True))
+_TAGS = dict(zip((256, 257, 32997, 277, 258, 339, 262, 338, 274, 254, 259, 284), Page._fields, strict=True))
 
 
 def unsupported(content: Page | str) -> ValueError:
