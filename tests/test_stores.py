@@ -7,11 +7,11 @@ import random
 
 import fsspec
 import pytest
-from helpers import labels, tar_bytes
+from helpers import ROOT, labels, tar_bytes
 from servers import serving
 from standins import Azure, Gcs, Hub, Store, commit
 
-from webloader import MultiWebLoader, ShardError, WebLoader
+from webloader import MultiWebLoader, ShardError, StateError, WebLoader
 from webloader.storage.access import Access, Transfer
 from webloader.storage.fetch import fetch
 from webloader.tar.manifest import find_shards
@@ -183,6 +183,15 @@ def test_an_azure_account_in_the_url_is_kept(azure, root, path):
     found = find_shards(f"{root}/{path}", Access(storage_options=azure.options)).urls
     assert found == [f"{root}/train/{n}.tar" for n in range(3)]
     assert labels(loader(azure, path)) == list(range(15))
+
+
+def test_a_released_state_of_a_listing_without_the_account(azure):
+    state = json.loads((ROOT / "tests/fixtures/state-v1-azure.json").read_text())
+    azure.root = "abfs://data@acct.dfs.core.windows.net"
+    (resumed := loader(azure, "train/*.tar")).load_state_dict(state)
+    assert labels(resumed) == list(range(7, 15))
+    with pytest.raises(StateError, match="shards="):
+        loader(azure, "train/[01].tar").load_state_dict(state)
 
 
 def test_a_driver_that_is_not_asynchronous():

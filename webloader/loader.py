@@ -269,7 +269,8 @@ class WebLoader(DataLoaderHabits):
         """Go on from the list of all ranks' states, on any number of ranks, or from one rank's."""
         options, ranks = self._options, self._find_rank()
         setup = options.setup_with(self._indexed())
-        state = resume(state_dict, setup, *ranks, None if options.plan.one_sequence else options.streams)
+        streams = None if options.plan.one_sequence else options.streams
+        state = resume(state_dict, setup, options.former_shards, *ranks, streams)
         state = with_counted_step(options, options.plan_for(state, self._sources, ranks[1]), state, *ranks)
         self._end_iteration()
         self._next, self._delivery = state, Delivery(state)

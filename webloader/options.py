@@ -15,7 +15,7 @@ from .order.batching import Buckets, Budget, Pack
 from .order.formats import digest
 from .order.plan import Plan, SourcePlan
 from .order.positions import EpochState
-from .storage.urls import label
+from .storage.urls import label, without_account
 
 
 @dataclass(frozen=True)
@@ -91,6 +91,11 @@ class Options:
             "max_memory": plan.max_memory,
             "max_member_size": first.selection.max_member_size,
         }
+
+    @property
+    def former_shards(self) -> str:
+        """The setup's "shards" in a state of version 1, whose listings left Azure's account out."""
+        return _names(map(without_account, self.plan.sources[0].urls))
 
     def setup_with(self, sources: tuple[SourcePlan, ...]) -> dict[str, Any]:
         """And what their indexes hold, of which a true shuffle is a permutation."""

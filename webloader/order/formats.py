@@ -15,7 +15,7 @@ from .turns import Stop
 
 
 class Saved(NamedTuple):
-    setup: Mapping[str, Any]  # the arguments that decide the order
+    setup: dict[str, Any]  # the arguments that decide the order
     rank: int
     world_size: int
     state: EpochState

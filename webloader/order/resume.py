@@ -20,9 +20,14 @@ _GATHER = (
 )
 
 
-def resume(documents: Any, setup: Mapping[str, Any], rank: int, world_size: int, streams: int | None) -> EpochState:
+def resume(
+    documents: Any, setup: Mapping[str, Any], former_shards: str, rank: int, world_size: int, streams: int | None
+) -> EpochState:
     """`documents` is one rank's state or a list of several ranks'. `streams` is the loader's argument."""
     saves = list(map(decode, documents if isinstance(documents, list | tuple) and documents else [documents]))
+    for saved in saves:
+        if saved.state.version == 1 and saved.setup.get("shards") == former_shards:
+            saved.setup["shards"] = setup["shards"]
     own = next((saved for saved in saves if (saved.rank, saved.world_size) == (rank, world_size)), None)
     saved = own or saves[0]
     if own and not _changed(own.setup, setup):

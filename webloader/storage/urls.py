@@ -14,6 +14,7 @@ ARCHIVE_SUFFIXES = tuple(
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 # A password may hold a slash or a space. It is told from a path with an @ by not being a port number.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]*@|[^/:@\s\[]+:(?!\d*(?:[/?#\s]|$))[^@?]*@)")
+_AZURE_ACCOUNT = re.compile(r"^((?:az|abfss?)://[^/@]+)@[^/]+")
 _QUERY_IN_TEXT = re.compile(r"(?<=\S)\\?\?[^\s'\"]+")
 _NAMED_SECRET = re.compile(
     r"(?i)((?:authorization|cookie|token|key): *)[^'\"\n]+|((?:token|secret|password|key)\w*=)\S+"
@@ -53,6 +54,11 @@ def label(url: str) -> str:
     if not _SCHEME.match(url):
         return url
     return _CREDENTIALS.sub("", url).partition("?")[0]
+
+
+def without_account(url: str) -> str:
+    """`abfs://container@account/path` as `abfs://container/path`. Other URLs stay as they are."""
+    return _AZURE_ACCOUNT.sub(r"\1", url)
 
 
 def scrub(text: str) -> str:
