@@ -91,6 +91,13 @@ def test_a_checkpoint_holds_every_rank_so_nothing_consumed_is_decoded():
     assert rest.get_total_train_batch_size(rest.args) == 4 * RANKS
 
 
+def test_padding_and_origins_are_of_the_batch_that_the_model_has():
+    loader, model, found = inputs_for(True), Recorder(), []
+    model.register_forward_hook(lambda *_: found.append(([int(key) for _, key in loader.origins], loader.padding)))
+    train("trainer-origins", loader, model=model, num_train_epochs=1, gradient_accumulation_steps=3, save_strategy="no")
+    assert found == [batch[2:] for batch in by_plain_loop(True, 1)]
+
+
 def test_epochs_that_end_short_of_their_length_resume_too():
     odd = {"pipeline": lambda samples: (sample for sample in samples if sample["cls"] % 2)}
     expected, options = by_plain_loop(True, 3, **odd), {"num_train_epochs": 3, "save_strategy": "epoch"}

@@ -118,14 +118,14 @@ class _Adapter(LoaderWrapper):
             loader.set_epoch(self._next_epoch)
         try:
             for batch in loader:
-                loader._taken_ahead = _takes_ahead(self._trainer)
+                loader._in_use = loader._delivery.before if _takes_ahead(self._trainer) else None
                 yield batch
             self._next_epoch = None  # a CombinedLoader may go round again, which should be in a new order
         except GeneratorExit:
-            self._left_at = loader.state_dict() if loader._taken_ahead else None
+            self._left_at = loader.state_dict() if loader._in_use else None
             raise
         finally:
-            loader._taken_ahead = False
+            loader._in_use = None
 
     @property
     def sampler(self) -> Any:

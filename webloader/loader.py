@@ -196,8 +196,7 @@ class WebLoader(DataLoaderHabits):
         self._tally = Tally()
         self._promised: int | None = None  # what len() said
         self._home = threading.get_ident()
-        # Set by a trainer that has taken the latest batch ahead: its loop is still at the one before.
-        self._taken_ahead = False
+        self._in_use: Receipt | None = None  # set by a trainer that has taken batches ahead of the one it works on
 
     def __iter__(self) -> Iterator[Any]:
         def iterate() -> Generator[Any, None, None]:
@@ -290,7 +289,7 @@ class WebLoader(DataLoaderHabits):
 
     @property
     def _receipt(self) -> Receipt:
-        return self._delivery.before if self._taken_ahead else self._delivery.receipt
+        return self._in_use or self._delivery.receipt
 
     @property
     def _at_last_batch(self) -> bool:

@@ -5,15 +5,19 @@ from __future__ import annotations
 import copy
 import json
 import math
+from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from accelerate import Accelerator
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
+from ..delivery import Receipt
 from ..errors import StateError
 from ..loader import WebLoader
 from .prepared import PreparedLoader
@@ -26,7 +30,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     args: transformers.TrainingArguments
     _checkpoint: str | None = None  # the one that `train` is resuming
-    _training: _ModelInputs | None = None
+    _training: _TrainingInputs | None = None
     _evaluating: _EvaluationInputs | None = None
     _start: tuple[int, int] | None = None  # the epoch and the batch at which the loader resumes
     _extra_updates = 0  # made, beyond what this run's epoch length implies, by runs whose epochs had another length
@@ -40,7 +44,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if not isinstance(self.train_dataset, WebLoader):
             self._training = None
             return super().get_train_dataloader()
-        self._training = _ModelInputs(self.accelerator, self.train_dataset)
+        self._training = _TrainingInputs(self.accelerator, self.train_dataset, self.args.gradient_accumulation_steps)
         return self._training
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -66,6 +70,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def get_total_train_batch_size(self, args: Any) -> Any:
         total = super().get_total_train_batch_size(args)
         return total // args.train_batch_size * (self._training.batch_size or 1) if self._training else total
+
+    def training_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        with self._training.at(inputs) if self._training else nullcontext():
+            return super().training_step(model, inputs, *arguments, **options)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """A checkpoint begins with this call, so one that is complete always holds the loader's states."""
@@ -144,6 +152,28 @@ class _ModelInputs(PreparedLoader):
                     'Name its fields, as in fields={"pixel_values": "jpg", "labels": "cls"}, or pass collate.'
                 )
             yield batch
+
+
+class _TrainingInputs(_ModelInputs):
+    """The trainer takes a whole window of accumulation before it trains on the first batch."""
+
+    def __init__(self, accelerator: Accelerator, loader: WebLoader, window: int) -> None:
+        super().__init__(accelerator, loader)
+        self._taken: deque[tuple[int, Receipt]] = deque(maxlen=window)  # by a batch's id, the latest first
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in super().__iter__():
+            self._taken.appendleft((id(batch), self.loader._receipt))
+            yield batch
+
+    @contextmanager
+    def at(self, batch: Any) -> Iterator[None]:
+        """Let the loader's `padding` and `origins` speak of this batch."""
+        self.loader._in_use = next((receipt for taken, receipt in self._taken if taken == id(batch)), None)
+        try:
+            yield
+        finally:
+            self.loader._in_use = None
 
 
 class _EvaluationInputs(_ModelInputs):
