@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 from helpers import described, document, labels, make_shards, npy, stream, write_tar
 from test_resume import check_resume
 
@@ -21,6 +22,15 @@ def documents(tmp_path_factory):
 
 def batches(loader):
     return [batch[-1].tolist() for batch in loader]
+
+
+def test_a_tensor_names_a_bucket_by_its_value_and_nan_names_none(documents):
+    def bucketed(by):
+        return batches(WebLoader(documents, fields="cls", batch_size=8, batching=Buckets(by)))
+
+    assert bucketed(lambda s: ("n", torch.tensor(s["cls"]) % 3)) == bucketed(BY_THREES.by)
+    with pytest.raises(SampleError, match="NaN names no bucket"):
+        bucketed(lambda s: float("nan"))
 
 
 @pytest.mark.parametrize("shuffle", [0, 8, "all"])

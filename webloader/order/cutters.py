@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..decode.collate import is_tensor
 from ..decode.sample import Sample
 from .backlog import Backlog
 from .batching import Buckets, Budget, Pack
@@ -77,7 +78,7 @@ class BucketCutter(_SortingCutter):
         self._sort(backlog.waiting)
 
     def _bucket(self, sample: Sample) -> Any:
-        hash(value := self._by(sample))
+        hash(value := _by_value(self._by(sample)))
         return value
 
     def _sort(self, numbers: np.ndarray) -> None:
@@ -110,6 +111,16 @@ class BucketCutter(_SortingCutter):
         if samples[size:]:
             self._buckets[value] = samples[size:]
         return np.array(samples[:size])
+
+
+def _by_value(bucket: Any) -> Any:
+    """Tensors are hashed by identity and NaN equals nothing, so each would make a bucket of its own."""
+    if isinstance(bucket, tuple):
+        return tuple(map(_by_value, bucket))
+    value = bucket.item() if is_tensor(bucket) else bucket
+    if isinstance(value, float | np.floating) and math.isnan(value):
+        raise ValueError("NaN names no bucket")
+    return value
 
 
 class BudgetCutter(_SortingCutter):
