@@ -82,8 +82,8 @@ def find_index(
     path = Path(access.folder, folder, f"index-v{VERSION}", f"{name}.index")
     build = partial(_build, urls, files, last_dot, processes, access.timeout)
     try:
-        if (index := _opened(path, urls, files)) is not None:
-            return index
+        with suppress(OSError, ValueError):  # the cause is told once, under the lock
+            return Index(str(path), urls, files)
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(path.with_suffix(".lock"), "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
