@@ -1,6 +1,6 @@
 """Speech in batches of at most 20 seconds, with transcripts from a JSON Lines file as NeMo keeps them.
 
-Needs `soundfile`, and the `parquet` extra.
+Needs `soundfile`.
 """
 
 import io

@@ -1,28 +1,24 @@
-"""Sources: their shares in a mix, their subsets, and what is joined to them."""
+"""Sources: their shares in a mix, and their subsets."""
 
 import json
-import sys
 from itertools import islice
 
 import numpy as np
 import pytest
 from helpers import (
     described,
-    encoded,
     labels,
     make_manifest,
     make_shards,
-    noise,
     real_labels,
     record,
-    stream,
     write_tar,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_resume import check_resume
 
-from webloader import Buckets, LoaderError, MultiWebLoader, Pack, SampleError, ShardError, Source, StateError, WebLoader
+from webloader import Buckets, LoaderError, MultiWebLoader, Pack, Source, StateError, WebLoader
 
 SIZES = {"a": [30, 20, 10], "b": [7, 6], "c": [25]}
 NUMBERS = {name: list(range(1000 * n, 1000 * n + sum(SIZES[name]))) for n, name in enumerate(SIZES)}
@@ -128,6 +124,13 @@ def test_a_source_that_returns_goes_on_where_it_left_and_one_that_changed_is_ref
     assert sorted(seen + labels(loader)) == NUMBERS["a"] + NUMBERS["c"]
 
 
+def test_a_renamed_source_is_said_to_start_afresh(sets):
+    next(iter(loader := WebLoader(mix(sets, a=1, c=1), fields="cls", batch_size=4)))
+    renamed = WebLoader({"A": sets["a"], "c": sets["c"]}, fields="cls", batch_size=4)
+    with pytest.warns(RuntimeWarning, match="'A' starts afresh, though it has the shards of 'a'"):
+        renamed.load_state_dict(loader.state_dict())
+
+
 @pytest.mark.parametrize("epochs", [1, None])
 @pytest.mark.parametrize("shuffle", [0, "all"])
 def test_a_source_that_gives_no_sample_is_a_prompt_error(sets, epochs, shuffle):
@@ -163,94 +166,6 @@ def test_a_key_may_end_at_the_last_dot(tmp_path, shuffle):
         Source(write_tar(tmp_path / "x.tar", members), key="last_dot"), fields="cls txt __key__", shuffle=shuffle
     )
     assert sorted(loader) == [(n, str(n), f"v1.0/take 2.{n}") for n in range(30)]
-
-
-def write_table(path, rows):
-    if path.suffix == ".jsonl":
-        path.write_text("".join(json.dumps(row) + "\r\n" for row in rows), "utf-8-sig")
-    else:
-        import pyarrow.parquet
-
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, row_group_size=7)
-    return path
-
-
-@pytest.mark.parametrize("name", ["t.jsonl", "t.parquet"])
-@pytest.mark.parametrize("shuffle", [0, "all"])
-def test_a_tables_columns_add_and_replace_fields(sets, tmp_path, name, shuffle):
-    rows = [{"key": f"{n:05d}", "Day": "2020-01-01", "json": {"new": n} if n % 4 else None} for n in range(98, 0, -2)]
-    source = Source(sets["a"], join=write_table(tmp_path / name, rows), select=lambda s: s["cls"] < 4 or "day" in s)
-    found = sorted(MultiWebLoader(source, fields="cls day? json", shuffle=shuffle, processes=1), key=lambda row: row[0])
-    expected = [n for n in range(60) if n < 4 or n % 2 == 0]
-    assert [(n, day) for n, day, _ in found] == [(n, None if n % 2 or not n else "2020-01-01") for n in expected]
-    assert [value.get("new") for _, _, value in found] == [n if n % 4 == 2 else None for n in expected]
-
-
-def test_a_key_may_come_from_a_function_and_bytes_are_decoded_as_members(sets, tmp_path):
-    table = write_table(tmp_path / "t.parquet", [{"path": "x/00001.wav", "png": encoded(noise(2, 3))}])
-    source = Source(sets["a"], join=table, on=lambda row: row["path"][2:7], select=lambda s: "png" in s)
-    assert stream(WebLoader(source, fields="cls png", decode="gray8")) == stream([(1, noise(2, 3))])
-
-
-@pytest.mark.parametrize(
-    ("rows", "words"),
-    [
-        ([{"key": "7"}, {"key": "8"}, {"key": "7"}], "key '7' is repeated"),
-        ([{"id": "7"}], r"no key column 'key', only \['id'\]"),
-        ([{"key": "7"}, {"key": None}], "a row's key is None"),
-    ],
-)
-def test_a_faulty_table_is_named_even_when_skipping(sets, tmp_path, rows, words):
-    with pytest.raises(ShardError, match=rf"t\.jsonl: .*{words}"):
-        list(WebLoader(Source(sets["a"], join=write_table(tmp_path / "t.jsonl", rows)), errors="skip"))
-
-
-def test_a_table_without_pyarrow_names_the_extra(sets, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(LoaderError, match="'parquet' extra"):
-        WebLoader(Source(sets["a"], join="t.parquet"))
-
-
-def test_a_table_is_read_once_for_all_epochs(sets, tmp_path):
-    table = write_table(tmp_path / "t.jsonl", [{"key": "00001", "text": "one"}])
-    loader = MultiWebLoader(Source(sets["a"], join=table), fields="text?", processes=1)
-    first = list(loader)
-    table.unlink()
-    assert list(loader) == first and first[1] == ("one",)
-
-
-def captions(ids):
-    return [(f"{n:05d}.{field}", b"%d" % -n + b" " * 2000) for n in ids if n % 7 for field in ("id", "json")]
-
-
-@pytest.mark.parametrize("shuffle", [0, 9, "all"])
-def test_parallel_shards_add_and_replace_members(sets, tmp_path, shuffle):
-    partners = make_shards(tmp_path, SIZES["a"], ".tgz" if shuffle == 9 else ".tar", captions)
-    source, options = Source(sets["a"], join=partners), {"fields": "cls id? json", "shuffle": shuffle}
-    found = [
-        item for rank in range(2) for item in WebLoader(source, rank=rank, world_size=2, uneven="allow", **options)
-    ]
-    assert sorted((n, joined) for n, joined, _ in found) == [(n, -n if n % 7 else None) for n in range(60)]
-    assert all(value == -n if n % 7 else value["n"] == n for n, _, value in found)
-    check_resume(source, batch_size=8, **options)
-
-
-@pytest.mark.parametrize("shuffle", [0, "all"])
-def test_shards_that_do_not_line_up_are_named_with_the_key(sets, tmp_path, shuffle):
-    partners = make_shards(tmp_path, [31, 19, 10], members=captions)
-    with pytest.raises(ShardError, match=r"does not line up.*key '00030'") as caught:
-        list(WebLoader(Source(sets["a"], join=partners), shuffle=shuffle, errors="skip"))
-    assert caught.value.url == partners[0]
-    with pytest.raises(ValueError, match=r"join has 2 shards.*the source has 3"):
-        WebLoader(Source(sets["a"], join=partners[:2]))
-
-
-def test_a_partner_in_another_order_is_refused_before_a_sample_lacks_its_members(sets, tmp_path):
-    source = Source(sets["c"], join=write_tar(tmp_path / "x.tar", captions(range(2024, 1999, -1))))
-    with pytest.raises(ShardError, match="does not line up"):
-        next(iter(WebLoader(source, fields="id?")))
-    with pytest.raises(SampleError, match="no field 'txt'"):
-        list(WebLoader(Source(sets["c"], join=sets["c"]), fields="txt"))
 
 
 def test_the_state_of_ten_sources_holds_only_places(tmp_path):

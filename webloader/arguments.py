@@ -16,13 +16,14 @@ from .decode.members import DECODER_NAMES, Codecs
 from .device.convert import NAMED
 from .device.normalize import is_normalize
 from .device.transfer import async_gpu_transfer, sync_gpu_transfer
+from .errors import ShardError, restated
 from .order.batching import Batching, Budget, Pack
 from .order.plan import SourcePlan
 from .order.source import Source
 from .storage.access import Access
 from .storage.specs import expand, matches
 from .storage.urls import label, scheme
-from .tar import columns
+from .tar import columns, tabular
 from .tar.fields import Field, Selection, parse_fields
 from .tar.manifest import find_shards
 
@@ -186,12 +187,18 @@ def _join(source: Source, urls: list[str], access: Access) -> tuple[columns.Tabl
     if source.join is None:
         return None, None
     names = expand(source.join)
-    if all(label(name).lower().endswith(columns.SUFFIXES) for name in names):
-        columns.require_arrow()
-        return columns.TableJoin(
-            tuple(u for name in names for u in matches(name, access)), source.on, uuid.uuid4().hex
-        ), None
-    partners = find_shards(names, access).urls
+    if all(label(name).lower().endswith(tabular.SUFFIXES) for name in names):
+        tables = tuple(url for name in names for url in matches(name, access))
+        for url in tables:
+            tabular.check_readable(url)
+        return columns.TableJoin(tables, source.on, uuid.uuid4().hex), None
+    forms = f"join takes shards, or tables whose names end in one of {', '.join(tabular.SUFFIXES)}."
+    if label(names[0]).lower().removesuffix(".gz").endswith(tabular.OTHER_SUFFIXES):
+        raise ValueError(f"{forms} Convert {label(names[0])}.")
+    try:
+        partners = find_shards(names, access).urls
+    except ShardError as error:
+        raise restated(error, f"{{}} {forms}") from None
     if len(partners) != len(urls):
         raise ValueError(
             f"join has {len(partners)} shards from {label(partners[0])}, but the source has {len(urls)} from "

@@ -134,6 +134,7 @@ class WebLoader(DataLoaderHabits):
             tensor_batches=tensor_batches,
             planar=not batch_transforms and convert.channels_first(),
             halts=checks.one_of("errors", errors, ("raise", "skip", "replace")) == "raise",
+            joins=any(source.join is not None for source in sources.values()),
         )
         access = Access(
             timeout=checks.seconds("timeout", timeout),

@@ -27,6 +27,7 @@ class Recipe:
     tensor_batches: bool = True
     planar: frozenset[int] | bool = False  # the fields that a converter turns channels first; True for a dict's images
     halts: bool = True  # at the first error
+    joins: bool = False  # whether a source has one
 
     @property
     def reshapes(self) -> bool:

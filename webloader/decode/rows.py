@@ -129,7 +129,8 @@ class RowBuilder:
             found = [present[name] for name in wanted.find(present)]
             if not found and not wanted.optional:
                 url, key = name_of(sample)[0].url, text(name_of(sample)[1])
-                raise MissingField(url, key, str(wanted), wanted.absent_from(present, key))
+                hint = " If join should add it, check that it has this very key." * recipe.joins
+                raise MissingField(url, key, str(wanted), wanted.absent_from(present, key) + hint)
             chain = recipe.transforms.chains.get(place, recipe.transforms[recipe.names[place] if recipe.names else ""])
             plan.append((found[0] if len(found) == 1 else str(wanted), self._getter(wanted, found, chain)))
         if len(self._plans) >= _PLANS_KEPT:

@@ -76,7 +76,7 @@ class Sample(MutableMapping[str, Any]):
         layout, key = self._name
         if field in LABELS and field not in self._items:
             return {KEY: text(key), URL: layout.url, SOURCE: layout.source}[field]
-        if self._items[field] is _ENCODED:
+        if self._items[field := self._known_as(field)] is _ENCODED:
             decode = pickle.loads if field in layout.pickled else self._cells.members.decoder(field)
             try:
                 self._items[field] = for_user(decode(_bytes(self, field)))
@@ -88,10 +88,15 @@ class Sample(MutableMapping[str, Any]):
         self._items[field], self._assigned = value, {field, *self._assigned}
 
     def __delitem__(self, field: str) -> None:
-        del self._items[field]
+        del self._items[self._known_as(field)]
 
     def __contains__(self, field: object) -> bool:
-        return field in self._items
+        return self._known_as(field) in self._items
+
+    def _known_as(self, field: Any) -> Any:
+        """Members are named in lower case, and are found in any case, as they are by `fields`."""
+        member = isinstance(field, str) and field not in self._items and field.lower() in self._name[0].fields
+        return field.lower() if member else field
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items)
@@ -114,13 +119,13 @@ class Sample(MutableMapping[str, Any]):
 
     def size(self, field: str) -> int:
         """A member's bytes, as stored."""
-        if field not in self._name[0].fields:
+        if (field := field.lower()) not in self._name[0].fields:
             raise KeyError(field)
         return self._cells.sizes[self._first + self._name[0].fields.index(field)]
 
     def shape(self, field: str) -> tuple[int, ...]:
         """An image's height and width, or an array's shape, from its header."""
-        layout, shape = self._name[0], self._cells.members.codecs.shape
+        layout, shape, field = self._name[0], self._cells.members.codecs.shape, self._known_as(field)
         if field not in layout.fields or field in self._assigned or field in layout.pickled:
             value = self[field]
             if hasattr(value, "getbands"):
@@ -186,4 +191,6 @@ def blame(name: Name, field: str | None, error: Exception, prefix: str = "") -> 
     if isinstance(error, ShardError) and error.url == name[0].url:
         return error
     problem = f"{prefix}{type(error).__name__}: {str(error).rstrip('.')}."
+    if isinstance(error, KeyError) and field is None and name[0].fields:
+        problem += f" The sample's members are {', '.join(map(repr, name[0].fields))}."
     return SampleError(name[0].url, text(name[1]), field, problem, "".join(traceback.format_exception(error)))

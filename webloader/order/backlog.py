@@ -19,13 +19,14 @@ _REPLAYED_AT_A_TIME = 256
 class Backlog:
     """Samples are known by numbers that count them as they come. Only differences between those mean anything."""
 
-    def __init__(self, mix: Mix) -> None:
-        self._mix = mix
+    def __init__(self, mix: Mix, *, selected: bool) -> None:
+        self._mix, self._selected = mix, selected
         self._table, self._numbers = EMPTY, np.arange(0)
         self._marks: deque[tuple[int, dict[str, Any]]] = deque()  # the sources' places before some of the numbers
         self._sources, self._waiting = np.zeros(0, SOURCE), np.zeros(0, bool)  # from the first mark on
         self.taken = 0
         self.weight = 0
+        self.key_sum = 0  # of those that wait, if they are `selected`
 
     def __bool__(self) -> bool:
         return bool(self._marks)
@@ -66,6 +67,7 @@ class Backlog:
         self._marks.append((self.taken, places))
         self._sources, self._waiting = np.append(self._sources, sources), np.append(self._waiting, waiting)
         self.taken, self.weight = self.taken + len(waiting), self.weight + int(table.weights.sum())
+        self.key_sum += table.key_sum if self._selected else 0
         self._forget()
         return numbers
 
@@ -78,6 +80,7 @@ class Backlog:
         self._table.data[rows] = None
         self._waiting[numbers - self._first] = False
         self.weight -= int(table.weights.sum())
+        self.key_sum -= table.key_sum if self._selected else 0
         self._forget()
         return table
 
@@ -93,4 +96,4 @@ class Backlog:
         if not self._marks:
             return self._mix.places, None
         sources, waiting = (zlib.compress(bits.tobytes(), 1) for bits in (self._sources, np.packbits(self._waiting)))
-        return self._marks[0][1], Held(self._mix.names, sources, waiting)
+        return self._marks[0][1], Held(self._mix.names, sources, waiting, self.key_sum if self._selected else None)

@@ -78,8 +78,13 @@ def _encode_stream(number: int, stream: StreamState) -> dict[str, Any]:
         "reader_task": reader.task,
         "sources": {name: _encode_place(place) for name, place in reader.places.items()},
         "served": reader.served,
-        "held": held and {"names": held.names, "sources": _base64(held.sources), "waiting": _base64(held.waiting)},
+        "held": held and _encode_held(held),
     }
+
+
+def _encode_held(held: Held) -> dict[str, Any]:
+    bits = {"sources": _base64(held.sources), "waiting": _base64(held.waiting)}
+    return {"names": held.names, **bits, "key_sum": held.key_sum}
 
 
 def _encode_place(place: WindowPlace | int) -> Any:
@@ -92,6 +97,7 @@ def _encode_place(place: WindowPlace | int) -> Any:
         "opened": place.opened,
         "cursors": unpack(place.cursors),
         "share": place.share,
+        "key_sum": place.key_sum,
     }
 
 
@@ -116,9 +122,7 @@ def _decode_2(document: Mapping[str, Any]) -> EpochState:
 
 def _decode_stream(stream: Mapping[str, Any]) -> StreamState:
     places = {name: p if isinstance(p, int) else _decode_window(p, p["share"]) for name, p in stream["sources"].items()}
-    held = stream["held"] and Held(
-        stream["held"]["names"], b64decode(stream["held"]["sources"]), b64decode(stream["held"]["waiting"])
-    )
+    held = stream["held"] and _decode_held(stream["held"])
     reader = pack(ReaderState(stream["reader_task"], places, stream["served"], held))
     outputs = pack(list(stream["consumed_by_source"].items()))
     return StreamState(
@@ -126,8 +130,13 @@ def _decode_stream(stream: Mapping[str, Any]) -> StreamState:
     )
 
 
+def _decode_held(held: Mapping[str, Any]) -> Held:
+    return Held(held["names"], b64decode(held["sources"]), b64decode(held["waiting"]), held.get("key_sum"))
+
+
 def _decode_window(place: Mapping[str, Any], share: float) -> WindowPlace:
-    return WindowPlace(place["taken"], place["lap"], place["window"], place["opened"], pack(place["cursors"]), share)
+    numbers = place["taken"], place["lap"], place["window"], place["opened"]
+    return WindowPlace(*numbers, pack(place["cursors"]), share, place.get("key_sum"))
 
 
 def _decode_1(document: Mapping[str, Any]) -> EpochState:

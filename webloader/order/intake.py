@@ -55,6 +55,7 @@ class Intake:
         self.members = Members(plan.codecs, files)
         self.notes = Notes()
         self.replaying = False
+        self._diverged = False
         self._first_error: LoaderError | None = None
 
     def progress(self, shard: int | None = None) -> None:
@@ -99,6 +100,21 @@ class Intake:
                 assert sample is not None
                 table.layouts[row], table.faulty = blame(name_of(sample), None, error, f"{argument} failed: "), True
         return answers
+
+    def confirm(self, saved: int | None, found: int) -> int:
+        """Hold the key sum of samples that were read again against the one in the state, and return it."""
+        self._diverged |= saved not in (None, found)
+        return found
+
+    def doubt(self, *, ended: bool) -> str | None:
+        """A warning that holds for the whole stream. `ended` says that it has been read from start to end."""
+        if self._diverged:
+            return (
+                "select does not keep the samples that it kept before the resume, so of those that were being "
+                "shuffled or batched then, some are lost or repeated. Change select and joined tables between epochs."
+            )
+        tables = (source.table for source in self.plan.sources if source.table)
+        return next(filter(None, (table.mismatch(ended=ended) for table in tables)), None)
 
     def admit(self, table: Table) -> Table:
         """Note a table's errors, and remove their rows unless they keep their places."""

@@ -22,6 +22,7 @@ class WindowPlace(NamedTuple):
     opened: int = 0  # how many of the pass's pieces
     cursors: bytes = pack(())  # each a piece's number, then its Cursor; packed once, since many tasks carry them
     share: float = 1  # of `shuffle` and `max_memory`, which its source has
+    key_sum: int | None = None  # of the rows taken, if `select` chose them
 
 
 class Held(NamedTuple):
@@ -30,6 +31,7 @@ class Held(NamedTuple):
     names: tuple[str, ...]
     sources: bytes  # for each, its source's place in `names`; compressed
     waiting: bytes  # a bit for each that is not yet in a task; compressed
+    key_sum: int | None = None  # of those, if `select` chose any
 
 
 class ReaderState(NamedTuple):

@@ -174,6 +174,9 @@ def _check_sources(saved: Saved, setup: Mapping[str, Any]) -> None:
         for argument in {**source, **before}:
             if before.get(argument) != source.get(argument):
                 raise _differs(f"source {name!r}'s {argument}", before.get(argument), source.get(argument))
+        gone = [old for old, was in saved.setup["sources"].items() if was == source and old not in setup["sources"]]
+        if gone and name not in saved.setup["sources"]:
+            _warn(f"Source {name!r} starts afresh, though it has the shards of {gone[0]!r}. Places are kept by name.")
         if name in saved.state.retired:
             _warn(f"Source {name!r} is back in the mix. Samples that it gave just before it left may come again.")
 

@@ -30,10 +30,10 @@ class Task(NamedTuple):
 
 class Stream:
     def __init__(self, plan: Plan, state: ReaderState, files: OpenFiles, progress: Callable[[int], None]) -> None:
-        self._plan, self.task = plan, state.task
+        self._plan, self.task, self._fresh = plan, state.task, not state.task
         self._intake = Intake(plan, files, progress)
         self._mix = Mix(self._intake, state.places, state.served)
-        self._backlog = Backlog(self._mix)
+        self._backlog = Backlog(self._mix, selected=any(source.selects for source in plan.sources))
         if state.held:
             self._replay(state.held)
         self._cutter = cutter_for(self._backlog, self._mix, self._intake)
@@ -49,6 +49,8 @@ class Stream:
             lost += [error for error in intake.notes.errors if isinstance(error, ShardError)]
             intake.notes = Notes()
         intake.notes.errors, intake.replaying = lost, False
+        if held.names == self._mix.names:
+            intake.confirm(held.key_sum, self._backlog.key_sum)
 
     def cut(self) -> Task:
         plan, intake, before = self._plan, self._intake, b""
@@ -66,6 +68,7 @@ class Stream:
         last = not table and (self._halted or (self._mix.ended and not self._backlog and not intake.halted))
         number, self.task, self._halted = self.task, self.task + (not last), intake.halted or self._halted
         notes, intake.notes = intake.notes, Notes()
+        notes.warning = notes.warning or intake.doubt(ended=last and self._fresh)
         return Task(number, table, notes, before, self._state(), self._mix.laps, last)
 
     def pass_over(self, task: int) -> None:

@@ -62,6 +62,7 @@ class WindowOrder:
         )
 
         self._taken, self._lap, self._windows, self._opened = place[:4]
+        self._key_sum = place.key_sum  # of the rows taken
         self._fruitful = self._lap if any(place[:4]) else -1  # the last pass that gave a sample
         self._pieces = self._deal()
         self._open_now = deque((number, self._open(number, Cursor(*at))) for number, *at in unpack(place.cursors))
@@ -72,8 +73,9 @@ class WindowOrder:
 
     @property
     def place(self) -> WindowPlace:
-        window = self._draining or self._filling
-        return WindowPlace(self._taken, *window.start[1:]) if window else WindowPlace(lap=self._lap, share=self._share)
+        if window := self._draining or self._filling:
+            return WindowPlace(self._taken, *window.start[1:-1], self._key_sum)
+        return WindowPlace(lap=self._lap, share=self._share)
 
     @property
     def lap(self) -> int:
@@ -89,13 +91,15 @@ class WindowOrder:
             if not self._taken:
                 intake.notes.filtered += window.filtered
             rows = self._rows[self._taken : self._taken + count]
-            parts.append(part := intake.admit(self._table[rows]))
+            parts.append(part := intake.admit(taken := self._table[rows]))
+            if self._source.selects:
+                self._key_sum = (self._key_sum or 0) + taken.key_sum
             self._table.data[rows] = None  # their memory is the next window's
             self._taken, count = self._taken + len(rows), count - len(part)
             if part and (not part.faulty or sound_rows(part).any()):
                 self._fruitful = window.start.lap
             if self._taken >= len(self._rows):
-                self._draining, self._taken = None, 0
+                self._draining, self._taken, self._key_sum = None, 0, None
                 if intake.is_spent(self._source, self.lap - self._fruitful - 1, ever_gave=self._fruitful >= 0):
                     self._filling = None
         self._fill_ahead()
@@ -119,6 +123,8 @@ class WindowOrder:
                         f"max_memory closes the shuffle window at {window.count:,} of {self._size:,} samples, so the "
                         'shuffle is weaker. Raise max_memory, or for local plain tars pass shuffle="all".'
                     )
+            if self._taken and self._source.selects:  # it was resumed in this window
+                self._key_sum = self._intake.confirm(self._key_sum, self._table[self._rows[: self._taken]].key_sum)
             self._draining, self._filling = window, self._new_window()
         return self._draining
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -90,6 +91,11 @@ class Table:
     def weights(self) -> np.ndarray:
         weights: np.ndarray = self.sizes.sum(1) + OVERHEAD
         return weights
+
+    @property
+    def key_sum(self) -> int:
+        """A checksum of the keys that does not depend on their order, and adds up over tables."""
+        return sum(map(zlib.crc32, filter(None, self.keys.tolist())))
 
     def errors(self) -> list[LoaderError]:
         return [kind for kind in dict.fromkeys(self.layouts) if isinstance(kind, LoaderError)] if self.faulty else []
