@@ -159,3 +159,17 @@ def test_a_listed_class_without_samples_keeps_its_number_and_is_warned_of():
 @pytest.mark.parametrize("arguments", [["in/dog"], ["in", "--no-classes"]])
 def test_a_class_list_that_would_have_no_effect_is_refused(arguments):
     assert "a subfolder for each class" in refusal("pack", *arguments, *pack_with_list("dog\n")[2:])
+
+
+@pytest.mark.parametrize(
+    ("names", "flags", "words"),
+    [
+        (["train/cat/0.jpg", "Val/cat/0.jpg"], [], "look like splits"),
+        (["images/0.jpg", "labels/0.txt"], ["--no-classes"], "are not paired"),
+        (["train/0.jpg", "plane/0.jpg"], [], ""),
+    ],
+)
+def test_subfolders_that_are_no_classes_get_a_warning(names, flags, words):
+    folder(names)
+    status, _, err = command("pack", "in", "out-%d.tar", *flags)
+    assert status == 0 and (words in err if words else "warning" not in err)

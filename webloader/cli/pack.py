@@ -13,6 +13,10 @@ from ..tar.writer import Members
 from .classes import number_classes
 from .destination import LEFT_OUT, Destination, Note, packing_options
 from .folder import Files, class_samples, flat_samples, incomplete, list_files, looks_classified
+from .output import plain, some
+
+_SPLITS = frozenset("train training val valid validation dev test testing".split())
+_PARTS = frozenset("images imgs labels masks annotations captions".split())
 
 
 @click.command()
@@ -46,6 +50,7 @@ def pack(
             "--classes numbers subfolders, so it needs a subfolder for each class, no .cls files and no --no-classes. "
             f"Sort the files of {folder} into such folders, or leave it out."
         )
+    _warn_of_layout({path.parts[0] for path in paths if len(path.parts) > 1}, by_class=by_class)
     destination.check_free(overwrite=overwrite)
     samples = class_samples(paths) if by_class else flat_samples(paths)
     classes = number_classes({key.partition("/")[0] for key in samples}, given) if by_class else {}
@@ -54,6 +59,15 @@ def pack(
     left_out = set(found).difference(*(files.values() for files in samples.values()))
     lacking = Note("packed without a file that most samples have", incomplete(samples))
     destination.report(as_json, left_out=Note(LEFT_OUT, left_out), incomplete=lacking)
+
+
+def _warn_of_layout(subfolders: set[str], *, by_class: bool) -> None:
+    names, listed = {name.lower() for name in subfolders}, some(sorted(subfolders))
+    if by_class and names and names <= _SPLITS:
+        click.echo(plain(f"warning: {listed} look like splits, but become the classes. Pack each by itself."), err=True)
+    elif len(names) > 1 and names <= _PARTS:
+        advice = "Only files that lie side by side and share a stem, as 0.jpg and 0.mask.png do, make one sample."
+        click.echo(plain(f"warning: the files of {listed} are not paired. {advice}"), err=True)
 
 
 def _shuffled(
