@@ -49,7 +49,7 @@ def npy_shape(data: bytes) -> tuple[int, ...]:
     return shape if size >= 0 else _header(data)[1]
 
 
-@lru_cache(1024)  # parsing a header takes far longer than reading a small array, and most headers repeat
+@lru_cache(1 << 15)  # parsing takes far longer than reading a small array, and documents come in so many lengths
 def _parsed(header: bytes) -> NpyLayout:
     if npy_format.read_magic(io.BytesIO(header)) != (1, 0):
         return _UNUSUAL

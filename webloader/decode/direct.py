@@ -7,7 +7,7 @@ this is only a short cut: at any surprise it gives up, and the row builder decod
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,44 +21,56 @@ from .members import Decoder, decode_integer
 from .recipe import Recipe
 from .sample import Members
 
+Mark = Callable[[int], None]
+Places = tuple[list[int], list[int], list[int]]  # descriptors, sizes and offsets
+
 
 def applies(recipe: Recipe) -> bool:
     plain = recipe.fields and not any(field.is_list for field in recipe.fields)
     return bool(plain and not any(recipe.functions()))
 
 
-def direct_batch(
-    recipe: Recipe, table: Table, members: Members, allocate: Allocate, mark: Callable[[int], None]
-) -> Any:
+def direct_batch(recipe: Recipe, table: Table, members: Members, allocate: Allocate, mark: Mark) -> Any:
     """None if it gives up. Otherwise `unstack` gives the batch's rows back."""
     try:
-        layouts = table.layouts.tolist()
-        distinct, present = list(set(layouts)), layouts[0].fields
-        if any(layout.fields != present or layout.pickled for layout in distinct):
-            return None
-        descriptors: list[int] = []
         batch = []
-        for place, field in enumerate(recipe.fields or ()):
-            column = present.index(name := field.find([*present, *LABELS])[0])
-            data = table.data[:, column].tolist()
-            if None in data:
-                if not descriptors:
-                    opened = members.files.descriptors(layout.file for layout in distinct)
-                    descriptors = list(map(dict(zip(distinct, opened, strict=True)).__getitem__, layouts))
-                places = descriptors, table.sizes[:, column].tolist(), table.offsets[:, column].tolist()
-                if not any(data) and _is_plain_array(recipe, name):
-                    batch.append(_read_arrays(*places, allocate))
-                    continue
-                data = map(_read, data, *places)
-            values = _decoded(members.decoder(name), data, mark)
-            if not is_uniform(values):
+        for place, (name, data, places) in enumerate(_columns(recipe, table, members)):
+            if places and not any(data) and _is_plain_array(recipe, name):
+                batch.append(_read_arrays(*places, allocate))
+            elif is_uniform(values := _decoded(members.decoder(name), data, places, mark)):
+                batch.append(stack_column(recipe, place, values, [], allocate))
+            else:
                 return None
-            batch.append(stack_column(recipe, place, values, [], allocate))
     except Exception:
         return None
-    finally:
-        mark(-1)
     return named(recipe, tuple(batch))
+
+
+def direct_values(recipe: Recipe, table: Table, members: Members, mark: Mark) -> list[Any] | None:
+    """Those of the only field, or None if it gives up."""
+    try:
+        ((name, data, places),) = _columns(recipe, table, members)
+        return _decoded(members.decoder(name), data, places, mark)
+    except Exception:
+        return None
+
+
+def _columns(recipe: Recipe, table: Table, members: Members) -> Iterator[tuple[str, list[Any], Places | None]]:
+    """For each field its member's name, the bytes that came with the table, and where the others lie."""
+    layouts = table.layouts.tolist()
+    distinct, present = list(set(layouts)), layouts[0].fields
+    if any(layout.fields != present or layout.pickled for layout in distinct):
+        raise ValueError("the samples differ in their members")
+    descriptors: list[int] = []
+    for field in recipe.fields or ():
+        column = present.index(name := field.find([*present, *LABELS])[0])
+        if None not in (data := table.data[:, column].tolist()):
+            yield name, data, None
+            continue
+        if not descriptors:
+            opened = members.files.descriptors(layout.file for layout in distinct)
+            descriptors = list(map(dict(zip(distinct, opened, strict=True)).__getitem__, layouts))
+        yield name, data, (descriptors, table.sizes[:, column].tolist(), table.offsets[:, column].tolist())
 
 
 def _is_plain_array(recipe: Recipe, name: str) -> bool:
@@ -72,10 +84,14 @@ def _read(cell: Any, descriptor: int, size: int, offset: int) -> Any:
     return cell
 
 
-def _decoded(decode: Decoder, cells: Iterable[Any], mark: Callable[[int], None]) -> list[Any]:
+def _decoded(decode: Decoder, data: list[Any], places: Places | None, mark: Mark) -> list[Any]:
+    cells = map(_read, data, *places) if places else data
     if decode is decode_integer:  # it cannot end a worker, and costs less than saying where it is
-        return list(map(decode, map(bytes, cells)))
-    return [mark(row) or decode(bytes(cell)) for row, cell in enumerate(cells)]  # type: ignore[func-returns-value]
+        return list(map(decode, cells))
+    try:
+        return [mark(row) or decode(bytes(cell)) for row, cell in enumerate(cells)]  # type: ignore[func-returns-value]
+    finally:
+        mark(-1)
 
 
 def _read_arrays(descriptors: list[int], sizes: list[int], offsets: list[int], allocate: Allocate) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ class Documents(NamedTuple):
 
 
 def joined(
-    values: Sequence[Any], names: Sequence[Name], field: str, separator: int | None, allocate: Allocate
+    values: Sequence[Any], names: Iterable[Name], field: str, separator: int | None, allocate: Allocate
 ) -> Documents:
     arrays = [_integers(value, name, field) for value, name in zip(values, names, strict=True)]
     small = all(np.can_cast(dtype, np.int32) for dtype in {array.dtype for array in arrays})

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..decode import batches, direct, packing
 from ..decode.collate import Allocate, size_for_user
+from ..decode.direct import Mark
 from ..decode.recipe import Recipe
 from ..decode.rows import RowBuilder, Rows
 from ..decode.sample import Members
@@ -28,7 +29,6 @@ from . import finishing
 from .messages import ROWS_A_REQUEST, Batch, Decode, DecodedTask, Finish, pack_names
 
 T = TypeVar("T")
-Mark = Callable[[int], None]
 
 _REST = 32  # a short cut that gives up has decoded in vain, and is likely to again
 
@@ -77,7 +77,7 @@ class DecodeJob:
 
     @cached_property
     def _direct(self) -> bool:
-        return direct.applies(self.recipe) and not self.pack
+        return direct.applies(self.recipe)
 
     def _seeded(self, identity: Identity, work: Callable[[], T]) -> T:
         return (with_seeded_crops if self.recipe.only_crops else seeded)((*self.identity, *identity), work)
@@ -86,7 +86,7 @@ class DecodeJob:
         stream, filler, number, samples, excluded, singly = request
         table: Table = Table.unpack(unwrap(samples)) if self.in_worker else samples
         self._members.files.check_again()
-        whole = len(table) == self.batch_size or (self.sorts and not self.fills)
+        whole = self.pack or len(table) == self.batch_size or (self.sorts and not self.fills)
         if whole and not (filler or excluded or table.faulty) and (task := self._directly(table, allocate, mark)):
             return task
 
@@ -94,8 +94,11 @@ class DecodeJob:
             made = self._builders[filler].build(table, excluded, mark, singly=singly)
             mark(-1)
             task = DecodedTask()
-            if made.rows:
-                task = self._packed(made, allocate) if self.pack else self._rows(made, len(table), allocate, filler)
+            if made.rows and self.pack:
+                layouts, keys = zip(*made.names, strict=True)
+                task = self._packed([value for (value,) in made.rows], layouts, keys, allocate)
+            elif made.rows:
+                task = self._rows(made, len(table), allocate, filler)
             holes = table.layouts.tolist().count(None) if table.faulty else 0
             good = len(table) - holes - len(excluded) - len(made.errors)
             filtered = max(good - len(made.rows), 0) if self.recipe.pipeline else 0
@@ -107,12 +110,15 @@ class DecodeJob:
         self._rest -= 1
         if not self._direct or self._rest >= 0:
             return None
-        if (item := direct.direct_batch(self.recipe, table, self._members, allocate, mark)) is None:
-            self._rest = _REST
-            return None
-        layouts, size = table.layouts.tolist(), len(table)
-        batch = self._batch(item, layouts, table.keys.tolist(), size)
-        return DecodedTask(size, batch=batch, outputs=self._outputs(layouts), good=size, weight=_weight(item))
+        layouts, keys, size = table.layouts.tolist(), table.keys.tolist(), len(table)
+        if self.pack:
+            if values := direct.direct_values(self.recipe, table, self._members, mark):
+                return self._packed(values, layouts, keys, allocate)._replace(good=size)
+        elif (item := direct.direct_batch(self.recipe, table, self._members, allocate, mark)) is not None:
+            batch = self._batch(item, layouts, keys, size)
+            return DecodedTask(size, batch=batch, outputs=self._outputs(layouts), good=size, weight=_weight(item))
+        self._rest = _REST
+        return None
 
     def _rows(self, made: Rows, places: int, allocate: Allocate, filler: bool) -> DecodedTask:
         recipe, rows, names, real = self.recipe, made.rows, made.names, len(made.rows)
@@ -135,11 +141,12 @@ class DecodeJob:
             parcel = wrap(wire.Packer().pack(rows), allocate)
         return task._replace(parcel=parcel, names=pack_names(layouts, keys))
 
-    def _packed(self, made: Rows, allocate: Allocate) -> DecodedTask:
+    def _packed(
+        self, values: list[Any], layouts: Sequence[Any], keys: Sequence[Any], allocate: Allocate
+    ) -> DecodedTask:
         assert self.pack and self.recipe.fields
-        values = [value for (value,) in made.rows]
-        tokens, ends = packing.joined(values, made.names, str(self.recipe.fields[0]), self.pack.separator, allocate)
-        layouts, keys = zip(*made.names, strict=True)
+        named = zip(layouts, keys, strict=True)
+        tokens, ends = packing.joined(values, named, str(self.recipe.fields[0]), self.pack.separator, allocate)
         names, outputs = pack_names(layouts, keys), self._outputs(layouts, np.diff(ends, prepend=0).tolist())
         return DecodedTask(len(tokens), parcel=[tokens, ends], names=names, outputs=outputs, weight=tokens.nbytes)
 

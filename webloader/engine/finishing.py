@@ -28,7 +28,7 @@ def from_rows(recipe: Recipe, request: Finish, allocate: Allocate, *, wrapped: b
             # A user's function may change or keep what it gets, so it must not get the shared memory.
             parcel = wire.unpack(unwrap(bytearray(parcel) if recipe.has_batch_functions else parcel))
         part = batches.unstack(batch, start, stop) if parcel is None else parcel[start:stop]
-        names += unpack_names(packed_names)[start:stop]
+        names += unpack_names(packed_names, slice(start, stop))
         if number < request.real:
             rows, real = rows + part, real + max(min(stop, first_repeat) - start, 0)
         else:
@@ -45,7 +45,7 @@ def from_tokens(recipe: Recipe, request: Finish, length: int, allocate: Allocate
         documents = packing.Documents(*parcel)
         piece, which = documents.between(start, stop)
         pieces.append(piece)
-        names += unpack_names(packed_names)[which]
+        names += unpack_names(packed_names, which)
         if number < request.real:
             real += int((documents.ends[which] <= stop).sum())
     if not recipe.has_batch_functions:

@@ -89,10 +89,10 @@ def pack_names(layouts: Sequence[Layout], keys: Sequence[bytes]) -> bytes:
     return pack(([(layout.url, layout.source) for layout in numbers], list(map(numbers.__getitem__, layouts)), keys))
 
 
-def unpack_names(names: bytes) -> list[tuple[Layout, bytes]]:
+def unpack_names(names: bytes, rows: slice = slice(None)) -> list[tuple[Layout, bytes]]:
     kinds, numbers, keys = unpack(names)
     layouts = [Layout(url, None, (), source) for url, source in kinds]
-    return list(zip(map(layouts.__getitem__, numbers), keys, strict=True))
+    return list(zip(map(layouts.__getitem__, numbers[rows]), keys[rows], strict=True))
 
 
 def origins(names: bytes) -> list[tuple[str, str]]:
