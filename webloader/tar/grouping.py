@@ -21,7 +21,7 @@ from .walk import Link, Member, MissingEnd, walk
 
 _KEYS_REMEMBERED = 1 << 17
 _WORTH_BULK = 12  # samples; for fewer, NumPy's fixed costs exceed the loop's
-_MOST_ROWS, _MOST_BYTES = 32, 1 << 17  # that are gathered singly before they are passed on
+_MOST_ROWS, _MOST_BYTES = 32, 1 << 20  # that are gathered singly before they are passed on
 _SORT = "If the shard was packed unsorted, pack it again with `tar --sort=name`"
 
 
