@@ -167,3 +167,18 @@ def test_a_length_is_exact_or_says_how_to_get_one(documents, options):
     with pytest.raises(TypeError, match="batches=N with epochs=None"):
         len(WebLoader(documents, 5, **options))
     assert len(WebLoader(documents, 5, epochs=None, **options)) == 5
+
+
+@pytest.mark.parametrize("shuffle", [0, "all"])
+def test_packing_that_select_stopped_goes_on_past_the_sample_under_skip(documents, shuffle):
+    order = labels(WebLoader(documents, fields="cls", batch_size=8, shuffle=shuffle))
+    for bad in order[20], order[-1]:
+        options = {"fields": "npy", "batch_size": 1, "shuffle": shuffle, "batching": Pack(1)}
+        options["select"] = lambda sample, bad=bad: 1 / (sample["cls"] - bad)
+        stopped, resumed = WebLoader(documents, **options), WebLoader(documents, errors="skip", **options)
+        before = []
+        with pytest.raises(SampleError, match="select failed"):
+            before.extend(stopped)
+        resumed.load_state_dict(stopped.state_dict())
+        assert stream(before) + stream(resumed) == stream(WebLoader(documents, errors="skip", **options))
+        assert len(resumed.stats().skipped) == 1

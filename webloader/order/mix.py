@@ -64,7 +64,8 @@ class Mix:
             tables.append(table)
             sources.append(given)
             count -= len(table)
-            if len(given) < len(turns):
+            # An error cuts a take short too, and a run that resumes past it still needs the source.
+            if len(given) < len(turns) and not self._intake.halted:
                 short = np.bincount(given, minlength=len(self.names)) < np.bincount(turns, minlength=len(self.names))
                 self._served = {n: 0 for n in self._served if not (short[n] and self._orders[n].ended)}
         return Table.joined(tables), np.concatenate(sources)
