@@ -202,6 +202,7 @@ def test_shorter_side_shrinks_large_jpegs_and_loses_nothing_else():
     images = {key: Image.open(io.BytesIO(found[key].pop("JPEG"))) for key in large}
     assert {key: members for key, members in found.items() if members} == contents(write_tar("kept.tar", kept))
     assert sorted(note.split()[0] for note in report["not_shrunk"]) == ["cut.jpg", "wide.mask.png"]
+    assert [note.split()[0] for note in report["not_shrunk"] if "no longer lines up" in note] == ["wide.mask.png"]
     for key, image in images.items():
         assert (image.format, image.size) == ("JPEG", (60, 240) if key == "tall" else (80, 60))
         expected = Image.open(io.BytesIO(large[key])).convert(image.mode).resize(image.size, Image.BILINEAR)

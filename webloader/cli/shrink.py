@@ -55,13 +55,15 @@ def _shrink_task(
 ) -> tuple[list[Sample], list[str]]:
     problems = []
     for key, members in task:
-        for place, (field, data) in enumerate(members):
+        stored, kept = members.copy(), []
+        for place, (field, data) in enumerate(stored):
             if content(field.lower()) == Content.PICTURE:
                 try:
                     members[place] = field, _shrink(data, side)
                 except Exception as error:  # each codec has classes of its own
                     raise_if_shortage(error)
-                    problems.append(f"{key}.{field} ({error})")
+                    kept.append(f"{key}.{field} ({error})")
+        problems += [name + ", so it no longer lines up with its sample's JPEG" * (members != stored) for name in kept]
     return task, problems
 
 

@@ -43,7 +43,8 @@ class Crop:
             return from_pixels(self(np.asarray(image)), image.mode, like=image)
         if not isinstance(image, np.ndarray) or image.ndim not in (2, 3):
             remedy = ' Name the decoder for its extension, as in decoders={"avif": "rgb8"}.' * isinstance(image, bytes)
-            raise TypeError(f"{type(self).__name__} needs a decoded image, not {type(image).__name__}.{remedy}")
+            found = f"an array of shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
+            raise TypeError(f"{type(self).__name__} needs a decoded image, not {found}.{remedy}")
         return np.array(cut(self, image, self._plan(*image.shape[:2])))
 
 
