@@ -124,6 +124,18 @@ def test_a_resume_warns_if_select_now_keeps_other_samples(shards, tmp_path, opti
         list(loader(seen[0], first.state_dict()))
 
 
+def test_any_consumed_sample_that_select_now_rejects_is_noticed_also_as_the_mix_changes(shards):
+    def loader(bad, *others):
+        sources = {"a": Source(shards, select=lambda s: s["cls"] != bad), **dict.fromkeys(others, shards[2])}
+        return WebLoader(sources, fields="cls", shuffle="all", batching=Budget(4, lambda s: 1))
+
+    seen = labels(islice(first := loader(None), 12))
+    for bad in seen:
+        (resumed := loader(bad, "b")).load_state_dict(first.state_dict())
+        with pytest.warns(RuntimeWarning, match="select does not keep"):
+            list(resumed)
+
+
 def test_a_table_without_pyarrow_names_the_extra(shards, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(LoaderError, match="'parquet' extra"):

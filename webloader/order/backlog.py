@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..tar.table import EMPTY, Table
+from .intake import Intake
 from .mix import SOURCE, Mix
 from .positions import Held
 
@@ -19,14 +20,15 @@ _REPLAYED_AT_A_TIME = 256
 class Backlog:
     """Samples are known by numbers that count them as they come. Only differences between those mean anything."""
 
-    def __init__(self, mix: Mix, *, selected: bool) -> None:
-        self._mix, self._selected = mix, selected
+    def __init__(self, mix: Mix, intake: Intake) -> None:
+        self._mix, self._intake = mix, intake
+        self._selected = {n: source.name for n, source in enumerate(intake.plan.sources) if source.selects}
         self._table, self._numbers = EMPTY, np.arange(0)
         self._marks: deque[tuple[int, dict[str, Any]]] = deque()  # the sources' places before some of the numbers
         self._sources, self._waiting = np.zeros(0, SOURCE), np.zeros(0, bool)  # from the first mark on
+        self._key_codes = np.arange(0)  # likewise, if any source has a `select`
         self.taken = 0
         self.weight = 0
-        self.key_sum = 0  # of those that wait, if they are `selected`
 
     def __bool__(self) -> bool:
         return bool(self._marks)
@@ -52,22 +54,31 @@ class Backlog:
         waiting = np.unpackbits(np.frombuffer(zlib.decompress(held.waiting), np.uint8), count=len(sources)).view(bool)
         turns = np.array([names.index(name) if name in names else -1 for name in held.names])[sources]
         turns, waiting = turns[turns >= 0].astype(SOURCE), waiting[turns >= 0]
+        again = [(np.zeros(0, SOURCE), EMPTY.key_codes)]
         for start in range(0, len(turns), _REPLAYED_AT_A_TIME):
             places = self._mix.places
             table, given = self._mix.gather(turns[start : start + _REPLAYED_AT_A_TIME])
             self._add(places, table, given, waiting[start : start + len(given)])
+            again.append((given, table.key_codes))
             yield
+        found = self._key_sums(*map(np.concatenate, zip(*again, strict=True)))
+        self._intake.diverged |= any(held.key_sums.get(name, own) != own for name, own in found.items())
+
+    def _key_sums(self, sources: np.ndarray, key_codes: np.ndarray) -> dict[str, int]:
+        """Their order counts too, since what is consumed is known by its place."""
+        return {name: zlib.crc32(key_codes[sources == source].tobytes()) for source, name in self._selected.items()}
 
     def _add(self, places: dict[str, Any], table: Table, sources: np.ndarray, waiting: np.ndarray) -> np.ndarray:
         numbers = np.flatnonzero(waiting) + self.taken
         kept = np.searchsorted(self._numbers, self.waiting)
+        if self._selected:
+            self._key_codes = np.append(self._key_codes, table.key_codes)
         table = table if waiting.all() else table[waiting]
         self._table = Table.joined([self._table[kept], table]) if len(kept) else table
         self._numbers = np.concatenate([self._numbers[kept], numbers])
         self._marks.append((self.taken, places))
         self._sources, self._waiting = np.append(self._sources, sources), np.append(self._waiting, waiting)
         self.taken, self.weight = self.taken + len(waiting), self.weight + int(table.weights.sum())
-        self.key_sum += table.key_sum if self._selected else 0
         self._forget()
         return numbers
 
@@ -80,7 +91,6 @@ class Backlog:
         self._table.data[rows] = None
         self._waiting[numbers - self._first] = False
         self.weight -= int(table.weights.sum())
-        self.key_sum -= table.key_sum if self._selected else 0
         self._forget()
         return table
 
@@ -91,9 +101,12 @@ class Backlog:
             self._marks.popleft()
         start = (self._marks[0][0] if self._marks else self.taken) - self._first
         self._sources, self._waiting = self._sources[start:], self._waiting[start:]
+        self._key_codes = self._key_codes[start:]
 
     def state(self) -> tuple[dict[str, Any], Held | None]:
         if not self._marks:
             return self._mix.places, None
         sources, waiting = (zlib.compress(bits.tobytes(), 1) for bits in (self._sources, np.packbits(self._waiting)))
-        return self._marks[0][1], Held(self._mix.names, sources, waiting, self.key_sum if self._selected else None)
+        return self._marks[0][1], Held(
+            self._mix.names, sources, waiting, self._key_sums(self._sources, self._key_codes)
+        )

@@ -84,7 +84,7 @@ def _encode_stream(number: int, stream: StreamState) -> dict[str, Any]:
 
 def _encode_held(held: Held) -> dict[str, Any]:
     bits = {"sources": _base64(held.sources), "waiting": _base64(held.waiting)}
-    return {"names": held.names, **bits, "key_sum": held.key_sum}
+    return {"names": held.names, **bits, "key_sums": held.key_sums}
 
 
 def _encode_place(place: WindowPlace | int) -> Any:
@@ -131,7 +131,7 @@ def _decode_stream(stream: Mapping[str, Any]) -> StreamState:
 
 
 def _decode_held(held: Mapping[str, Any]) -> Held:
-    return Held(held["names"], b64decode(held["sources"]), b64decode(held["waiting"]), held.get("key_sum"))
+    return Held(held["names"], b64decode(held["sources"]), b64decode(held["waiting"]), dict(held.get("key_sums", {})))
 
 
 def _decode_window(place: Mapping[str, Any], share: float) -> WindowPlace:

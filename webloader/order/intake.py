@@ -55,7 +55,7 @@ class Intake:
         self.members = Members(plan.codecs, files)
         self.notes = Notes()
         self.replaying = False
-        self._diverged = False
+        self.diverged = False  # whether samples that were read again differ from a state's key sum
         self._first_error: LoaderError | None = None
 
     def progress(self, shard: int | None = None) -> None:
@@ -101,17 +101,12 @@ class Intake:
                 table.layouts[row], table.faulty = blame(name_of(sample), None, error, f"{argument} failed: "), True
         return answers
 
-    def confirm(self, saved: int | None, found: int) -> int:
-        """Hold the key sum of samples that were read again against the one in the state, and return it."""
-        self._diverged |= saved not in (None, found)
-        return found
-
     def doubt(self, *, ended: bool) -> str | None:
         """A warning that holds for the whole stream. `ended` says that it has been read from start to end."""
-        if self._diverged:
+        if self.diverged:
             return (
                 "select does not keep the samples that it kept before the resume, so of those that were being "
-                "shuffled or batched then, some are lost or repeated. Change select and joined tables between epochs."
+                "shuffled or batched then, some may be lost or repeated. Change select and its tables between epochs."
             )
         tables = (source.table for source in self.plan.sources if source.table)
         return next(filter(None, (table.mismatch(ended=ended) for table in tables)), None)

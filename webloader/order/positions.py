@@ -31,7 +31,7 @@ class Held(NamedTuple):
     names: tuple[str, ...]
     sources: bytes  # for each, its source's place in `names`; compressed
     waiting: bytes  # a bit for each that is not yet in a task; compressed
-    key_sum: int | None = None  # of those, if `select` chose any
+    key_sums: Mapping[str, int] = {}  # of all of them, by each source that has a `select`
 
 
 class ReaderState(NamedTuple):

@@ -33,7 +33,7 @@ class Stream:
         self._plan, self.task, self._fresh = plan, state.task, not state.task
         self._intake = Intake(plan, files, progress)
         self._mix = Mix(self._intake, state.places, state.served)
-        self._backlog = Backlog(self._mix, selected=any(source.selects for source in plan.sources))
+        self._backlog = Backlog(self._mix, self._intake)
         if state.held:
             self._replay(state.held)
         self._cutter = cutter_for(self._backlog, self._mix, self._intake)
@@ -49,8 +49,6 @@ class Stream:
             lost += [error for error in intake.notes.errors if isinstance(error, ShardError)]
             intake.notes = Notes()
         intake.notes.errors, intake.replaying = lost, False
-        if held.names == self._mix.names:
-            intake.confirm(held.key_sum, self._backlog.key_sum)
 
     def cut(self) -> Task:
         plan, intake, before = self._plan, self._intake, b""

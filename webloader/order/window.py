@@ -93,7 +93,7 @@ class WindowOrder:
             rows = self._rows[self._taken : self._taken + count]
             parts.append(part := intake.admit(taken := self._table[rows]))
             if self._source.selects:
-                self._key_sum = (self._key_sum or 0) + taken.key_sum
+                self._key_sum = (self._key_sum or 0) + int(taken.key_codes.sum())
             self._table.data[rows] = None  # their memory is the next window's
             self._taken, count = self._taken + len(rows), count - len(part)
             if part and (not part.faulty or sound_rows(part).any()):
@@ -124,7 +124,8 @@ class WindowOrder:
                         'shuffle is weaker. Raise max_memory, or for local plain tars pass shuffle="all".'
                     )
             if self._taken and self._source.selects:  # it was resumed in this window
-                self._key_sum = self._intake.confirm(self._key_sum, self._table[self._rows[: self._taken]].key_sum)
+                saved, self._key_sum = self._key_sum, int(self._table[self._rows[: self._taken]].key_codes.sum())
+                self._intake.diverged |= saved not in (None, self._key_sum)
             self._draining, self._filling = window, self._new_window()
         return self._draining
 

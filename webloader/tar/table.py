@@ -93,9 +93,9 @@ class Table:
         return weights
 
     @property
-    def key_sum(self) -> int:
-        """A checksum of the keys that does not depend on their order, and adds up over tables."""
-        return sum(map(zlib.crc32, filter(None, self.keys.tolist())))
+    def key_codes(self) -> np.ndarray:
+        """A checksum of each key."""
+        return np.array([zlib.crc32(key or b"") for key in self.keys.tolist()], "<i8")
 
     def errors(self) -> list[LoaderError]:
         return [kind for kind in dict.fromkeys(self.layouts) if isinstance(kind, LoaderError)] if self.faulty else []
