@@ -109,6 +109,7 @@ NEWER = {
     "buckets": lambda: {"urls": SHARDS, "batching": webloader.Buckets(lambda s: s["cls"] % 5)},
     "budget": lambda: {"urls": SHARDS, "batching": webloader.Budget(9000, lambda s: s.size("bin"))},
     "pack": lambda: {"urls": SHARDS, "batching": webloader.Pack(16, 0), "transforms": lambda n: [n] * (n % 7)},
+    "select": lambda: {"urls": SHARDS, "select": lambda s: s["cls"] % 4, "batching": webloader.Buckets(len)},
 }
 
 

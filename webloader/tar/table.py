@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import msgpack
@@ -131,12 +132,17 @@ class Table:
     @classmethod
     def unpack(cls, buffers: Sequence[Any]) -> Table:
         kinds, numbers, keys, cells, shape, offsets, sizes, large = unpack(buffers[0])
-        layouts = objects([kind and Layout(kind[0], kind[1] and File(*kind[1]), *kind[2:]) for kind in kinds])
+        layouts = objects([kind and _layout(*kind) for kind in kinds])
         data = objects(cells).reshape(shape)
         for place, buffer in zip(large, buffers[1:], strict=True):
             data[place] = buffer
         places = (np.frombuffer(column, np.int64).reshape(shape) for column in (offsets, sizes))
         return cls(layouts[np.array(numbers, np.intp)], objects(keys), next(places), next(places), data, None in kinds)
+
+
+@lru_cache(1 << 12)  # in a true shuffle nearly every row of a task is from another shard
+def _layout(url: str, file: tuple[str, int, int] | None, *rest: Any) -> Layout:
+    return Layout(url, file and File(*file), *rest)
 
 
 def objects(values: Sequence[Any]) -> np.ndarray:
