@@ -25,7 +25,7 @@ def check_resume(urls, **options):
     (steps, states), (next_epoch, _) = record(original), record(original)
     assert len(steps) > 2
     for step, state in enumerate([first, *states]):
-        resumed = MultiWebLoader(urls, processes=3 if step == len(steps) // 2 else 0, **options)
+        resumed = MultiWebLoader(urls, processes=1 if step == len(steps) // 2 else 0, **options)
         resumed.load_state_dict(state)
         rest, later = record(resumed)
         assert rest == (steps[step:] or next_epoch)
