@@ -226,6 +226,12 @@ def test_drop_with_counts_and_a_filter_never_repeats(data):
         assert real_labels(WebLoader(data["counted a"], **options)) == list(range(0, 40, 5))
 
 
+@pytest.mark.parametrize("options", [{"partial_batches": False}, {"batching": Pack(1000)}])
+def test_an_epoch_too_short_for_one_batch_is_a_warning(data, options):
+    with pytest.warns(RuntimeWarning, match="gave no batch"):
+        assert list(WebLoader(data["b"], fields="npy", batch_size=50, **options)) == []
+
+
 @pytest.mark.parametrize("name", ["SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
 def test_several_tasks_without_a_rank_are_a_warning(data, monkeypatch, name):
     monkeypatch.setenv(name, "4")

@@ -36,6 +36,11 @@ def after_epoch(options: Options, tally: Tally, length: int | None) -> None:
             f"The epoch ended after {tally.batches:,} of the {length:,} steps that len() gave. A trainer that waits "
             'for the last step, to validate for one, never sees it. Use errors="replace", or epochs=None with batches.',
         )
+    if not tally.batches and (tally.dropped or tally.dropped_tokens):
+        options.warn_once(
+            "The epoch gave no batch: all of this rank's data was dropped, since a full one could not be made. "
+            "Use smaller batches, or epochs=None, whose batches run across passes.",
+        )
     if tally.padded - len(tally.skipped) > tally.samples and tally.batches > 2:
         options.warn_once(
             f"Most of this rank's epoch was padding: {tally.padded:,} repeated rows beside {tally.samples:,} new ones. "
