@@ -75,7 +75,7 @@ def agreement_job():
 
         return wrapper
 
-    for name in "_add", "_read", "tell":
+    for name in "_ballot", "_add", "_read", "tell":
         setattr(Agreement, name, timed(getattr(Agreement, name)))
     dist.init_process_group("gloo")
     shards = corpus.shards("small", ".tgz")[:8]
@@ -138,15 +138,16 @@ def a_thousand_ranks(rounds):
         port, store = int(server.stdout.readline()), psutil.Process(server.pid)
         ranks = Ranks([TCPStore("127.0.0.1", port) for _ in range(4)], 1024)
         ranks.meet()
-        before = sum(store.cpu_times()[:2])
-        requests = max(ranks.step(step, late=1) for step in range(rounds))
-        seconds = (sum(store.cpu_times()[:2]) - before) / rounds
+        for which, steps in ("the first step", 1), ("a later step", rounds):
+            before = sum(store.cpu_times()[:2])
+            requests = max(ranks.step(late=1) for _ in range(steps))
+            seconds = (sum(store.cpu_times()[:2]) - before) / steps
+            yield (
+                f'{which} of 1,024 ranks under `"drop"`, one of them a second late',
+                f"at most {requests} requests a rank; {seconds:.2f} s of the store's CPU",
+            )
         ranks.leave()
         server.communicate(b"\n")
-    yield (
-        'a step of 1,024 ranks under `"drop"`, one of them a second late',
-        f"at most {requests} requests a rank; {seconds:.2f} s of the store's CPU",
-    )
 
 
 def mixing(per_class):

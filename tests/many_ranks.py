@@ -2,7 +2,9 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count, takewhile
 
+from webloader.engine.steps import AgreedDropping, Turn
 from webloader.order.agreement import Agreement, History
 
 
@@ -21,6 +23,13 @@ class Counting:
         return request
 
 
+def steps_of(agreement, batches=float("inf")):
+    """The steps under "drop" of a rank that has so many batches."""
+    policy = AgreedDropping(agreement)
+    turns = (Turn(n, None, {}, 0, 0, complete=n < batches, exhausted=False) for n in count())
+    return takewhile(policy.goes_on, policy.watch(turns))
+
+
 class Ranks:
     def __init__(self, clients, size):
         self.histories = [History(Counting(clients[rank % len(clients)])) for rank in range(size)]
@@ -35,19 +44,19 @@ class Ranks:
             Agreement(history, n, n, size, 120, lambda: None) for n, history in enumerate(self.histories)
         ]
         self.each(lambda rank: self.agreements[rank].meet({"epoch": 0}))
+        self.loops = list(map(steps_of, self.agreements))
 
-    def step(self, number, late):
-        """Under "drop", with the last rank `late` seconds behind. Return the most requests that a rank made."""
+    def step(self, late):
+        """The most requests that a rank makes. The last is `late`, and all end together, as in an all-reduce."""
 
-        def vote(rank):
-            store, agreement = self.histories[rank].store, self.agreements[rank]
+        def advance(rank):
+            store = self.histories[rank].store
             time.sleep(late * (rank == len(self.histories) - 1))
             before = store.requests
-            agreement.vote()
-            assert agreement.all_voted(number)
+            next(self.loops[rank])
             return store.requests - before
 
-        return max(self.each(vote))
+        return max(self.each(advance))
 
     def leave(self):
         self.each(lambda rank: self.agreements[rank].leave(None))

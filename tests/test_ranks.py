@@ -6,9 +6,10 @@ from collections import Counter
 import numpy as np
 import pytest
 from helpers import ROOT, document, labels, make_manifest, make_shards, script, torchrun
-from many_ranks import Ranks
+from many_ranks import Ranks, steps_of
 
 from webloader import LoaderError, WebLoader
+from webloader.order.agreement import Agreement, History
 
 pytestmark = pytest.mark.xdist_group("ranks")
 
@@ -93,10 +94,32 @@ def test_a_ranks_requests_do_not_grow_with_the_world_and_keys_not_with_epochs():
     ranks, keys = Ranks([store], 100), []
     for _ in range(4):
         ranks.meet()
-        assert max(ranks.step(step, late=0.05) for step in range(2)) < 40
+        assert ranks.step(late=0.05) < 40 and ranks.step(late=0.05) <= 2
         ranks.leave()
         keys.append(store.num_keys())
     assert keys[1] == keys[3] and max(history.store.most_keys for history in ranks.histories[1:]) <= 3
+
+
+@pytest.mark.parametrize("fewest", range(7))
+def test_ranks_that_vote_ahead_stop_at_the_first_step_that_one_lacks(fewest):
+    from torch.distributed import HashStore
+
+    ranks = Ranks([HashStore()], 4)
+    ranks.meet()
+    assert ranks.each(lambda rank: len(list(steps_of(ranks.agreements[rank], fewest + 2 * rank)))) == [fewest] * 4
+
+
+def test_the_failure_of_a_process_that_shares_a_rank_reaches_those_who_wait():
+    from torch.distributed import HashStore
+
+    ranks = Ranks([store := HashStore()], 2)
+    ranks.meet()
+    peer = Agreement(History(store), 2, 1, 2, 5, lambda: None)
+    peer.meet({"epoch": 0})
+    peer.leave(ValueError("no luck"))
+    ranks.agreements[0].vote()
+    with pytest.raises(LoaderError, match="Rank 1 failed: no luck"):
+        ranks.agreements[0].all_voted(0)
 
 
 def test_a_filter_in_one_rank_with_a_manifest(ran):

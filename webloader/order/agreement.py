@@ -23,10 +23,10 @@ from ..errors import LoaderError
 _FIRST_PAUSE, _FIRST_PAUSE_A_RANK = 0.0002, 0.00003
 _LONG_PAUSE, _LONG_PAUSE_A_RANK, _LONGEST_PAUSE = 0.02, 0.0005, 0.8
 _HOST_LINGER = 2.0  # how long the store's host waits for the others to read its last word
-_BALLOTS = 4  # counters that steps use in turn; more than the steps that a rank may vote ahead
-_NEVER = 1 << 62
+_BALLOTS = 4  # counters that steps use in turn; at least two more than the steps that a rank may vote ahead
+_VETO = 1 << 42  # added to a ballot, above all its votes, by a rank that will not take that step
 
-_TEXTS = {"roster": "", "failure": "", "stop": str(_NEVER)}
+_TEXTS = ("roster", "failure")
 _COUNTERS = ("arrived", "most", "ended", "left", "gone", *(f"ballot{n}" for n in range(_BALLOTS)))
 
 
@@ -113,7 +113,7 @@ class Agreement:
         self._prefix, claim = f"{generation}/{history.meetings}/", f"process {self._process}"
         self._speaks = store.compare_set(self._key(self._rank), "", claim).decode() == claim
         if self._speaks and self._rank == 0:
-            values = {**_TEXTS, **dict.fromkeys(_COUNTERS, "0"), "setup": json.dumps(setup)}
+            values = {**dict.fromkeys(_TEXTS, ""), **dict.fromkeys(_COUNTERS, "0"), "setup": json.dumps(setup)}
             store.multi_set(list(map(self._key, values)), list(values.values()))
 
     def _arrive(self, setup: Mapping[str, Any]) -> None:
@@ -131,8 +131,7 @@ class Agreement:
     def vote(self) -> None:
         """Say that this rank can take one more step."""
         step, self._votes = self._votes, self._votes + 1
-        if self._add(f"ballot{step % _BALLOTS}") >= self._quorum(step):
-            self._agreed = step + 1
+        self._ballot(step, int(self._speaks))
 
     def all_voted(self, step: int) -> bool:
         """Steps count from the first of this exchange."""
@@ -140,21 +139,33 @@ class Agreement:
             return False
 
         def decided() -> bool:
-            votes, stop = self._read(f"ballot{step % _BALLOTS}", "stop")
-            self._agreed += votes >= self._quorum(step)
-            return self._agreed > step or stop <= step
+            if refused := self._ballot(step, 0) and self._agreed <= step:
+                self._read()  # which raises if the veto came from a failure
+            return refused or self._agreed > step
 
         if self._agreed <= step:
             self._wait_in_step(decided, step)
         return self._agreed > step
 
-    def _quorum(self, step: int) -> int:
-        return (step // _BALLOTS + 1) * self._world_size
+    def _ballot(self, step: int, amount: int) -> bool:
+        """Add to a step's ballot, note if all have voted, and return whether it holds a veto.
+
+        Adding 0 is the cheapest poll: TCPStore's `get` and `multi_get` are two requests each.
+        """
+        with _store_errors():
+            vetoes, votes = divmod(self._store.add(self._key(f"ballot{step % _BALLOTS}"), amount), _VETO)
+        if votes >= (step // _BALLOTS + 1) * self._world_size:
+            self._agreed = max(self._agreed, step + 1)
+        return bool(vetoes)
 
     def tell(self, batches: int) -> None:
         """Say that some stream has so many batches."""
         while self._most < batches:
-            self._most = self._swap("most", self._most, batches)
+            with _store_errors():
+                found = int(self._store.compare_set(self._key("most"), str(self._most), str(batches)))
+            if found == self._most:  # which is the answer for a key that has been deleted
+                raise LoaderError("This process is two iterations behind the others. Keep them in step with a barrier.")
+            self._most = found
 
     def any_has(self, batches: int) -> bool:
         def decided() -> bool:
@@ -168,9 +179,7 @@ class Agreement:
     def end(self) -> None:
         """Say that this rank will neither vote nor tell again."""
         if not self._ended and self._speaks:
-            stop = _NEVER
-            while stop > self._votes:
-                stop = self._swap("stop", stop, self._votes)
+            self._ballot(self._votes, _VETO)
             self._add("ended")
         self._ended = True
 
@@ -191,6 +200,7 @@ class Agreement:
                 return
             if failed and not self._ended:
                 self._store.compare_set(self._key("failure"), "", f"Rank {self._rank} failed: {error}")
+                self._ballot(self._votes, _VETO)  # also from a process that does not speak for its rank
             elif error and not self._ended:
                 self._add("left")
             self.end()
@@ -208,14 +218,6 @@ class Agreement:
     def _add(self, name: str) -> int:
         with _store_errors():
             return int(self._store.add(self._key(name), int(self._speaks)))
-
-    def _swap(self, name: str, expected: int, value: int) -> int:
-        """Set a number if it is as expected, and return what it is now."""
-        with _store_errors():
-            found = int(self._store.compare_set(self._key(name), str(expected), str(value)))
-        if found == expected:  # which is the answer for a key that has been deleted
-            raise LoaderError("This process is two iterations behind the others. Keep them in step with a barrier.")
-        return found
 
     def _read(self, *names: str) -> list[int]:
         *values, failure = self._store.multi_get([*map(self._key, names), self._key("failure")])
