@@ -36,7 +36,7 @@ def after_epoch(options: Options, tally: Tally, length: int | None) -> None:
             f"The epoch ended after {tally.batches:,} of the {length:,} steps that len() gave. A trainer that waits "
             'for the last step, to validate for one, never sees it. Use errors="replace", or epochs=None with batches.',
         )
-    if not tally.batches and (tally.dropped or tally.dropped_tokens):
+    if not tally.batches and tally.dropped:
         options.warn_once(
             "The epoch gave no batch: all of this rank's data was dropped, since a full one could not be made. "
             "Use smaller batches, or epochs=None, whose batches run across passes.",

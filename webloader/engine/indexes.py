@@ -46,23 +46,21 @@ def indexed(source: SourcePlan, manifest: str | None, access: Access, processes:
     """The source with its index and the counts from that. One that it has is kept, unless the shards have changed."""
     find = partial(find_index, access=access, last_dot=source.selection.last_dot, processes=processes)
     index = find(source.urls, source.index, beside(manifest) if manifest else None)
-    partners = source.partners and find(source.partners, source.partner_index, None)
-    if index is source.index and (partners or None) is source.partner_index:
+    partners = find(source.partners, source.partner_index, None) if source.partners else None
+    if index is source.index and partners is source.partner_index:
         return source
-    for error in [*(index.damage if halts else ()), *(partners.damage if isinstance(partners, Index) else ())]:
+    for error in [*(index.damage if halts else ()), *(() if partners is None else partners.damage)]:
         raise error
     damaged = {error.url for error in index.damage}
     for url, claimed, found in zip(source.urls, source.counts or (), index.counts, strict=False):
         if claimed != found and url not in damaged and source.index is None:
             raise miscount(url, claimed, found)
-    if isinstance(partners, Index):
+    if partners is not None:
         theirs, numbers = partners.fingerprints()
         for number in np.sort(numbers[~np.isin(theirs, index.fingerprints()[0])])[:1, None]:
             shard = partners.shards(number)[0]
             raise out_of_line(partners.urls[shard], partners.keys(number)[0], source.urls[shard])
-    return replace(
-        source, counts=index.counts, index=index, partner_index=partners if isinstance(partners, Index) else None
-    )
+    return replace(source, counts=index.counts, index=index, partner_index=partners)
 
 
 def beside(manifest: str) -> Path:

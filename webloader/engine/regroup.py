@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..order.positions import ResumePoint, StreamState
 from .dispatcher import Work
 from .losses import Result
-from .messages import Batch, Part
+from .messages import Batch, PackedTask, Part
 
 
 @dataclass(slots=True)
@@ -24,6 +24,11 @@ class Group:
     fillers: list[Part] = field(default_factory=list)
     work: Work | None = None
 
+    @property
+    def outputs(self) -> int:
+        """How many rows or tokens its parts hold."""
+        return sum(part.stop - part.start for part in self.parts)
+
 
 Groups = Generator[Group, None, StreamState]  # it ends with the state after the stream's last batch
 
@@ -34,7 +39,7 @@ def whole_tasks(results: Iterable[Result], start: StreamState, *, exact: bool, h
     for task, decoded in results:
         if exact:
             index = start.batch + task.number - start.point.task
-        point = ResumePoint(task.after, task.number + (not task.last))
+        point = _after(task)
         if decoded.errors and halts:
             continue
         if decoded.size:
@@ -62,7 +67,7 @@ def regrouped(
         size, repeats = (task.size, task.size) if replaces and not decoded.size else decoded[:2]
         # A task that an error cut short has to be read again after a resume.
         cut_short = decoded.errors and halts
-        end = ResumePoint(task.after, task.number + (not task.last))
+        end = _after(task)
         at, consumed = min(consumed, size), max(consumed - size, 0)
         while at < size:
             wanted = rows(index) * unit
@@ -81,6 +86,10 @@ def regrouped(
         yield Group(index, have // unit, 0, end, parts=parts)
         index += have >= unit
     return StreamState(index, end, index)
+
+
+def _after(task: PackedTask) -> ResumePoint:
+    return ResumePoint(task.after, task.number + (not task.last))
 
 
 def first_outputs(parts: list[Part], count: int) -> list[Part]:

@@ -101,7 +101,7 @@ class StreamBatches:
         if self._engine.pads and missing and not self._plan.sorts:
             group.size, group.padding = group.size + missing, group.padding + missing
         if group.batch is None:
-            have = sum(part.stop - part.start for part in group.parts)
+            have = group.outputs
             if rest := have % self._unit:  # tokens that fill no row
                 group.parts, have = first_outputs(group.parts, have - rest), have - rest
             if have < group.size * self._unit:
@@ -119,7 +119,7 @@ class StreamBatches:
         plan, tally = self._plan, self._engine.tally
         mine = group.index >= self._first and (group.index - self._first) % self._stride == 0
         mine = mine and not plan.turns.passed(plan.turns.slot(self.number, group.index))
-        rest = sum(part.stop - part.start for part in group.parts) % self._unit
+        rest = group.outputs % self._unit
         short = not plan.task_is_batch and group.size < (plan.turns.size(self.number, group.index) or 1)
         dropped = not group.size or (short and not plan.keeps_short)
         self.had_rows = True

@@ -29,9 +29,9 @@ def resume(
         if saved.state.version == 1 and saved.setup.get("shards") == former_shards:
             saved.setup["shards"] = setup["shards"]
     own = next((saved for saved in saves if (saved.rank, saved.world_size) == (rank, world_size)), None)
-    saved = own or saves[0]
-    if own and not _changed(own.setup, setup):
-        saves = [own]  # the others' places do not matter to this rank
+    saved, unchanged = own or saves[0], own is not None and not _changed(own.setup, setup)
+    if unchanged:
+        saves = [saved]  # the others' places do not matter to this rank
     elif len({(other.world_size, other.state.epoch, other.state.streams) for other in saves if other.state.step}) > 1:
         raise StateError(f"The states are of different runs or epochs. {_GATHER}")
     resized = saved.world_size != world_size
@@ -47,8 +47,8 @@ def resume(
         return EpochState(state.epoch, kept, state.step if finished else 0, finished, version=state.version)
     if streams not in (None, begun[0].streams):
         raise _differs("streams", begun[0].streams, streams)
-    if own and not _changed(own.setup, setup):
-        return own.state
+    if unchanged:
+        return saved.state
     slots = _next_slots(saves, begun[0])
     slot, step = (min(slots) + rank, min(slots) // world_size) if resized else (slots[rank], saved.state.step)
     state = replace(begun[0], slot=slot, step=step, finished=False, maybe_finished=saved.state.finished and not resized)
