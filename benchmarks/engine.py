@@ -12,9 +12,9 @@ import psutil
 
 from webloader import MultiWebLoader
 from webloader.engine.reading import ReadJob
-from webloader.order.positions import EpochState, ResumePoint
-from webloader.workers.ordered import in_order
-from webloader.workers.pool import Pool
+from webloader.loader.loaders import run_of
+from webloader.state.positions import START, EpochPosition
+from webloader.workers.processes import ProcessPool
 
 from . import corpus
 from .contenders import BATCH, webloader_for
@@ -23,19 +23,20 @@ from .measure import in_turns, memory, rate, ratios, run_table
 
 def reader_rate(workload, suffix=".tar", **options):
     """The reader's whole job in a process like its own, with nobody taking its tasks."""
-    plan = webloader_for(workload, corpus.shards(workload, suffix), **options)._plan(EpochState(), 1)
+    run = run_of(webloader_for(workload, corpus.shards(workload, suffix), **options))
+    plan = run.plan(EpochPosition(), 1)
     samples = corpus.SAMPLES[workload]
 
     def epoch(task, allocate, progress):
         started = time.perf_counter()
-        with closing(ReadJob(plan, in_worker=True)) as job:
+        with closing(ReadJob(plan, run.options.mode, own_process=True)) as job:
             for number in range(0, samples // plan.task_size, 8):
-                job([0, False, ResumePoint().reader, number, 8, 1], allocate, progress)
+                job([0, False, START, number, 8, 1], allocate, progress)
         return samples / (time.perf_counter() - started)
 
-    with closing(Pool(1, 60, None, 0)) as pool:
+    with closing(ProcessPool(1, 60, None, 0)) as pool:
         pool.begin(epoch)
-        _warm_up, timed = in_order(pool, [None, None], 1)
+        _warm_up, timed = pool.in_order([None, None], 1)
         return timed
 
 

@@ -62,7 +62,7 @@ def agreement_job():
     """One of two ranks. Speed drifts by more than the cost, so the CPU time of the exchange is also taken directly."""
     import torch.distributed as dist
 
-    from webloader.order.agreement import Agreement
+    from webloader.ranks.agreement import Agreement
 
     spent = [0.0]
 

@@ -20,12 +20,12 @@ with atheris.instrument_imports(include=["webloader"]):
     from walking import groups, with_checksums
 
     from webloader import Buckets, LoaderError, StateError, WebLoader
-    from webloader.order.formats import digest
+    from webloader.index.format import Index, IndexedTables, write_index
+    from webloader.index.shards import index_shard
+    from webloader.sources.partners import read_members
+    from webloader.state.formats import digest
     from webloader.storage.files import File, OpenFiles
     from webloader.tar.fields import Selection
-    from webloader.tar.index import Index, IndexedTables, write_index
-    from webloader.tar.indexing import index_shard
-    from webloader.tar.partners import read_members
 
 from helpers import described, entry, make_shards, tar_bytes
 

@@ -4,8 +4,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, takewhile
 
-from webloader.engine.steps import AgreedDropping, Turn
-from webloader.order.agreement import Agreement, History
+from webloader.batching.records import Step
+from webloader.ranks.agreement import Agreement, History
+from webloader.ranks.step_policies import AgreedDropping
 
 
 class Counting:
@@ -26,8 +27,8 @@ class Counting:
 def steps_of(agreement, batches=float("inf")):
     """The steps under "drop" of a rank that has so many batches."""
     policy = AgreedDropping(agreement)
-    turns = (Turn(n, None, {}, 0, 0, complete=n < batches, exhausted=False) for n in count())
-    return takewhile(policy.goes_on, policy.watch(turns))
+    steps = (Step(0, n, None, complete=n < batches) for n in count())
+    return takewhile(policy.goes_on, policy.watch(steps))
 
 
 class Ranks:

@@ -12,7 +12,7 @@ from walking import Memory
 from webloader import ShardError, WebLoader
 from webloader.storage.access import Access
 from webloader.storage.files import File, FileBuffer, OpenFiles
-from webloader.storage.streams import StreamBuffer
+from webloader.storage.sequential import SequentialBuffer
 from webloader.tar.walk import Damaged, MissingEnd, walk
 
 
@@ -84,7 +84,7 @@ def test_only_a_cut_between_whole_members_is_a_missing_end(stream, reads):
     for length in sorted({*range(0, ends[-1], 512), *(end + step for end in ends for step in (-1, 0, 1))}):
         Path("x.tar").write_bytes(data[:length])
         source = (
-            StreamBuffer("x.tar", Access(), 0, False, 1 << 20, int)
+            SequentialBuffer("x.tar", Access(), 0, False, 1 << 20, int)
             if stream
             else FileBuffer(File.of("x.tar", os.stat("x.tar")), OpenFiles(), int)
         )

@@ -9,7 +9,7 @@ from helpers import described, document, labels, make_shards, npy, stream, write
 from test_resume import check_resume
 
 from webloader import Buckets, Budget, MultiWebLoader, Pack, SampleError, WebLoader
-from webloader.order import cutters
+from webloader.batching import buckets
 
 BY_THREES = Buckets(lambda sample: sample["json"]["n"] % 3)
 LENGTHS = Budget(24, lambda sample: sample.shape("npy")[0])
@@ -47,7 +47,7 @@ def test_short_buckets_are_dropped_and_counted_on_request(documents):
 
 
 def test_a_rare_bucket_does_not_hold_checkpoints_back_for_long(documents, monkeypatch):
-    monkeypatch.setattr(cutters, "_SHORTEST_WAIT", 0), monkeypatch.setattr(cutters, "_LONGEST_WAIT", 0)
+    monkeypatch.setattr(buckets, "SHORTEST_WAIT", 0), monkeypatch.setattr(buckets, "LONGEST_WAIT", 0)
     loader = WebLoader(
         documents, 200, epochs=None, fields="cls", batch_size=30, batching=Buckets(lambda s: s["cls"] == 0)
     )

@@ -15,8 +15,8 @@ import webloader
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"```(python|sh)\n(.*?)```", re.DOTALL)
-LAYERS = """errors checks clock iterators storage tar decode order device workers stats arguments options trial engine
-    cautions delivery habits loader dataset lightning huggingface feeds cli""".split()
+LAYERS = """errors common storage workers tar sources index decode state order batching ranks device engine loader
+    lightning huggingface feeds cli""".split()
 
 
 @pytest.mark.filterwarnings("ignore:No GPU was found")

@@ -22,8 +22,8 @@ from webloader import ShardError, WebLoader
 from webloader.storage.access import Access, Transfer, Unreadable
 from webloader.storage.fetch import fetch
 from webloader.storage.retry import retry_after
+from webloader.storage.sequential import SequentialBuffer
 from webloader.storage.server import MOST_REQUESTS
-from webloader.storage.streams import StreamBuffer
 
 MB = 1 << 20
 NOISE = random.Random(0).randbytes(24 * MB)
@@ -61,7 +61,7 @@ def numbers(url, **options):
 
 
 def stream(url, ahead, progress=lambda: None, **options):
-    return closing(StreamBuffer(url, Access(**options), 0, False, ahead, progress))
+    return closing(SequentialBuffer(url, Access(**options), 0, False, ahead, progress))
 
 
 SOUND = {
@@ -336,8 +336,8 @@ def test_time_spent_suspended_does_not_count(tmp_path):
     code = """
         import sys
         from webloader.storage.access import Access
-        from webloader.storage.streams import StreamBuffer
-        source = StreamBuffer(sys.argv[1], Access(timeout=3), 0, False, 1 << 20, lambda: None)
+        from webloader.storage.sequential import SequentialBuffer
+        source = SequentialBuffer(sys.argv[1], Access(timeout=3), 0, False, 1 << 20, lambda: None)
         print(len(source.read(0, 5000)), flush=True)
         print(len(source.read(5000, 1 << 20)))
     """
@@ -360,14 +360,14 @@ def test_a_shortage_of_descriptors_is_not_blamed_on_the_shard(web, tmp_path):
         import resource
         from webloader.errors import Shortage
         from webloader.storage.access import Access
-        from webloader.storage.streams import StreamBuffer
-        from webloader.tar.manifest import read_manifest
+        from webloader.storage.sequential import SequentialBuffer
+        from webloader.sources.manifest import read_manifest
         resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
         for url in {[path, f"pipe:cat {path}", f"{web.url}/shard-000.tgz", "memory://x.tar", "sizes.json"]}:
             try:
                 if url.endswith(".json"):
                     read_manifest(url, Access())
-                StreamBuffer(url, Access(), 0, False, 1, lambda: None).read(0, 1)
+                SequentialBuffer(url, Access(), 0, False, 1, lambda: None).read(0, 1)
             except Shortage as error:
                 print("ulimit -n" in str(error))
     """

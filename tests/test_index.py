@@ -29,7 +29,7 @@ from helpers import (
 from test_resume import CROPPED, check_resume
 
 from webloader import CenterCrop, MultiWebLoader, SampleError, ShardDataset, ShardError, WebLoader
-from webloader.engine import indexes
+from webloader.index import store
 from webloader.order.permutation import permuted
 
 ALL = {"fields": "png cls", "shuffle": "all", "batch_size": 8}
@@ -162,9 +162,9 @@ def test_processes_that_share_a_disk_build_it_once(shards, tmp_path, cache):
     code = f"""
         import time
         from webloader import WebLoader
-        from webloader.engine import indexes
-        write = indexes.write_index
-        indexes.write_index = lambda *arguments: (print("built"), time.sleep(1), write(*arguments))
+        from webloader.index import store
+        write = store.write_index
+        store.write_index = lambda *arguments: (print("built"), time.sleep(1), write(*arguments))
         print(len(WebLoader({shards}, shuffle="all")))
     """
     ranks = [subprocess.Popen(script(tmp_path, code), stdout=subprocess.PIPE, text=True) for _ in range(3)]
@@ -177,7 +177,7 @@ def test_workers_build_the_same_index_with_progress_on_a_terminal(shards, cache,
     alone = path.read_bytes()
     (
         path.unlink(),
-        monkeypatch.setattr(indexes, "_WORTH_PROCESSES", 0),
+        monkeypatch.setattr(store, "_WORTH_PROCESSES", 0),
         monkeypatch.setattr(sys.stderr, "isatty", lambda: True),
     )
     len(MultiWebLoader(shards, processes=2, **ALL))

@@ -8,8 +8,8 @@ import pytest
 from helpers import labels, make_shards
 
 from webloader import ShardError, WebLoader
+from webloader.sources.manifest import MAX_MANIFEST_SIZE, find_shards
 from webloader.storage.access import Access
-from webloader.tar.manifest import MAX_MANIFEST_SIZE, find_shards
 
 NAMES, COUNTS = ["shard-000.tar", "shard-001.tar", "shard-002.tar"], [3, 0, 4]
 PAIRS = list(zip(NAMES, COUNTS, strict=True))
@@ -115,7 +115,7 @@ def test_an_oversized_manifest_is_refused_by_its_size_or_as_it_inflates(tmp_path
         file.truncate(MAX_MANIFEST_SIZE + 1)
     with pytest.raises(ShardError, match="at most 268,435,456 bytes"):
         WebLoader(tmp_path / "huge.json")
-    monkeypatch.setattr("webloader.tar.manifest.MAX_MANIFEST_SIZE", 10_000)
+    monkeypatch.setattr("webloader.sources.manifest.MAX_MANIFEST_SIZE", 10_000)
     (tmp_path / "bomb.json").write_bytes(gzip.compress(b" " * 20_000))
     with pytest.raises(ShardError, match="at most 10,000 bytes"):
         WebLoader(tmp_path / "bomb.json")

@@ -18,7 +18,7 @@ from hypothesis.extra import numpy as arrays
 
 from webloader import MultiWebLoader, WebLoader
 from webloader.workers.arena import Arena
-from webloader.workers.wire import LARGE, Packer, unpack
+from webloader.workers.wire import LARGE, Serializer, deserialize
 
 needs_memfd = pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
 
@@ -62,8 +62,8 @@ values = st.recursive(
 @given(value=values)
 def test_the_wire_keeps_values_and_types(shared, value):
     arena = Arena.create(1) if shared else None
-    frames = (Packer(arena, 0) if shared else Packer()).pack(value)
-    back = unpack([bytearray(frame) for frame in frames], arena)
+    frames = (Serializer(arena, 0) if shared else Serializer()).serialize(value)
+    back = deserialize([bytearray(frame) for frame in frames], arena)
     assert frozen(back) == frozen(value) and type(back) is type(value)
     if arena:
         assert len(frames) == 1
@@ -75,7 +75,7 @@ def test_the_wire_keeps_tensors_and_subclasses():
 
     tensors = [torch.arange(6.0).view(2, 3).T.bfloat16(), torch.tensor(True), torch.empty(0, 2), torch.rand(LARGE)]
     others = [collections.OrderedDict(a=1), np.float32(1.5), time.gmtime(0)]
-    back = unpack([bytearray(frame) for frame in Packer().pack(tensors + others)])
+    back = deserialize([bytearray(frame) for frame in Serializer().serialize(tensors + others)])
     assert all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(back, tensors, strict=False))
     assert [(type(value), value) for value in back[4:]] == [(type(value), value) for value in others]
 
@@ -87,7 +87,7 @@ def test_a_slot_is_free_only_when_its_last_view_is_gone():
     arena = Arena.create(1)
     free = arena.claim(1)
     lease = arena.lease(free)
-    view = torch.from_numpy(unpack(Packer(arena, lease.slot).pack(noise(4, LARGE)), arena).T[5:])[1]
+    view = torch.from_numpy(deserialize(Serializer(arena, lease.slot).serialize(noise(4, LARGE)), arena).T[5:])[1]
     del lease
     assert arena.lease(free) is None
     del view

@@ -9,7 +9,7 @@ from helpers import ROOT, document, labels, make_manifest, make_shards, script, 
 from many_ranks import Ranks, steps_of
 
 from webloader import LoaderError, WebLoader
-from webloader.order.agreement import Agreement, History
+from webloader.ranks.agreement import Agreement, History
 
 pytestmark = pytest.mark.xdist_group("ranks")
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT, labels, make_manifest, make_shards, numbered, record, stream, write_tar
 
 from webloader import MultiWebLoader, RandomResizedCrop, SampleError, StateError, WebLoader, async_gpu_transfer
-from webloader.order.formats import digest
+from webloader.state.formats import digest
 
 CROPPED = {"fields": "png cls", "batch_size": 5, "transforms": [RandomResizedCrop(8, flip=0.5), None]}
 

@@ -12,9 +12,9 @@ from servers import serving
 from standins import Azure, Gcs, Hub, Store, commit
 
 from webloader import MultiWebLoader, ShardError, StateError, WebLoader
+from webloader.sources.manifest import find_shards
 from webloader.storage.access import Access, Transfer
 from webloader.storage.fetch import fetch
-from webloader.tar.manifest import find_shards
 
 pytestmark = pytest.mark.xdist_group("stores")
 

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import loader
-    from .dataset import ShardDataset
+    from .batching.buckets import Buckets
+    from .batching.budget import Budget
+    from .batching.pack import Pack
     from .decode.crops import CenterCrop, RandomResizedCrop
     from .device.convert import tonumpy, totorch
     from .device.normalize import normalize
@@ -19,11 +21,11 @@ if TYPE_CHECKING:
     from .feeds.pipeline import Pipeline
     from .feeds.sources import SampleInfo
     from .feeds.timer import EasyTimer
-    from .loader import MultiWebLoader, WebLoader
-    from .order.batching import Buckets, Budget, Pack
-    from .order.source import Source
+    from .loader.dataset import ShardDataset
+    from .loader.loaders import MultiWebLoader, WebLoader
+    from .loader.trial import loader_test
+    from .sources.source import Source
     from .tar.writer import ShardWriter, TarWriter
-    from .trial import loader_test
 
 __all__ = [
     "AsyncDataLoader",
@@ -62,7 +64,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "dataset": "ShardDataset",
+    "loader.dataset": "ShardDataset",
     "decode.crops": "CenterCrop RandomResizedCrop",
     "device.convert": "tonumpy totorch",
     "device.normalize": "normalize",
@@ -76,11 +78,13 @@ _HOMES = {
     "feeds.pipeline": "Pipeline",
     "feeds.sources": "SampleInfo",
     "feeds.timer": "EasyTimer",
-    "loader": "MultiWebLoader WebLoader",
-    "order.batching": "Buckets Budget Pack",
-    "order.source": "Source",
+    "loader.loaders": "MultiWebLoader WebLoader",
+    "batching.buckets": "Buckets",
+    "batching.budget": "Budget",
+    "batching.pack": "Pack",
+    "sources.source": "Source",
     "tar.writer": "ShardWriter TarWriter",
-    "trial": "loader_test",
+    "loader.trial": "loader_test",
 }
 
 

@@ -14,8 +14,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from .device.nested import leaves
-from .habits import LoaderWrapper
-from .loader import WebLoader
+from .loader.dataloader_compat import LoaderWrapper
+from .loader.loaders import WebLoader, run_of
 
 _KEY = "webloader"  # in a checkpoint
 
@@ -113,19 +113,19 @@ class _Adapter(LoaderWrapper):
         self._left_at: dict[str, Any] | None = None  # the state when the loop was left with a batch taken ahead
 
     def __iter__(self) -> Iterator[Any]:
-        loader, self._left_at = self.loader, None
+        loader, run, self._left_at = self.loader, run_of(self.loader), None
         if self._next_epoch is not None:
             loader.set_epoch(self._next_epoch)
         try:
             for batch in loader:
-                loader._in_use = loader._delivery.before if _takes_ahead(self._trainer) else None
+                run.in_use = run.delivery.previous if _takes_ahead(self._trainer) else None
                 yield batch
             self._next_epoch = None  # a CombinedLoader may go round again, which should be in a new order
         except GeneratorExit:
-            self._left_at = loader.state_dict() if loader._in_use else None
+            self._left_at = loader.state_dict() if run.in_use else None
             raise
         finally:
-            loader._in_use = None
+            run.in_use = None
 
     @property
     def sampler(self) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ..decode.crops import RandomResizedCrop
-from ..loader import MultiWebLoader
+from ..loader.loaders import MultiWebLoader
 from ..workers.cores import default_processes
 from .output import json_option, progress, report, table, urls_argument, warnings
 from .survey import survey

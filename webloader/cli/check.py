@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from ..errors import SampleError, ShardError
-from ..loader import MultiWebLoader
+from ..loader.loaders import MultiWebLoader
 from .output import counted, json_option, progress, report, urls_argument
 
 

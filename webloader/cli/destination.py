@@ -14,8 +14,8 @@ from typing import Any
 
 import click
 
+from ..sources.manifest import write_manifest
 from ..storage.urls import label, scheme
-from ..tar.manifest import write_manifest
 from ..tar.writer import Members, ShardWriter, TarWriter
 from .output import counted, json_option, progress, report, some
 

@@ -10,16 +10,16 @@ from functools import partial
 
 import click
 
-from ..engine.indexes import beside, store_index
+from ..index.store import beside, store_index
+from ..sources.manifest import find_shards, write_manifest
 from ..storage.access import CHUNK, Access
 from ..storage.files import OpenFiles
 from ..storage.urls import scheme
 from ..tar.fields import Selection
-from ..tar.manifest import find_shards, write_manifest
-from ..tar.reader import Cursor, Piece, Reading, Shard, ShardReader
+from ..tar.piece import Piece
+from ..tar.reader import Cursor, Reading, Shard, ShardReader
 from ..workers.cores import default_processes
-from ..workers.ordered import in_order
-from ..workers.pool import Pool
+from ..workers.processes import ProcessPool
 from .output import counted, json_option, progress, report, urls_argument
 
 
@@ -55,9 +55,9 @@ def index(
 
 
 def _counts(shards: list[str], access: Access, processes: int) -> Iterator[int]:
-    with closing(Pool(min(processes, len(shards)), access.timeout, None, 0)) as pool:
+    with closing(ProcessPool(min(processes, len(shards)), access.timeout, None, 0)) as pool:
         pool.begin(partial(_count, access))
-        yield from in_order(pool, shards, len(shards))
+        yield from pool.in_order(shards, len(shards))
 
 
 def _count(access: Access, url: str, allocate: object, progress: Callable[[int], None]) -> int:

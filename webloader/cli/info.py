@@ -11,10 +11,10 @@ from typing import Any
 import click
 
 from ..errors import ShardError
+from ..sources.manifest import find_shards, read_manifest
 from ..storage.access import Access
 from ..storage.urls import is_archive, label
 from ..tar.fields import LEFT_AS_BYTES, extension
-from ..tar.manifest import find_shards, read_manifest
 from .output import counted, json_option, report, table, urls_argument, warnings
 from .survey import FieldSurvey, Survey, survey
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import click
 
 from ..errors import LoaderError
+from ..sources.manifest import find_shards
 from ..storage.access import Access
 from ..storage.specs import expand
-from ..tar.manifest import find_shards
 from .catalog import Catalog
 from .classes import number_classes
 from .destination import Destination, Note, packing_options

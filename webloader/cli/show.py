@@ -9,8 +9,8 @@ from typing import Any
 import click
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from ..dataset import ShardDataset
-from ..loader import WebLoader
+from ..loader.dataset import ShardDataset
+from ..loader.loaders import WebLoader
 from ..tar.fields import KEY, LABELS, is_image, member_type
 from .output import counted, json_option, plain, report, urls_argument, warnings
 from .survey import survey

@@ -16,8 +16,7 @@ from ..errors import raise_if_shortage
 from ..storage.access import CHUNK, DEFAULT_TIMEOUT
 from ..tar.writer import Members
 from ..workers.cores import default_processes
-from ..workers.ordered import in_order
-from ..workers.pool import Pool
+from ..workers.processes import ProcessPool
 from .classes import Content, content
 from .destination import Note
 
@@ -30,9 +29,9 @@ _TASK_SAMPLES = 32
 def shrunk(samples: Iterable[Sample], side: int, unchanged: Note) -> Generator[Sample, None, None]:
     """The same samples in the same order. A picture that cannot be shrunk keeps its bytes, and is noted."""
     processes = default_processes()
-    with closing(Pool(processes, DEFAULT_TIMEOUT, None, 0)) as pool:
+    with closing(ProcessPool(processes, DEFAULT_TIMEOUT, None, 0)) as pool:
         pool.begin(partial(_shrink_task, side))
-        for results, problems in in_order(pool, _tasks(samples), 3 * processes):
+        for results, problems in pool.in_order(_tasks(samples), 3 * processes):
             for problem in problems:
                 unchanged.add(problem)
             yield from results

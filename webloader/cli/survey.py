@@ -9,11 +9,11 @@ from typing import Any
 
 from ..decode.members import Codecs
 from ..errors import LoaderError, SampleError
-from ..loader import WebLoader
+from ..loader.loaders import WebLoader
+from ..sources.manifest import find_shards
 from ..storage.access import Access
 from ..storage.urls import label
 from ..tar.fields import KEY, URL, extension, is_image, member_type
-from ..tar.manifest import find_shards
 from .unsorted import fields_if_unsorted
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
+from ..common import checks
 from .resize import INTERPOLATIONS, Box, mirror, resize
 
 Size = int | tuple[int, int]

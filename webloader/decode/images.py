@@ -12,7 +12,7 @@ import numpy as np
 from . import jpeg, png
 from .collate import Unscaled
 from .crops import Crop, cut, plan, reduction
-from .headers import check_size
+from .limits import check_size
 
 ARRAY_MODES = {"rgb": "RGB", "gray": "L", "rgba": "RGBA", "rgb8": "RGB", "gray8": "L", "rgba8": "RGBA"}
 MODES = (*ARRAY_MODES, "PIL")

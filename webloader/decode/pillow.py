@@ -9,7 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
-from . import headers, jpeg, tiff
+from . import jpeg, tiff, webp
+from .limits import check_size
 
 # Left to itself, Pillow would also hand PostScript to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "PPM", "BMP", "GIF", "TIFF", "JPEG2000", "AVIF")
@@ -45,10 +46,10 @@ def unloaded(data: bytes) -> ImageFile.ImageFile:
 
 
 def loaded(data: bytes, max_pixels: int) -> Image.Image:
-    if headers.is_webp(data):  # merely opening one takes the memory for its pixels
-        headers.check_size(*headers.image_shape(data), max_pixels)
+    if webp.is_webp(data):  # merely opening one takes the memory for its pixels
+        check_size(*webp.shape(data), max_pixels)
     image = unloaded(data)
-    headers.check_size(image.height, image.width, max_pixels)
+    check_size(image.height, image.width, max_pixels)
     if data.startswith(jpeg.SIGNATURE) and jpeg.header(data):  # Pillow would fill a missing half with grey
         space, layout = _JPEG_LAYOUTS[image.mode]
         pixels = jpeg.decode(data, space, image.height, image.width)

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from . import pillow, png, tiff
-from .headers import check_size
+from .limits import check_size
 
 _NETPBM = re.compile(rb"P[2356](?:(?:\s|#[^\r\n]*+)++(\d+)){3}")
 _CODESTREAM = b"\xff\x4f\xff\x51"

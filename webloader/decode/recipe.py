@@ -26,7 +26,7 @@ class Recipe:
     collate: Function | None = None
     tensor_batches: bool = True
     planar: frozenset[int] | bool = False  # the fields that a converter turns channels first; True for a dict's images
-    halts: bool = True  # at the first error
+    raise_on_error: bool = True  # at the first error
     joins: bool = False  # whether a source has one
 
     @property

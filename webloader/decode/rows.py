@@ -58,12 +58,12 @@ class RowBuilder:
         return made
 
     def _halted(self, made: Rows) -> bool:
-        return bool(made.errors) and self._recipe.halts
+        return bool(made.errors) and self._recipe.raise_on_error
 
     def _prepared(self, samples: Numbered, made: Rows, mark: Callable[[int], None]) -> Iterator[Sample]:
         reshapes = self._recipe.reshapes
         for number, sample in samples:
-            if made.errors and self._recipe.halts:
+            if made.errors and self._recipe.raise_on_error:
                 return
             mark(number)
             try:
@@ -149,7 +149,7 @@ class RowBuilder:
 
     def _fail(self, sample: Sample, field: str | None, error: Exception, made: Rows) -> None:
         blamed = blame(name := name_of(sample), field, error)
-        if isinstance(blamed, ShardError) and not self._recipe.halts:  # a loss is listed under its key
+        if isinstance(blamed, ShardError) and not self._recipe.raise_on_error:  # a loss is listed under its key
             blamed = SampleError(blamed.url, text(name[1]), field, blamed.args[1])
         made.errors.append(blamed)
 

@@ -10,9 +10,9 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .. import checks
+from ..common import checks
+from ..common.iterators import ahead
 from ..errors import forked
-from ..iterators import ahead
 from .devices import Device, as_tensor, check_device, find_device, is_numeric, supported_dtype
 from .nested import map_leaves
 from .thread import DeviceThread

@@ -4,62 +4,63 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..options import Options
-from ..order.deal import share
+from ..batching.mode import BatchingMode
 from ..order.plan import Plan
-from ..order.positions import EpochState
+from ..state.positions import EpochPosition
+from .options import Options
 
 
 class Counts:
     """They are exact if each stored sample is one row, and else an estimate."""
 
     def __init__(self, plan: Plan, totals: list[int], passes: int) -> None:
-        self._plan, self._totals, self._passes = plan, totals, passes
+        self._plan, self._schedule, self._totals, self._passes = plan, plan.schedule, totals, passes
 
     @classmethod
-    def of(cls, plan: Plan) -> Counts | None:
-        if plan.passes is None or plan.batching or any(source.counts is None for source in plan.sources):
+    def of(cls, plan: Plan, mode: BatchingMode) -> Counts | None:
+        if plan.passes is None or not mode.countable or any(source.counts is None for source in plan.sources):
             return None
         return cls(plan, [sum(source.counts or ()) for source in plan.sources], plan.passes)
 
-    def samples(self, stream: int) -> int:
-        streams = self._plan.turns.streams
-        if self._plan.permutes:
-            return sum(len(range(stream, total * self._passes, streams)) for total in self._totals)
-        return sum(len(share(total, stream, streams)) for total in self._totals) * self._passes
-
     def empty_streams(self) -> list[int]:
-        streams = self._plan.turns.streams
-        return [] if self.samples(streams - 1) else [stream for stream in range(streams) if not self.samples(stream)]
+        streams = range(self._schedule.streams)
+        return [] if self._samples(streams[-1]) else [stream for stream in streams if not self._samples(stream)]
+
+    def steps(self, uneven: str, turn: int, rank: int, world_size: int) -> int:
+        """How many a rank takes, if rank 0's next turn is `turn`."""
+        schedule, streams = self._schedule, self._schedule.streams
+        if uneven == "allow":
+            stride, own = schedule.ranks_per_stream(world_size), schedule.streams_of(turn + rank, world_size)
+            return sum(len(range(first // streams, self._batches(stream), stride)) for stream, first in own.items())
+        # The first stream is the longest and the last the shortest, unless the batch size has changed.
+        batches = list(map(self._batches, range(streams) if schedule.resize_points else (0, streams - 1)))
+        if uneven == "pad":
+            return len(range(turn, max(batches) * streams, world_size))
+        return max((min(batches) * streams - turn) // world_size, 0)
+
+    def _samples(self, stream: int) -> int:
+        return self._plan.shuffle.samples(self._totals, self._passes, stream, self._schedule.streams)
 
     def _batches(self, stream: int) -> int:
-        return self._plan.turns.batches(stream, self.samples(stream), short=self._plan.keeps_short)
-
-    def steps(self, uneven: str, slot: int, rank: int, world_size: int) -> int:
-        """How many a rank takes, if rank 0's next slot is `slot`."""
-        turns = self._plan.turns
-        if uneven == "allow":
-            count, stride = turns.sharing(world_size)
-            firsts = (divmod(slot + rank + turn * world_size, turns.streams) for turn in range(count))
-            return sum(len(range(index, self._batches(stream), stride)) for index, stream in firsts)
-        # The first stream is the longest and the last the shortest, unless the batch size has changed.
-        batches = list(map(self._batches, range(turns.streams) if turns.stops else (0, turns.streams - 1)))
-        if uneven == "pad":
-            return max(-((slot - max(batches) * turns.streams) // world_size), 0)
-        return max((min(batches) * turns.streams - slot) // world_size, 0)
+        return self._schedule.batches(stream, self._samples(stream), short=self._plan.keeps_short)
 
 
 def _may_estimate(options: Options) -> bool:
     """Programs for the first release get an estimate. With any later argument, a length is exact or there is none."""
     plan = options.plan
-    joins = any(source.table or source.partners for source in plan.sources)
-    later = plan.permutes, options.streams, plan.sources[0].name, joins, options.errors == "replace"
-    return not any(later) and not any(options.recipe.maps.values())
+    later_arguments = (
+        plan.shuffle.needs_index,
+        plan.is_mix,
+        options.streams,
+        options.mode.errors == "replace",
+        any(source.joins for source in plan.sources),
+        any(options.recipe.maps.values()),
+    )
+    return not any(later_arguments)
 
 
 def check_countable(options: Options) -> None:
-    plan = options.plan
-    if plan.filters or plan.batching or not (plan.exact or _may_estimate(options)):
+    if options.plan.filters or not options.mode.countable or not (options.mode.exact or _may_estimate(options)):
         raise TypeError(
             'This loader\'s length is unknown, since select, subset, batching, pipeline and errors="skip" make it '
             'depend on the data. Pass batches=N with epochs=None, or for bad samples errors="replace".'
@@ -67,9 +68,9 @@ def check_countable(options: Options) -> None:
 
 
 def counted_length(options: Options, plan: Plan, rank: int, world_size: int) -> int | None:
-    if (counts := Counts.of(plan)) is None:
+    if (counts := Counts.of(plan, options.mode)) is None:
         return None
-    steps = counts.steps(options.uneven_for(plan.turns.streams, world_size), 0, rank, world_size)
+    steps = counts.steps(options.uneven_for(plan.schedule.streams, world_size), 0, rank, world_size)
     return steps if options.batches is None else min(steps, options.batches)
 
 
@@ -83,10 +84,14 @@ def uncounted_length(options: Options) -> int:
     return options.batches
 
 
-def with_counted_step(options: Options, plan: Plan, state: EpochState, rank: int, world_size: int) -> EpochState:
+def with_counted_step(
+    options: Options, plan: Plan, position: EpochPosition, rank: int, world_size: int
+) -> EpochPosition:
     """On a size that does not divide the batches consumed, keep the steps taken and left adding up to the length."""
-    regular = options.uneven != "allow" and plan.exact and not (plan.filters or state.stops or state.retired)
-    if state.slot is None or state.finished or not regular or (counts := Counts.of(plan)) is None:
-        return state
-    whole, left = (counts.steps(options.uneven, slot, rank, world_size) for slot in (0, state.slot - rank))
-    return replace(state, step=whole - left)
+    exact = options.uneven != "allow" and options.mode.exact and not plan.filters
+    counts = Counts.of(plan, options.mode) if exact and not (position.resize_points or position.retired) else None
+    if counts is None or position.turn is None or position.finished:
+        return position
+    whole = counts.steps(options.uneven, 0, rank, world_size)
+    left = counts.steps(options.uneven, position.turn - rank, rank, world_size)
+    return replace(position, step=whole - left)

@@ -1,64 +1,68 @@
-"""The decode workers' job: make a task's outputs, or a batch of them. Each reply depends on the request alone."""
+"""The decode workers' job: make a task's outputs, or join a step's batch. Each reply depends on the request alone."""
 
 from __future__ import annotations
 
-import copy
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-
-from ..decode import batches, direct, packing
-from ..decode.collate import Allocate, size_for_user
+from ..batching.mode import BatchingMode
+from ..batching.records import Outputs, Part, Step, Task
+from ..batching.worker import WorkerContext
+from ..decode import direct
+from ..decode.collate import Allocate
 from ..decode.direct import Mark
 from ..decode.recipe import Recipe
-from ..decode.rows import RowBuilder, Rows
+from ..decode.rows import RowBuilder
 from ..decode.sample import Members
 from ..errors import LoaderError
-from ..order.batching import Pack
 from ..order.seeds import Identity, seeded, with_seeded_crops
 from ..storage.files import OpenFiles
-from ..tar.table import Table, pack
-from ..workers import wire
-from ..workers.parcels import unwrap, wrap
-from . import finishing
-from .messages import ROWS_A_REQUEST, Batch, Decode, DecodedTask, Finish, pack_names
+from ..tar.table import Table
+from ..workers.parcels import unwrap
 
-T = TypeVar("T")
+ROWS_A_REQUEST = 1 << 32  # a worker's mark is a row, plus this for each request before that row's in the message
 
-_REST = 32  # a short cut that gives up has decoded in vain, and is likely to again
+_DECODE, _JOIN = range(2)
+_DIRECT_PAUSE = 32  # tasks; a short cut that gives up has decoded in vain, and is likely to again
+
+
+def request_for(work: Task | Step) -> list[Any]:
+    """In plain lists, which are the quickest to send."""
+    if isinstance(work, Task):
+        return [_DECODE, *work.for_worker()]
+    return [_JOIN, work.stream, work.index, _plain(work.parts), _plain(work.padding_parts)]
+
+
+def _plain(parts: list[Part]) -> list[list[Any]]:
+    return [[start, stop, o.size, o.repeats, o.item, o.parcel, o.names] for o, start, stop in parts]
+
+
+def _parts(plain: list[list[Any]]) -> list[Part]:
+    return [Part(Outputs(*outputs), start, stop) for start, stop, *outputs in plain]
 
 
 @dataclass
 class DecodeJob:
     recipe: Recipe
+    mode: BatchingMode
     identity: Identity  # the seed and the epoch
-    batch_size: int | None
-    pack: Pack | None
-    exact: bool
-    sorts: bool  # whether a task is a batch, however many rows it has
-    replaces: bool  # whether a bad sample's place goes to a repeat
-    fills: bool  # whether a sorted task is brought up to `batch_size` by repeats
-    mixed: bool
-    in_worker: bool
-    _rest = 0  # tasks until the short cut is tried again
+    is_mix: bool
+    own_process: bool
+    _direct_pause = 0
 
     def __call__(self, requests: list[list[Any]], allocate: Allocate, mark: Mark) -> list[Any]:
-        """A reply or an error for each request."""
+        """For each request its Outputs as a list, or an error."""
         replies: list[Any] = []
-        for number, request in enumerate(requests):
-            started, own = time.perf_counter(), partial(_marking, mark, number * ROWS_A_REQUEST) if number else mark
+        for number, (kind, *request) in enumerate(requests):
+            started = time.perf_counter()
+            own_mark = partial(_mark_after, mark, number * ROWS_A_REQUEST) if number else mark
+            worker = WorkerContext(self.recipe, self._members, allocate, own_mark, self.is_mix, self.own_process)
             try:
-                reply: DecodedTask | Batch
-                if len(request) == len(Decode._fields):
-                    reply = self._decode(Decode(*request), allocate, own)
-                else:
-                    reply = self._finish(Finish(*request), allocate)
-                replies.append(list(reply._replace(seconds=time.perf_counter() - started)))
+                outputs = self._decode(Task(*request), worker) if kind == _DECODE else self._join(worker, *request)
+                replies.append(list(outputs._replace(seconds=time.perf_counter() - started)))
             except LoaderError as error:
                 replies.append(error)
         return replies
@@ -66,115 +70,58 @@ class DecodeJob:
     def close(self) -> None:
         self._members.files.close()
 
-    @cached_property
-    def _members(self) -> Members:
-        return Members(self.recipe.codecs, OpenFiles(own_process=self.in_worker))
+    def _decode(self, task: Task, worker: WorkerContext) -> Outputs:
+        table: Table = Table.from_buffers(unwrap(task.samples)) if self.own_process else task.samples
+        task.size = len(table)
+        self._members.files.check_again()
+        ordinary = not (task.is_padding or task.excluded or table.faulty)
+        if ordinary and self.mode.suits_direct(len(table)) and (outputs := self._directly(table, worker)):
+            return outputs
+        identity = (task.stream, "padding", task.number) if task.is_padding else (task.stream, task.number)
+        return self._seeded(identity, partial(self._by_rows, task, table, worker))
 
-    @cached_property
-    def _builders(self) -> tuple[RowBuilder, RowBuilder]:
-        """For tasks, and for fillers."""
-        return RowBuilder(self.recipe, self._members), RowBuilder(replace(self.recipe, halts=False), self._members)
+    def _directly(self, table: Table, worker: WorkerContext) -> Outputs | None:
+        self._direct_pause -= 1
+        if not self._direct_applies or self._direct_pause >= 0:
+            return None
+        if (outputs := self.mode.direct_outputs(table, worker)) is None:
+            self._direct_pause = _DIRECT_PAUSE
+            return None
+        return outputs._replace(good=len(table))
 
-    @cached_property
-    def _direct(self) -> bool:
-        return direct.applies(self.recipe)
+    def _by_rows(self, task: Task, table: Table, worker: WorkerContext) -> Outputs:
+        builder = self._padding_builder if task.is_padding else self._builder
+        made = builder.build(table, task.excluded, worker.mark, singly=task.singly)
+        worker.mark(-1)
+        outputs = self.mode.outputs(made, task, worker) if made.rows else Outputs()
+        lost_before = table.layouts.tolist().count(None) if table.faulty else 0
+        good = len(table) - lost_before - len(task.excluded) - len(made.errors)
+        filtered = max(good - len(made.rows), 0) if self.recipe.pipeline else 0
+        return outputs._replace(errors=made.errors, good=good, filtered=filtered)
 
-    def _seeded(self, identity: Identity, work: Callable[[], T]) -> T:
+    def _join(self, worker: WorkerContext, stream: int, index: int, parts: list[Any], padding: list[Any]) -> Outputs:
+        join = partial(self.mode.join, _parts(parts), _parts(padding), worker)
+        return self._seeded((stream, "step", index), join) if self.recipe.has_batch_functions else join()
+
+    def _seeded(self, identity: Identity, work: Callable[[], Outputs]) -> Outputs:
         return (with_seeded_crops if self.recipe.only_crops else seeded)((*self.identity, *identity), work)
 
-    def _decode(self, request: Decode, allocate: Allocate, mark: Mark) -> DecodedTask:
-        stream, filler, number, samples, excluded, singly = request
-        table: Table = Table.unpack(unwrap(samples)) if self.in_worker else samples
-        self._members.files.check_again()
-        whole = self.pack or len(table) == self.batch_size or (self.sorts and not self.fills)
-        if whole and not (filler or excluded or table.faulty) and (task := self._directly(table, allocate, mark)):
-            return task
+    @cached_property
+    def _members(self) -> Members:
+        return Members(self.recipe.codecs, OpenFiles(own_process=self.own_process))
 
-        def work() -> DecodedTask:
-            made = self._builders[filler].build(table, excluded, mark, singly=singly)
-            mark(-1)
-            task = DecodedTask()
-            if made.rows and self.pack:
-                layouts, keys = zip(*made.names, strict=True)
-                task = self._packed([value for (value,) in made.rows], layouts, keys, allocate)
-            elif made.rows:
-                task = self._rows(made, len(table), allocate, filler)
-            holes = table.layouts.tolist().count(None) if table.faulty else 0
-            good = len(table) - holes - len(excluded) - len(made.errors)
-            filtered = max(good - len(made.rows), 0) if self.recipe.pipeline else 0
-            return task._replace(errors=made.errors, good=good, filtered=filtered)
+    @cached_property
+    def _builder(self) -> RowBuilder:
+        return RowBuilder(self.recipe, self._members)
 
-        return self._seeded((stream, "padding", number) if filler else (stream, number), work)
+    @cached_property
+    def _padding_builder(self) -> RowBuilder:
+        return RowBuilder(replace(self.recipe, raise_on_error=False), self._members)
 
-    def _directly(self, table: Table, allocate: Allocate, mark: Mark) -> DecodedTask | None:
-        self._rest -= 1
-        if not self._direct or self._rest >= 0:
-            return None
-        layouts, keys, size = table.layouts.tolist(), table.keys.tolist(), len(table)
-        if self.pack:
-            if values := direct.direct_values(self.recipe, table, self._members, mark):
-                return self._packed(values, layouts, keys, allocate)._replace(good=size)
-        elif (item := direct.direct_batch(self.recipe, table, self._members, allocate, mark)) is not None:
-            batch = self._batch(item, layouts, keys, size)
-            return DecodedTask(size, batch=batch, outputs=self._outputs(layouts), good=size, weight=_weight(item))
-        self._rest = _REST
-        return None
-
-    def _rows(self, made: Rows, places: int, allocate: Allocate, filler: bool) -> DecodedTask:
-        recipe, rows, names, real = self.recipe, made.rows, made.names, len(made.rows)
-        if not filler:
-            size = max(real, places * self.replaces, (self.batch_size or 0) * self.fills)
-            rows += [copy.deepcopy(rows[n % real]) for n in range(size - real)]
-            names += [names[n % real] for n in range(size - real)]
-        layouts, keys = zip(*names, strict=True)
-        outputs, weight = self._outputs(layouts), len(rows) * _weight(rows[0])
-        task = DecodedTask(len(rows), len(rows) - real, outputs=outputs, weight=weight)
-        if not filler and not (made.errors and recipe.halts):
-            full = len(rows) == self.batch_size
-            if self.sorts or (full and (self.exact or batches.can_unstack(recipe, rows))):
-                item = batches.finish(recipe, rows, names, allocate)
-                return task._replace(batch=self._batch(item, layouts, keys, real))
-        parcel: Any = rows
-        if self.batch_size is None and not self.sorts:
-            parcel = [batches.as_item(recipe, row) for row in rows]
-        elif self.in_worker:
-            parcel = wrap(wire.Packer().pack(rows), allocate)
-        return task._replace(parcel=parcel, names=pack_names(layouts, keys))
-
-    def _packed(
-        self, values: list[Any], layouts: Sequence[Any], keys: Sequence[Any], allocate: Allocate
-    ) -> DecodedTask:
-        assert self.pack and self.recipe.fields
-        named = zip(layouts, keys, strict=True)
-        tokens, ends = packing.joined(values, named, str(self.recipe.fields[0]), self.pack.separator, allocate)
-        names, outputs = pack_names(layouts, keys), self._outputs(layouts, np.diff(ends, prepend=0).tolist())
-        return DecodedTask(len(tokens), parcel=[tokens, ends], names=names, outputs=outputs, weight=tokens.nbytes)
-
-    def _finish(self, request: Finish, allocate: Allocate) -> Batch:
-        def work() -> Batch:
-            if self.pack:
-                item, names, real = finishing.from_tokens(self.recipe, request, self.pack.length, allocate)
-            else:
-                item, names, real = finishing.from_rows(self.recipe, request, allocate, wrapped=self.in_worker)
-            layouts, keys = zip(*names, strict=True)
-            return Batch(*self._batch(item, layouts, keys, real))
-
-        identity = request.stream, "step", request.number
-        return self._seeded(identity, work) if self.recipe.has_batch_functions else work()
-
-    def _batch(self, item: Any, layouts: Sequence[Any], keys: Sequence[Any], real: int) -> list[Any]:
-        sources = dict(Counter(layout.source for layout in layouts[:real])) if self.mixed else {}
-        return [item, pack_names(layouts, keys), sources]
-
-    def _outputs(self, layouts: Sequence[Any], sizes: list[int] | None = None) -> bytes:
-        needed = self.mixed and not self.sorts and not (self.exact and self.batch_size)
-        return pack([(layout.source, sizes[n] if sizes else 1) for n, layout in enumerate(layouts)] if needed else ())
+    @cached_property
+    def _direct_applies(self) -> bool:
+        return direct.applies(self.recipe)
 
 
-def _marking(mark: Mark, first: int, row: int) -> None:
+def _mark_after(mark: Mark, first: int, row: int) -> None:
     mark(row if row < 0 else first + row)
-
-
-def _weight(row: Any) -> int:
-    values = row.values() if isinstance(row, dict) else row if isinstance(row, tuple | list) else [row]
-    return sum(map(size_for_user, values))

@@ -2,41 +2,29 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import time
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
-from ..decode.sample import Name
+from ..batching.records import Step
 from ..errors import LoaderError
-from ..options import Options
-from ..order.agreement import agreement_in
-from ..order.batching import Buckets, Pack
 from ..order.plan import Plan
-from ..order.positions import EpochState, StreamState
-from ..order.ranks import find_group
-from ..stats import Tally
+from ..ranks.agreement import agreement_in
+from ..ranks.discovery import find_group
+from ..ranks.step_policies import AgreedDropping, AgreedPadding, Counted, StepPolicy
+from ..state.positions import EpochPosition, StreamPosition
 from .counting import Counts
-from .decoding import DecodeJob
-from .losses import ErrorPolicy
-from .messages import Batch, Finish, pack_names, unpack_names
-from .regroup import Group
-from .steps import AgreedDropping, AgreedPadding, Counted, StepPolicy, Turn
-from .streams import Engine, StreamBatches, no_samples
+from .error_policy import ErrorPolicy
+from .options import Options
+from .setup import common_to_ranks
+from .stats import Tally
+from .streams import Engine, StreamSteps, no_samples
 from .workers import Cancelled, CancelToken, WorkerGroup
-
-
-class Step(NamedTuple):
-    batch: Batch
-    size: int  # rows that are not padding
-    padding: int
-    slot: int  # this rank's next
-    places: Mapping[int, StreamState]
 
 
 class Epoch:
@@ -44,7 +32,7 @@ class Epoch:
         self,
         options: Options,
         plan: Plan,
-        start: EpochState,
+        start: EpochPosition,
         ranks: tuple[int, int],
         workers: WorkerGroup,
         token: CancelToken,
@@ -53,12 +41,10 @@ class Epoch:
         self._options, self._plan, self._start = options, plan, start
         self._workers, self._token, self._tally = workers, token, tally
         self._rank, self._world_size = ranks
-        self._slot = self._rank if start.slot is None else start.slot
-        self._uneven = options.uneven_for(plan.turns.streams, self._world_size)
+        self._first_turn = self._rank if start.turn is None else start.turn
+        self._uneven = options.uneven_for(plan.schedule.streams, self._world_size)
         self._limit = None if options.batches is None else max(options.batches - start.step, 0)
-        self._unbatched = plan.turns.batch_size is None and not plan.sorts
-        self._streams: dict[int, StreamBatches] = {}
-        self._named: tuple[bytes, list[Name]] = b"", []
+        self._streams: dict[int, StreamSteps] = {}
 
     def steps(self) -> Generator[Step, None, None]:
         finished = False
@@ -74,157 +60,130 @@ class Epoch:
     def _steps(self, policy: StepPolicy) -> Iterator[Step]:
         if self._limit == 0:
             return
-        engine, tally = self._engine(), self._tally
-        streams = self._streams = self._open_streams(engine)
-        own = itertools.islice(self._turns(engine, streams, looks_ahead=policy.looks_ahead), self._limit)
-        turns = policy.watch(self._finishing(engine, own))
-        for turn in turns:
+        engine = self._engine()
+        self._open_streams(engine)
+        own = itertools.islice(self._own_turns(engine, looks_ahead=policy.looks_ahead), self._limit)
+        steps = policy.watch(self._joined_ahead(engine, own))
+        for step in steps:
             asked = time.perf_counter()
-            goes_on = policy.goes_on(turn)
-            tally.ranks += time.perf_counter() - asked if self._world_size > 1 else 0
+            goes_on = policy.goes_on(step)
+            if self._world_size > 1:
+                self._tally.ranks += time.perf_counter() - asked
             if not goes_on:
-                self._drop(policy, itertools.chain([turn], turns))
+                self._count_dropped(policy, itertools.chain([step], steps))
                 break
-            index, number = divmod(turn.slot, self._plan.turns.streams)
-            group = turn.group or self._begun(engine, number, streams[number].padding(index))
-            batch = self._made(engine, group)
-            yield Step(batch, group.size - group.padding, group.padding, turn.slot + self._world_size, turn.places)
+            if step.ended:
+                self._streams[step.stream].fill_with_padding(step)
+                engine.start_join(step)
+            engine.wait_for_join(step)
+            yield step
 
     def _engine(self) -> Engine:
-        plan, options, pads = self._plan, self._options, self._uneven == "pad"
-        _, sharers = plan.turns.sharing(self._world_size)
-        job = DecodeJob(
-            recipe=options.recipe,
-            identity=(plan.seed, plan.epoch),
-            batch_size=plan.turns.batch_size,
-            pack=plan.batching if isinstance(plan.batching, Pack) else None,
-            exact=plan.exact,
-            sorts=plan.sorts,
-            replaces=plan.errors == "replace",
-            fills=pads and isinstance(plan.batching, Buckets),
-            mixed=bool(plan.sources[0].name),
-            in_worker=self._workers.size > 0,
-        )
-        dispatcher = self._workers.begin(self._token, plan, job, options.functions())
-        policy = ErrorPolicy(plan, options.max_errors, self._tally, fresh=self._start.slot is None, shared=sharers > 1)
-        until = partial(self._workers.until, self._token, dispatcher)
-        return Engine(plan, dispatcher, until, policy, self._tally, options.warn_once, pads)
+        plan, options = self._plan, self._options
+        mode = replace(options.mode, pads=self._uneven == "pad")
+        dispatcher = self._workers.begin(self._token, options, plan, mode)
+        shares_streams = plan.schedule.ranks_per_stream(self._world_size) > 1
+        sees_all = not self._start.begun and not shares_streams
+        error_policy = ErrorPolicy(plan, options.max_errors, self._tally, sees_all=sees_all)
+        work_until = partial(self._workers.until, self._token, dispatcher)
+        return Engine(plan, mode, dispatcher, work_until, error_policy, self._tally, options.warn_once)
 
-    def _open_streams(self, engine: Engine) -> dict[int, StreamBatches]:
-        turns, streams = self._plan.turns, {}
-        count, stride = turns.sharing(self._world_size)
-        for slot in range(self._slot, self._slot + count * self._world_size, self._world_size):
-            number = slot % turns.streams
-            state = self._start.places.get(number, StreamState())
-            streams[number] = StreamBatches(engine, number, state, turns.first_open(number, slot, stride), stride)
-        return streams
+    def _open_streams(self, engine: Engine) -> None:
+        schedule = self._plan.schedule
+        stride = schedule.ranks_per_stream(self._world_size)
+        for number, turn in schedule.streams_of(self._first_turn, self._world_size).items():
+            position = self._start.positions.get(number, StreamPosition())
+            first = schedule.first_unconsumed(number, turn, stride)
+            self._streams[number] = StreamSteps(engine, number, position, first, stride)
 
-    def _turns(self, engine: Engine, streams: dict[int, StreamBatches], *, looks_ahead: bool) -> Iterator[Turn]:
-        """Under "allow", only those that have a batch."""
-        turns, uneven, every = self._plan.turns, self._uneven, list(streams.values())
-        places, exhausted = dict(self._start.places), False
-        for slot in itertools.count(self._slot, self._world_size):
-            if turns.stops and turns.passed(slot):
+    def _own_turns(self, engine: Engine, *, looks_ahead: bool) -> Iterator[Step]:
+        """A step for each of this rank's turns, without end. Under "allow", only for those that have a batch."""
+        schedule, streams = self._plan.schedule, list(self._streams.values())
+        looks_ahead = looks_ahead and self._uneven == "drop" and self._plan.passes is not None
+        positions, exhausted = dict(self._start.positions), False
+        for turn in itertools.count(self._first_turn, self._world_size):
+            if schedule.resize_points and schedule.consumed(turn):
                 continue
-            index, number = divmod(slot, turns.streams)
-            group = (stream := streams[number]).take(index)
-            places[number] = stream.state
-            if group is None and not exhausted:
-                exhausted = sum(other.looks_ahead() for other in every) == 0  # each then knows what it has
-                if exhausted:
-                    engine.policy.conclude()
-            if group is None and uneven == "allow":
-                if exhausted:
+            index, number = divmod(turn, schedule.streams)
+            step = self._streams[number].take(index)
+            positions[number] = step.position
+            if step.ended:
+                exhausted = exhausted or self._all_ended(engine)
+                if self._uneven == "allow" and exhausted:
                     return
-                continue
-            if group is None and not stream.had_rows:
-                raise no_samples([number], self._plan)
-            first, complete = slot - self._rank, group is not None
-            if uneven == "drop" and looks_ahead and self._plan.passes is not None:
-                needed = (first + self._world_size - 1) // turns.streams + 1
-                complete = complete and all(other.reaches(needed) for other in every)
-            most = index + 1 if group else max(other.known for other in every)
-            group = group and self._begun(engine, number, group)
-            yield Turn(slot, group, dict(places), first // turns.streams + 1, most, complete, exhausted)
+                if self._uneven == "allow":
+                    continue
+                if not self._streams[number].had_rows:
+                    raise no_samples([number], self._plan)
 
-    def _begun(self, engine: Engine, stream: int, group: Group) -> Group:
-        """Have a worker make the batch, unless it is made."""
-        parts = [*group.parts, *group.fillers]
-        if group.batch is None and self._unbatched:
-            ((task, row, _),) = parts
-            if self._named[0] is not task.names:
-                self._named = task.names, unpack_names(task.names)
-            layout, key = self._named[1][row]
-            item = copy.deepcopy(task.parcel[row]) if group.fillers else task.parcel[row]
-            group.batch = Batch(
-                item, pack_names([layout], [key]), {layout.source: 1} if layout.source and not group.padding else {}
-            )
-        elif group.batch is None:
-            packed = [part.packed() for part in parts]
-            group.work = engine.dispatcher.finish(Finish(stream, group.index, packed, len(group.parts)))
-        group.parts, group.fillers = [], []
-        return group
+            turn_of_rank_0 = turn - self._rank
+            step.turn, step.next_turn, step.positions = turn, turn + self._world_size, dict(positions)
+            step.needs = turn_of_rank_0 // schedule.streams + 1
+            step.complete, step.exhausted = not step.ended, exhausted
+            if looks_ahead and step.complete:
+                needed_by_last_rank = (turn_of_rank_0 + self._world_size - 1) // schedule.streams + 1
+                step.complete = all(stream.reaches(needed_by_last_rank) for stream in streams)
+            if step.ended:
+                step.most = max(stream.known for stream in streams)
+            else:
+                step.most = index + 1
+                engine.start_join(step)
+            yield step
 
-    def _finishing(self, engine: Engine, turns: Iterator[Turn]) -> Iterator[Turn]:
-        """Go on to later turns while workers make these ones' batches. An error never overtakes a batch."""
-        waiting: deque[Turn] = deque()
+    def _all_ended(self, engine: Engine) -> bool:
+        """Every stream is asked, so that each then knows how many batches it has."""
+        going_on = [stream for stream in self._streams.values() if stream.has_more()]
+        if not going_on:
+            engine.error_policy.conclude()
+        return not going_on
 
-        def made(turn: Turn) -> bool:
-            return not (turn.group and turn.group.work) or turn.group.work.reply is not None or not self._workers.size
+    def _joined_ahead(self, engine: Engine, steps: Iterator[Step]) -> Iterator[Step]:
+        """Go on to later steps while workers join these ones' batches. An error never overtakes a batch."""
+        waiting: deque[Step] = deque()
+        limits = engine.dispatcher.limits
+
+        def at_a_worker(step: Step) -> bool:
+            return step.sent and step.reply is None and limits.workers > 0
 
         try:
-            for turn in turns:
-                waiting.append(turn)
-                while waiting and (len(waiting) >= engine.dispatcher.limit or made(waiting[0])):
+            for step in steps:
+                waiting.append(step)
+                while waiting and (len(waiting) >= limits.messages or not at_a_worker(waiting[0])):
                     yield waiting.popleft()
         except LoaderError:
             yield from waiting
             raise
         yield from waiting
 
-    def _made(self, engine: Engine, group: Group) -> Batch:
-        if (work := group.work) is None:
-            assert group.batch is not None
-            return group.batch
-        asked = time.perf_counter()
-        engine.until(lambda: work.reply is not None, None)
-        batch = Batch(*work.get())
-        self._tally.wait += time.perf_counter() - asked
-        self._tally.decode += batch.seconds
-        return batch
-
-    def _drop(self, policy: StepPolicy, turns: Iterator[Turn]) -> None:
-        """Count what is left after the last step."""
-        if self._uneven == "drop" and policy.stopped_early():
+    def _count_dropped(self, policy: StepPolicy, rest: Iterator[Step]) -> None:
+        """Count what "drop" leaves after the last step."""
+        if self._uneven != "drop":
+            return
+        if policy.stopped_early():
             problem = 'Another rank left its loop, which under uneven="drop" ends the epoch for all.'
             if self._plan.passes is None:
                 raise LoaderError(problem)
             warnings.warn(f"{problem} The rest is counted in stats().dropped.", RuntimeWarning, stacklevel=2)
-        for turn in turns if self._uneven == "drop" and self._plan.passes else ():
-            self._tally.dropped += turn.group.size - turn.group.padding if turn.group else 0
-            if turn.exhausted:
+        for step in rest if self._plan.passes else ():
+            self._tally.dropped += step.size - step.padding
+            if step.exhausted:
                 break
 
     @contextmanager
     def _step_policy(self) -> Iterator[StepPolicy]:
-        plan, uneven, world_size = self._plan, self._uneven, self._world_size
-        if uneven == "allow" or self._options.batches == 0:
+        """Counts settle the number of steps if they are exact. Otherwise the ranks agree, if they can talk."""
+        plan, options, uneven, world_size = self._plan, self._options, self._uneven, self._world_size
+        if uneven == "allow" or options.batches == 0:
             yield StepPolicy(uneven)
             return
-        counted = None
-        # After a change of the mix, the slots that were consumed may hold samples that the counts do not.
-        if not self._start.retired and (counts := Counts.of(plan)):
-            if empty := counts.empty_streams():
-                raise no_samples(empty, plan)
-            steps = counts.steps(uneven, self._slot - self._rank, self._rank, world_size)
-            counted = Counted(uneven, self._slot + steps * world_size)
-        settled = counted if plan.exact and not plan.filters and self._start.replayable else None
-        group = find_group(self._options.group)
+        counted = self._counted()
+        settled = counted if options.mode.exact and not plan.filters and self._start.replayable else None
+        group = find_group(options.group)
         if world_size > 1 and group is not None and group.size() >= world_size:
             agreement = agreement_in(group, self._rank, world_size, plan.access.timeout, self._token.check)
             try:
                 asked = time.perf_counter()
-                agreement.meet(self._common(settled is not None))
+                agreement.meet(common_to_ranks(options, plan, self._start.step, world_size, counted=bool(settled)))
                 self._tally.ranks += time.perf_counter() - asked
                 yield settled or (AgreedPadding if uneven == "pad" else AgreedDropping)(agreement)
             except BaseException as error:
@@ -241,13 +200,12 @@ class Epoch:
                 'Call torch.distributed.init_process_group() first, or pass uneven="allow".'
             )
 
-    def _common(self, counted: bool) -> dict[str, object]:
-        """What all ranks must have alike. With streams of their own they may differ in much, if they deal alike."""
-        plan, setup = self._plan, self._options.setup_with(self._plan.sources)
-        names = ["shards", "counts", "sources", "epochs", "uneven", "shardshuffle", *["seed"] * plan.shardshuffle]
-        names += ["batch_size", "partial_batches"] * counted
-        if plan.turns.streams != self._world_size or plan.permutes:
-            names = list(setup)
-        place = {"epoch": plan.epoch, "step": self._start.step, "batches": self._options.batches}
-        more = {"streams": plan.turns.streams, "rules": plan.version, "counted": counted}
-        return {**place, **{name: setup.get(name) for name in names}, **more}
+    def _counted(self) -> Counted | None:
+        counts = Counts.of(self._plan, self._options.mode)
+        # After a change of the mix, the turns that were consumed may hold samples that the counts do not.
+        if counts is None or self._start.retired:
+            return None
+        if empty := counts.empty_streams():
+            raise no_samples(empty, self._plan)
+        steps = counts.steps(self._uneven, self._first_turn - self._rank, self._rank, self._world_size)
+        return Counted(self._uneven, self._first_turn + steps * self._world_size)

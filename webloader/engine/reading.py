@@ -5,73 +5,75 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..batching.mode import BatchingMode
+from ..batching.records import Task
 from ..decode.collate import Allocate
 from ..errors import LoaderError
+from ..order.context import ReaderContext
 from ..order.plan import Plan
-from ..order.positions import ReaderState
-from ..order.stream import Stream
+from ..state.positions import ReaderPosition
 from ..storage.files import OpenFiles
 from ..workers.parcels import wrap
-from .messages import PackedTask
+from .tasks import StreamTasks
+
+
+class ReadRequest(NamedTuple):
+    """For so many `tasks`: number `first`, `first + stride` and so on."""
+
+    stream: int
+    is_padding: bool
+    position: bytes  # a ReaderPosition at or before `first`, for a reader that does not have the stream open there
+    first: int
+    tasks: int
+    stride: int = 1
 
 
 class ReadJob:
-    def __init__(self, plan: Plan, *, in_worker: bool) -> None:
-        self._plan, self._in_worker = plan, in_worker
+    def __init__(self, plan: Plan, mode: BatchingMode, *, own_process: bool) -> None:
+        self._plan, self._mode, self._own_process = plan, mode, own_process
         self._files: OpenFiles | None = None
-        self._streams: dict[tuple[int, bool], Stream] = {}
+        self._streams: dict[tuple[int, bool], StreamTasks] = {}
 
     def __call__(self, request: list[Any], allocate: Allocate, progress: Callable[[int], None]) -> list[Any]:
-        """PackedTasks as lists, and last the error that ended the stream, if one did."""
+        """Tasks as lists, and last the error that ended the stream, if one did."""
         replies: list[Any] = []
         try:
-            replies.extend(self._tasks(*request, allocate=allocate, progress=progress))
+            for task in self._tasks(ReadRequest(*request), allocate, progress):
+                replies.append(task.for_parent())
         except LoaderError as error:
             replies.append(error)
         return replies
 
-    def _tasks(
-        self,
-        number: int,
-        filler: bool,
-        state: bytes,
-        first: int,
-        count: int,
-        stride: int,
-        *,
-        allocate: Allocate,
-        progress: Callable[[int], None],
-    ) -> Iterator[list[Any]]:
-        """`state` matters only to a reader that does not have the stream open, or is past `first` in a filler."""
+    def _tasks(self, request: ReadRequest, allocate: Allocate, progress: Callable[[int], None]) -> Iterator[Task]:
         started = time.perf_counter()
-        self._files = self._files or OpenFiles(own_process=self._in_worker)
-        self._files.check_again()
-        if (stream := self._streams.get((number, filler))) is None or (filler and stream.task > first):
-            if stream is not None:
-                stream.close()
-            plan = replace(_filler_plan(self._plan) if filler else self._plan, stream=number)
-            stream = self._streams[number, filler] = Stream(plan, ReaderState.unpack(state), self._files, progress)
-        for wanted in range(first, first + count * stride, stride):
-            stream.pass_over(wanted)
+        stream = self._stream(request, progress)
+        for count in range(request.tasks):
+            stream.skip_to(request.first + count * request.stride)
             task = stream.cut()
-            samples = wrap(task.table.pack(), allocate) if self._in_worker else task.table
-            now, notes = time.perf_counter(), vars(task.notes)
-            place = task.number, task.before, task.after, task.laps, task.last
-            yield list(PackedTask(*place, **notes, samples=samples, size=len(task.table), seconds=now - started))
-            started = now
+            if self._own_process:
+                task.samples = wrap(task.samples.to_buffers(), allocate)
+            now = time.perf_counter()
+            task.seconds, started = now - started, now
+            yield task
             if task.last:
                 return
+
+    def _stream(self, request: ReadRequest, progress: Callable[[int], None]) -> StreamTasks:
+        self._files = self._files or OpenFiles(own_process=self._own_process)
+        self._files.check_again()
+        key = request.stream, request.is_padding
+        if key in self._streams and request.is_padding and self._streams[key].next_number > request.first:
+            self._streams.pop(key).close()  # padding goes back to earlier tasks
+        if key not in self._streams:
+            plan = replace(self._plan.for_padding() if request.is_padding else self._plan, stream=request.stream)
+            context = ReaderContext(plan, self._files, progress)
+            self._streams[key] = StreamTasks(self._mode, context, ReaderPosition.decode(request.position))
+        return self._streams[key]
 
     def close(self) -> None:
         for stream in self._streams.values():
             stream.close()
         if self._files:
             self._files.close()
-
-
-def _filler_plan(plan: Plan) -> Plan:
-    """Rows to pad with are the stream's first in stored order. Unlike its last, a resume can get them too."""
-    lenient = replace(plan, errors="skip", exact=False, keeps_short=True, verbose=False)
-    return replace(lenient, shuffle=0, passes=None, turns=replace(plan.turns, stops=()), filler=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from ..batching.mode import BatchingMode
 from ..errors import Shortage, WorkerError, forked
 from ..order.plan import Plan
 from ..workers.arena import Arena
@@ -15,8 +16,11 @@ from ..workers.cores import default_processes
 from ..workers.inline import InlinePool
 from ..workers.pickling import dumps
 from ..workers.pool import Pool
+from ..workers.processes import ProcessPool
 from .decoding import DecodeJob
-from .dispatcher import AnyPool, Dispatcher, Lane, depth
+from .dispatcher import Dispatcher, TaskQueue
+from .flow import FlowLimits, depth
+from .options import Options
 from .reading import ReadJob
 
 _HELD_BY_THE_CONSUMER = 8  # slots for batches past the pool: looked ahead at, being copied, in use
@@ -44,7 +48,7 @@ class WorkerGroup:
     def __init__(self, processes: int | None, queue_size: int | None, timeout: float) -> None:
         self.size = default_processes() if processes is None else processes
         self._queue_size, self._timeout = queue_size, timeout
-        self._pools: tuple[AnyPool, AnyPool] | None = None
+        self._pools: tuple[Pool, Pool] | None = None
         self._arena: Arena | None = None
         self._token = CancelToken()
         self._timer: threading.Timer | None = None
@@ -63,19 +67,25 @@ class WorkerGroup:
             self._token.cancelled, self._token = True, CancelToken()
             return self._token
 
-    def begin(self, token: CancelToken, plan: Plan, job: DecodeJob, functions: Iterable[tuple[str, Any]]) -> Dispatcher:
+    def begin(self, token: CancelToken, options: Options, plan: Plan, mode: BatchingMode) -> Dispatcher:
+        """Give the reader and the decode workers their jobs for one epoch."""
+        own_process = self.size > 0
         with self._working(token):
-            if self.size:
-                _check_picklable(functions)
+            if own_process:
+                _check_picklable(options.functions())
             reader, decoders = self._pools = self._pools or self._start()
-            reader.begin(ReadJob(plan, in_worker=self.size > 0))
-            decoders.begin(job)
-            return Dispatcher(reader, decoders, plan, self.size, self._queue_size, bool(job.recipe.pipeline))
+            reader.begin(ReadJob(plan, mode, own_process=own_process))
+            identity = plan.seed, plan.epoch
+            decoders.begin(DecodeJob(options.recipe, mode.for_workers(), identity, plan.is_mix, own_process))
+            limits = FlowLimits(self.size, self._queue_size, plan.max_memory, mode.copies_in_flight)
+            return Dispatcher(reader, decoders, plan, mode, limits)
 
-    def until(self, token: CancelToken, dispatcher: Dispatcher, ready: Callable[[], bool], lane: Lane | None) -> None:
+    def until(
+        self, token: CancelToken, dispatcher: Dispatcher, ready: Callable[[], bool], first: TaskQueue | None
+    ) -> None:
         while True:
             with self._working(token):
-                if dispatcher.advance(ready, lane):
+                if dispatcher.advance(ready, first):
                     return
 
     def release(self, token: CancelToken, *, finished: bool) -> None:
@@ -123,13 +133,14 @@ class WorkerGroup:
                 if token.cancelled:
                     self._stop()
 
-    def _start(self) -> tuple[AnyPool, AnyPool]:
+    def _start(self) -> tuple[Pool, Pool]:
         if not self.size:
             return InlinePool(), InlinePool()
         messages = depth(self.size, self._queue_size)
         tasks, results = 2 * messages + _READ_AHEAD, 3 * messages + _HELD_BY_THE_CONSUMER
         self._arena = Arena.create(tasks + results)
-        return Pool(1, self._timeout, self._arena, tasks), Pool(self.size, self._timeout, self._arena, results)
+        reader = ProcessPool(1, self._timeout, self._arena, tasks)
+        return reader, ProcessPool(self.size, self._timeout, self._arena, results)
 
     def _stop(self) -> None:
         self._cancel_timer()

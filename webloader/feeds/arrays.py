@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import checks
+from ..common import checks
 from ..decode.collate import is_tensor, stack
 from ..device.devices import Device, as_tensor, is_numeric
 from ..device.transfer import Mover

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .. import checks
+from ..common import checks
 from ..decode.collate import is_tensor, stack_nested
 from ..device.devices import as_tensor, is_numeric
 from ..device.nested import map_leaves

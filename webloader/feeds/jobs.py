@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from .. import checks
+from ..common import checks
 from ..decode.collate import stack_nested
 from ..device.devices import Device
 from ..device.transfer import Mover
@@ -18,7 +18,8 @@ from ..errors import WorkerError
 from ..storage.access import DEFAULT_TIMEOUT
 from ..workers.arena import Arena
 from ..workers.inline import InlinePool
-from ..workers.pool import TICK, Crash, Pool
+from ..workers.pool import Crash, Pool
+from ..workers.processes import TICK, ProcessPool
 from .background import Background, Channel, Producer
 
 DataSource = Callable[[int], Sequence[Any]]
@@ -106,7 +107,7 @@ def _batches(
         requests = stack.enter_context(closing(Channel(request, 1)))
         if arena := Arena.create(_SLOTS) if workers else None:
             stack.callback(arena.close)
-        pool: Pool | InlinePool = Pool(workers, timeout, arena, _SLOTS) if workers else InlinePool()
+        pool: Pool = ProcessPool(workers, timeout, arena, _SLOTS) if workers else InlinePool()
         stack.callback(pool.close)
         pool.begin(_run)
         pending: deque[_Batch] = deque()
@@ -130,7 +131,7 @@ def _batches(
             raise end
 
 
-def _submit(pool: Pool | InlinePool, jobs: list[Any], chunk_size: int) -> _Batch:
+def _submit(pool: Pool, jobs: list[Any], chunk_size: int) -> _Batch:
     if not any(map(callable, jobs)):
         return _Batch(jobs, 0)
     starts = range(0, len(jobs), chunk_size)
@@ -142,7 +143,7 @@ def _submit(pool: Pool | InlinePool, jobs: list[Any], chunk_size: int) -> _Batch
     return _Batch([], len(starts))
 
 
-def _result(pool: Pool | InlinePool) -> Any:
+def _result(pool: Pool) -> Any:
     try:
         return pool.pop()
     except Crash as crash:

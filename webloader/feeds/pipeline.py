@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from .. import checks
+from ..common import checks
 from ..decode.collate import is_tensor
 from ..device.devices import find_device, thread_initializer
 from ..device.snapshot import on_stream, snapshots

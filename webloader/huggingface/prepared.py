@@ -13,8 +13,8 @@ from accelerate.utils import gather_object, recursively_apply, send_to_device
 
 from ..device.devices import as_tensor, is_numeric
 from ..device.nested import leaves, map_leaves
-from ..habits import LoaderWrapper
-from ..loader import WebLoader
+from ..loader.dataloader_compat import LoaderWrapper
+from ..loader.loaders import WebLoader, run_of
 
 
 def prepare(accelerator: Accelerator, loader: WebLoader | PreparedLoader) -> PreparedLoader:
@@ -48,14 +48,14 @@ class PreparedLoader(LoaderWrapper, DataLoaderStateMixin):  # type: ignore[misc]
         self.begin()
         try:
             for batch in self.loader:
-                self.end_of_dataloader = self.loader._at_last_batch
+                self.end_of_dataloader = run_of(self.loader).at_last_batch
                 yield self._placed(map_leaves(lambda value: as_tensor(value) if is_numeric(value) else value, batch))
         finally:
             self.end()
 
     @property
     def batch_size(self) -> int | None:
-        return self.loader._batch_size
+        return run_of(self.loader).options.mode.batch_size
 
     @property
     def total_batch_size(self) -> int:

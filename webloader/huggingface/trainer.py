@@ -17,9 +17,9 @@ import transformers
 from accelerate import Accelerator
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
-from ..delivery import Receipt
 from ..errors import StateError
-from ..loader import WebLoader
+from ..loader.delivery import LoopPosition
+from ..loader.loaders import WebLoader, run_of
 from .prepared import PreparedLoader
 
 _STATE_FILE = "webloader.json"  # in each checkpoint's folder
@@ -159,21 +159,22 @@ class _TrainingInputs(_ModelInputs):
 
     def __init__(self, accelerator: Accelerator, loader: WebLoader, window: int) -> None:
         super().__init__(accelerator, loader)
-        self._taken: deque[tuple[int, Receipt]] = deque(maxlen=window)  # by a batch's id, the latest first
+        self._taken: deque[tuple[int, LoopPosition]] = deque(maxlen=window)  # by a batch's id, the latest first
 
     def __iter__(self) -> Iterator[Any]:
         for batch in super().__iter__():
-            self._taken.appendleft((id(batch), self.loader._receipt))
+            self._taken.appendleft((id(batch), run_of(self.loader).loop_position))
             yield batch
 
     @contextmanager
     def at(self, batch: Any) -> Iterator[None]:
         """Let the loader's `padding` and `origins` speak of this batch."""
-        self.loader._in_use = next((receipt for taken, receipt in self._taken if taken == id(batch)), None)
+        run = run_of(self.loader)
+        run.in_use = next((position for taken, position in self._taken if taken == id(batch)), None)
         try:
             yield
         finally:
-            self.loader._in_use = None
+            run.in_use = None
 
 
 class _EvaluationInputs(_ModelInputs):

@@ -1,1 +1,1 @@
-"""What comes when: dealing, shuffling, positions and agreement between ranks."""
+"""Which sample comes next: dealing shards, shuffling, and mixing sources."""

@@ -6,14 +6,16 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from ..tar.reader import Piece
+from ..state.rules import Rules
+from ..tar.piece import Piece
 
 
-def deal(order: Sequence[int], counts: Sequence[int] | None, stream: int, streams: int, version: int) -> list[Piece]:
+def deal(order: Sequence[int], counts: Sequence[int] | None, stream: int, streams: int, rules: Rules) -> list[Piece]:
     if counts is not None:
         return _equal_run(order, counts, stream, streams)
     whole = len(order) - len(order) % streams
-    shared = (_every_residue if version == 1 else _equal_stretch)(order[whole:], stream, streams)
+    split = _every_residue if rules.all_streams_read_leftovers else _equal_stretch
+    shared = split(order[whole:], stream, streams)
     return [Piece(shard) for shard in order[stream:whole:streams]] + shared
 
 

@@ -9,47 +9,40 @@ from typing import Any
 import numpy as np
 
 from ..tar.table import Table
-from .intake import Intake, Order
-from .plan import SourcePlan
+from .context import ReaderContext
 
 SOURCE = np.uint16  # a source's number
 
 
 class Mix:
-    """`places` may hold sources that are no longer in the mix, whose places are kept for their return."""
+    """`positions` may hold sources that are no longer in the mix. Those are kept for their return."""
 
-    def __init__(self, intake: Intake, places: Mapping[str, Any], served: Mapping[str, int] | None) -> None:
-        sources, self._intake, self._first_places = intake.plan.sources, intake, places
-        self.names = tuple(source.name for source in sources)
-        self._weights = [source.weight for source in sources]
-        self._orders = [self._order(source, places.get(source.name)) for source in sources]
+    def __init__(self, context: ReaderContext, positions: Mapping[str, Any], served: Mapping[str, int] | None) -> None:
+        plan, self._context, self._first_positions = context.plan, context, positions
+        self.names = tuple(source.name for source in plan.sources)
+        self._weights = [source.weight for source in plan.sources]
+        # Half of the window goes by weight and half evenly, so that a light source is still shuffled.
+        total = sum(self._weights)
+        shares = [(weight / total + 1 / len(self.names)) / 2 for weight in self._weights]
+        self._orders = [
+            plan.shuffle.order(source, context, positions.get(source.name), share)
+            for source, share in zip(plan.sources, shares, strict=True)
+        ]
         counts = dict.fromkeys(self.names, 0) if served is None else served
         self._served = {n: counts[name] for n, name in enumerate(self.names) if name in counts}
 
-    def _order(self, source: SourcePlan, place: Any) -> Order:
-        if source.index is not None:
-            from .permutation import PermutationOrder
-
-            return PermutationOrder(source, self._intake, place)
-        from .window import WindowOrder
-
-        # Half goes by weight and half evenly, so that a light source is still shuffled.
-        return WindowOrder(source, self._intake, place, (source.weight / sum(self._weights) + 1 / len(self.names)) / 2)
-
     @property
-    def places(self) -> dict[str, Any]:
-        return {
-            **self._first_places,
-            **{name: order.place for name, order in zip(self.names, self._orders, strict=True)},
-        }
+    def positions(self) -> dict[str, Any]:
+        now = {name: order.position for name, order in zip(self.names, self._orders, strict=True)}
+        return {**self._first_positions, **now}
 
     @property
     def served(self) -> dict[str, int]:
         return {self.names[source]: count for source, count in self._served.items()}
 
     @property
-    def laps(self) -> list[int]:
-        return [order.lap for order in self._orders]
+    def pass_numbers(self) -> list[int]:
+        return [order.pass_number for order in self._orders]
 
     @property
     def ended(self) -> bool:
@@ -58,32 +51,32 @@ class Mix:
     def take(self, count: int) -> tuple[Table, np.ndarray]:
         """The next rows, and the source of each."""
         tables, sources = [], [np.zeros(0, SOURCE)]
-        while count and self._served and not self._intake.interrupted:
-            turns = _schedule(self._weights, self._served, count)
-            table, given = self.gather(turns)
+        while count and self._served and not self._context.interrupted:
+            draws = _schedule(self._weights, self._served, count)
+            table, given = self.gather(draws)
             tables.append(table)
             sources.append(given)
             count -= len(table)
             # An error cuts a take short too, and a run that resumes past it still needs the source.
-            if len(given) < len(turns) and not self._intake.halted:
-                short = np.bincount(given, minlength=len(self.names)) < np.bincount(turns, minlength=len(self.names))
+            if len(given) < len(draws) and not self._context.halted:
+                short = np.bincount(given, minlength=len(self.names)) < np.bincount(draws, minlength=len(self.names))
                 self._served = {n: 0 for n in self._served if not (short[n] and self._orders[n].ended)}
         return Table.joined(tables), np.concatenate(sources)
 
-    def gather(self, turns: np.ndarray) -> tuple[Table, np.ndarray]:
-        """A row from the source of each turn, as far as it has any, and the turns that got one."""
+    def gather(self, draws: np.ndarray) -> tuple[Table, np.ndarray]:
+        """A row from the source of each draw, as far as it has any, and the draws that got one."""
         if len(self._orders) == 1:
-            table = self._orders[0].take(len(turns))
-            return table, turns[: len(table)]
-        wanted = np.bincount(turns).tolist()
-        grouped, tables, places = np.argsort(turns, kind="stable"), [], []
+            table = self._orders[0].take(len(draws))
+            return table, draws[: len(table)]
+        wanted = np.bincount(draws).tolist()
+        grouped, tables, places = np.argsort(draws, kind="stable"), [], []
         for order, count in zip(self._orders, wanted, strict=False):
             if count:
                 tables.append(order.take(count))
                 places.append(grouped[: len(tables[-1])])
                 grouped = grouped[count:]
         filled = np.concatenate(places)
-        return Table.joined(tables)[np.argsort(filled)], turns[np.sort(filled)]
+        return Table.joined(tables)[np.argsort(filled)], draws[np.sort(filled)]
 
     def jump(self, count: int) -> bool:
         """Pass over unfiltered permutations' samples by arithmetic. False if a source might end among them."""
@@ -95,7 +88,7 @@ class Mix:
             return False
         self._served = served
         for source, step in steps.items():
-            orders[source].place += step
+            orders[source].position += step
         return True
 
     def close(self) -> None:
@@ -104,25 +97,25 @@ class Mix:
 
 
 def _schedule(weights: list[int], served: dict[int, int], count: int) -> np.ndarray:
-    """The sources of the next turns, which are added to `served`.
+    """The sources of the next draws, which are added to `served`.
 
-    Each turn goes to the source whose next sample is due first, among those that are not ahead of their share.
-    That keeps each within one sample of it. After as many turns as the weights sum to, the cycle begins again.
+    Each draw goes to the source whose next sample is due first, among those that are not ahead of their share.
+    That keeps each within one sample of it. After as many draws as the weights sum to, the cycle begins again.
     """
     if len(served) < 2:
         return np.full(count, next(iter(served), 0), SOURCE)
-    cycle, turns = sum(weights[source] for source in served), list[int]()
-    while len(turns) < count:
+    cycle, draws = sum(weights[source] for source in served), list[int]()
+    while len(draws) < count:
         now = sum(served.values())
         early = sorted((done * cycle // weights[source], source) for source, done in served.items())
         ready: list[tuple[float, int]] = []
-        for turn in range(now, min(now + count - len(turns), cycle)):
-            while early and early[0][0] <= turn:
+        for draw in range(now, min(now + count - len(draws), cycle)):
+            while early and early[0][0] <= draw:
                 source = heapq.heappop(early)[1]
                 heapq.heappush(ready, ((served[source] + 1) / weights[source], source))
-            turns.append(source := heapq.heappop(ready)[1])
+            draws.append(source := heapq.heappop(ready)[1])
             served[source] = done = served[source] + 1
             heapq.heappush(early, (done * cycle // weights[source], source))
         if sum(served.values()) == cycle:
             served.update(dict.fromkeys(served, 0))
-    return np.array(turns, SOURCE)
+    return np.array(draws, SOURCE)

@@ -8,12 +8,12 @@ from functools import partial
 
 import numpy as np
 
+from ..index.format import IndexedTables
+from ..sources.partners import read_members
+from ..sources.plan import SourcePlan
 from ..storage.access import Unreadable
-from ..tar.index import IndexedTables
-from ..tar.partners import read_members
 from ..tar.table import Layout, Table
-from .intake import Intake, sound_rows
-from .plan import SourcePlan
+from .context import ReaderContext
 from .seeds import number
 
 # These decide the order.
@@ -26,7 +26,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def permuted(places: np.ndarray, count: int, keys: np.ndarray) -> np.ndarray:
-    """What stands at each place in the permutation of `range(count)` that its key chooses.
+    """What stands at each position in the permutation of `range(count)` that its key chooses.
 
     A Feistel network permutes a square, and a number that lands outside the range goes through it again.
     """
@@ -53,62 +53,63 @@ def _scrambled(values: np.ndarray) -> np.ndarray:
 class PermutationOrder:
     """The passes lie end to end, and the streams take their samples in turn."""
 
-    def __init__(self, source: SourcePlan, intake: Intake, place: int | None) -> None:
+    def __init__(self, source: SourcePlan, context: ReaderContext, position: int | None) -> None:
         assert source.index is not None
-        self._source, self._intake, self._index = source, intake, source.index
-        self._plan = plan = intake.plan
+        self._source, self._context, self._index = source, context, source.index
+        self._plan = plan = context.plan
         self._tables = IndexedTables(source.index, source.selection)
         partners = source.partner_index
         self._join = None if partners is None else partial(self._joined, IndexedTables(partners, source.selection))
         self._key = np.uint64(number(("all", plan.seed, plan.epoch, source.name)))
         total = len(self._index) * (plan.passes or sys.maxsize)
-        self._places = range(plan.stream, min(total, sys.maxsize), plan.turns.streams)
-        self.place = place or 0
+        self._places = range(plan.stream, min(total, sys.maxsize), plan.schedule.streams)
+        self.position = position or 0
         self._block, self._block_start = np.arange(0), 0
-        self._fruitful = self.lap if self.place else -1
+        self._last_pass_with_data = self.pass_number if self.position else -1
         self._cold = 0
-        if not self.place and not plan.stream:
-            intake.notes.errors += self._index.damage
+        if not self.position and not plan.stream:
+            context.errors += self._index.damage
 
     @property
-    def lap(self) -> int:
-        return (self._places.start + self.place * self._places.step) // len(self._index) if self._index else 1
+    def pass_number(self) -> int:
+        return (self._places.start + self.position * self._places.step) // len(self._index) if self._index else 1
 
     @property
     def remaining(self) -> int:
-        return len(self._places) - self.place
+        return len(self._places) - self.position
 
     @property
     def ended(self) -> bool:
         return self.remaining <= 0
 
     def take(self, count: int) -> Table:
-        intake, parts = self._intake, []
-        while count and not self.ended and not intake.interrupted:
-            intake.progress()
-            lap, numbers = self.lap, self._next(count)
-            table = intake.sieve(self._tables[numbers], self._source, self._join)
-            intake.notes.filtered += len(numbers) - len(table)
-            parts.append(part := intake.admit(table))
-            self.place += len(numbers)
+        context, parts = self._context, []
+        while count and not self.ended and not context.interrupted:
+            context.progress()
+            pass_number, numbers = self.pass_number, self._next(count)
+            table = context.apply_filters(self._tables[numbers], self._source, self._join)
+            context.filtered += len(numbers) - len(table)
+            parts.append(part := context.drop_errors(table))
+            self.position += len(numbers)
             count -= len(part)
-            if part and (not part.faulty or sound_rows(part).any()):
-                self._fruitful = max(lap, self.lap - 1)
-            if intake.is_spent(self._source, self.lap - self._fruitful - 1, ever_gave=self._fruitful >= 0):
-                self.place = len(self._places)
+            if part and (not part.faulty or part.sound_rows.any()):
+                self._last_pass_with_data = max(pass_number, self.pass_number - 1)
+            empty_passes = self.pass_number - self._last_pass_with_data - 1
+            if context.gives_up_on(self._source, empty_passes, ever_gave=self._last_pass_with_data >= 0):
+                self.position = len(self._places)
         if not self._index:
-            intake.is_spent(self._source, sys.maxsize, ever_gave=False)
+            context.gives_up_on(self._source, sys.maxsize, ever_gave=False)
         table = Table.joined(parts)
         self._read_ahead(table)
         return table
 
     def _next(self, count: int) -> np.ndarray:
-        if not 0 <= self.place - self._block_start < len(self._block):
-            places = self._places[self.place : self.place + min(_BLOCK, max(len(self._index), 256))]
-            laps, within = np.divmod(np.arange(places.start, places.stop, places.step), len(self._index))
-            keys = _scrambled(laps.astype(np.uint64) * _GOLDEN + self._key)
-            self._block, self._block_start = permuted(within, len(self._index), keys), self.place
-        return self._block[self.place - self._block_start :][:count]
+        if not 0 <= self.position - self._block_start < len(self._block):
+            places = self._places[self.position : self.position + min(_BLOCK, max(len(self._index), 256))]
+            pass_numbers, within = np.divmod(np.arange(places.start, places.stop, places.step), len(self._index))
+            keys = _scrambled(pass_numbers.astype(np.uint64) * _GOLDEN + self._key)
+            self._block, self._block_start = permuted(within, len(self._index), keys), self.position
+        return self._block[self.position - self._block_start :][:count]
 
     def _joined(self, partners: IndexedTables, table: Table) -> Table:
         index = self._source.partner_index
@@ -117,14 +118,14 @@ class PermutationOrder:
         for layout, key in zip(table.layouts, table.keys, strict=True):
             found = np.array(index.find(key) if type(layout) is Layout else [], int)
             found = found[[self._index.files[shard] == layout.file for shard in index.shards(found)]]
-            members.append(read_members(next(partners[found].rows()), self._intake.files) if len(found) else {})
+            members.append(read_members(next(partners[found].rows()), self._context.files) if len(found) else {})
         return table.extended(members)
 
     def _read_ahead(self, table: Table) -> None:
         """From a cold disk, a worker would wait for each member in turn."""
         if not table.sizes.size or table.faulty:
             return
-        files, largest = self._intake.files, table.sizes[0].argmax()
+        files, largest = self._context.files, table.sizes[0].argmax()
         try:
             if not files.is_cached(
                 table.layouts[0].file, int(table.offsets[0, largest] + table.sizes[0, largest] // 2)

@@ -20,7 +20,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-__all__ = ["MAGIC_SIZE", "detect", "inflate", "unpack", "zstd"]
+__all__ = ["MAGIC_SIZE", "decompressed", "detect", "inflate", "zstd"]
 
 MAGIC_SIZE = 10
 
@@ -43,7 +43,7 @@ def detect(head: bytes) -> str | None:
     return match.lastgroup if match else None
 
 
-def unpack(stored: Iterator[bytes]) -> tuple[bool, Iterator[bytes]]:
+def decompressed(stored: Iterator[bytes]) -> tuple[bool, Iterator[bytes]]:
     """Whether the bytes are plain, and what they hold. A server may compress a compressed file once more."""
     outer, chunks = _detect_in(stored)
     if outer is None:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing
 
-from ..clock import Clock
+from ..common.clock import Clock
 from ..errors import Shortage, raise_if_shortage
 from .access import TICK, Transfer, Unreadable
 

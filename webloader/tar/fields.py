@@ -110,7 +110,7 @@ class Selection:
     last_dot: bool = False
     source: str | None = None
     inline: int = 1024  # up to here a file's member is cheaper to send than to read again
-    salvages: bool = False  # whether the last sample is kept when only the end mark is missing
+    keep_last_sample: bool = False  # whether the last sample is kept when only the end mark is missing
     scattered: bool = False  # whether every sample waits for the archive's end, since more members may come
 
     def wants(self, name: str) -> bool:

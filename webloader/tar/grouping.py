@@ -62,7 +62,7 @@ class Grouper:
         self._lacks: dict[tuple[str, ...], Field | None] = {}
         self._links: Links | None = None
         self._held: dict[bytes, _Partial] = {}
-        self._held_weight = 0
+        self._held_bytes = 0
         self._gone: dict[bytes, bool] = {}  # keys that have left, and whether as a whole sample
         self._gone_earlier: dict[bytes, bool] = {}
         self._from_the_middle = False
@@ -142,7 +142,7 @@ class Grouper:
         try:
             yield from walk(self._buffer, start)
         except MissingEnd as error:
-            if self._selection.salvages:  # as if the end mark were there, which lets the last sample leave
+            if self._selection.keep_last_sample:  # as if the end mark were there, which lets the last sample leave
                 yield error.offset, None, error.offset, 0, None
             raise
 
@@ -227,12 +227,12 @@ class Grouper:
         if self._from_the_middle:
             raise NeedsHistory
         self._held[key] = sample
-        self._held_weight += sample.in_memory
-        while self._held_weight > self._max_held:
+        self._held_bytes += sample.in_memory
+        while self._held_bytes > self._max_held:
             yield from self._let_go(next(iter(self._held)), f" {_SORT}, or raise max_memory.")
 
     def _release(self, key: bytes) -> _Partial:
-        self._held_weight -= self._held[key].in_memory
+        self._held_bytes -= self._held[key].in_memory
         return self._held.pop(key)
 
     def _let_go(self, key: bytes, advice: str = "") -> Iterator[Run]:

@@ -21,6 +21,7 @@ from ..storage.files import File, FileBuffer, OpenFiles
 from ..storage.urls import label, scheme
 from .fields import Selection
 from .grouping import Grouper, NeedsHistory, Run
+from .piece import Piece
 from .table import EMPTY, Table
 from .walk import Damaged
 
@@ -28,25 +29,6 @@ log = logging.getLogger("webloader")
 
 _LOCAL_AHEAD = CHUNK  # there is no latency to hide on a disk, only the inflating to overlap
 _LOST_AT_A_TIME = 64
-
-
-class Piece(NamedTuple):
-    """The samples `start:stop` of a shard, or those among them whose number times `stride` is one of `residues`."""
-
-    shard: int
-    start: int = 0
-    stop: int | None = None
-    modulus: int = 1
-    residues: range = range(1)
-    stride: int = 1
-
-    def rows(self, first: int, count: int) -> Sequence[int]:
-        """Its rows in a run whose first is sample number `first`."""
-        if self.modulus == 1:
-            return range(max(self.start - first, 0), count)
-        residues = np.arange(first, first + count) * self.stride % self.modulus
-        rows: list[int] = np.flatnonzero((residues >= self.residues.start) & (residues < self.residues.stop)).tolist()
-        return rows
 
 
 class Cursor(NamedTuple):
@@ -58,10 +40,13 @@ class Cursor(NamedTuple):
     size: int | None = None  # the shard's, to notice another one under the same name
 
 
+Join = Callable[[Iterator[Run], str, "Reading", Callable[[], None]], Iterator[Run]]
+
+
 class Shard(NamedTuple):
     url: str
     samples: int | None = None  # from a manifest
-    partner: str | None = None  # the shard that is joined to it
+    join: Join | None = None  # adds the members of another shard
 
 
 @dataclass(frozen=True)
@@ -73,7 +58,7 @@ class Reading:
     files: OpenFiles
     max_held: int
     read_ahead: int
-    keep_places: bool = False  # whether the counted samples that a damaged shard loses stay, as faulty rows
+    keeps_lost_places: bool = False  # whether the counted samples that a damaged shard loses stay, as faulty rows
     verbose: bool = False
 
 
@@ -94,10 +79,10 @@ def open_buffer(url: str, cursor: Cursor, reading: Reading, progress: Callable[[
     if file := plain_file(url, reading.access, reading.files):
         return FileBuffer(file, reading.files, progress, reading.read_ahead)
     from ..storage.fetch import can_seek
-    from ..storage.streams import StreamBuffer
+    from ..storage.sequential import SequentialBuffer
 
     ahead = reading.read_ahead if scheme(url) else min(reading.read_ahead, _LOCAL_AHEAD)
-    return StreamBuffer(url, reading.access, cursor.offset, cursor.plain and can_seek(url), ahead, progress)
+    return SequentialBuffer(url, reading.access, cursor.offset, cursor.plain and can_seek(url), ahead, progress)
 
 
 class ShardReader:
@@ -114,7 +99,7 @@ class ShardReader:
         self._first = 0
         self._beyond = False  # whether that run goes on past the piece
         self._rows: Sequence[int] = ()  # the run's rows that are in the piece
-        self._table, self._totals, self._taken = EMPTY, [0], 0  # those rows, and their weights summed
+        self._table, self._totals, self._taken = EMPTY, [0], 0  # those rows, and their footprints summed
         self._sound = True
         self.done = False
 
@@ -132,7 +117,7 @@ class ShardReader:
         if self._runs is None:
             return start
         # Stragglers and partners are told only by a walk that has seen the samples before, so they pin the cursor.
-        pinned = self._strays or self._shard.partner
+        pinned = self._strays or self._shard.join
         offset, clean = (start.offset, start.samples - start.since) if pinned else (self._offset, self._clean)
         return Cursor(offset, self._samples - clean, self._strays, self._samples, self._buffer.plain, self._buffer.size)
 
@@ -182,7 +167,7 @@ class ShardReader:
             self._first, self._ends, self._rows = first, run.ends[:count], piece.rows(first, count)
             if self._rows:
                 self._table = run.table if len(self._rows) == len(run.table) else run.table[np.array(self._rows)]
-                self._totals, self._taken = [0, *self._table.weights.cumsum().tolist()], 0
+                self._totals, self._taken = [0, *self._table.footprints.cumsum().tolist()], 0
                 return True
         if not self._beyond or piece.stop is None:
             if self._beyond or counted not in (None, self._samples):
@@ -213,15 +198,13 @@ class ShardReader:
                     f"{self._buffer.size} now. Restore the shard, or start the epoch afresh."
                 )
             runs = self._grouper.runs(saved.offset)
-            if shard.partner:
-                from .partners import with_partners
-
-                runs = with_partners(runs, self._url, shard.partner, self._reading, self._progress)
+            if shard.join:
+                runs = shard.join(runs, self._url, self._reading, self._progress)
             for run in runs:
                 passed += len(run.ends)
                 yield run
         except Unreadable as error:
-            if not self._reading.keep_places or shard.samples is None or passed >= shard.samples:
+            if not self._reading.keeps_lost_places or shard.samples is None or passed >= shard.samples:
                 raise
             lost = Table.of([(self._failure(error), b"", ())] * _LOST_AT_A_TIME)
             for first in range(passed, shard.samples, _LOST_AT_A_TIME):

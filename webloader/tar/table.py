@@ -1,4 +1,4 @@
-"""The sample table: the one form of encoded samples, from the walker to the worker."""
+"""The sample table: samples that are still encoded, on their way from the reader to a worker."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-import msgpack
 import numpy as np
 
+from ..common.codec import from_msgpack, to_msgpack
 from ..errors import LoaderError
 from ..storage.files import File
 
-OVERHEAD = 400  # a sample's weight beside its members, so that empty ones fill the memory bound too
+OVERHEAD = 400  # a sample's footprint beside its members, so that empty ones fill the memory bound too
 
 _LARGE_MEMBER = 1 << 15  # from here on, a member is copied straight to its place in a message
 
@@ -89,14 +89,20 @@ class Table:
             yield layout, key, list(zip(*cells, strict=True))
 
     @property
-    def weights(self) -> np.ndarray:
-        weights: np.ndarray = self.sizes.sum(1) + OVERHEAD
-        return weights
+    def footprints(self) -> np.ndarray:
+        """The bytes that each sample counts against `max_memory`."""
+        footprints: np.ndarray = self.sizes.sum(1) + OVERHEAD
+        return footprints
 
     @property
     def key_codes(self) -> np.ndarray:
         """A checksum of each key."""
         return np.array([zlib.crc32(key or b"") for key in self.keys.tolist()], "<i8")
+
+    @property
+    def sound_rows(self) -> np.ndarray:
+        """Whether each row is a sample, and not an error or the place of a lost one."""
+        return np.array([type(layout) is Layout for layout in self.layouts], bool)
 
     def errors(self) -> list[LoaderError]:
         return [kind for kind in dict.fromkeys(self.layouts) if isinstance(kind, LoaderError)] if self.faulty else []
@@ -116,8 +122,8 @@ class Table:
             rows.append((layout, key, cells))
         return Table.of(rows)
 
-    def pack(self) -> list[Any]:
-        """Buffers for `unpack`. The large members are moved there, so that each can be freed once it is sent."""
+    def to_buffers(self) -> list[Any]:
+        """Buffers for `from_buffers`. The large members are moved there, so that each can be freed once it is sent."""
         places = np.argwhere(self.sizes >= _LARGE_MEMBER).tolist() if self.sizes.max(initial=0) >= _LARGE_MEMBER else []
         large = [(row, column) for row, column in places if self.data[row, column] is not None]
         moved = [self.data[place] for place in large]
@@ -127,11 +133,12 @@ class Table:
         numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
         kinds = [kind and (kind.url, kind.file, kind.fields, kind.source, kind.pickled) for kind in numbers]
         rows = list(map(numbers.__getitem__, layouts)), self.keys.tolist(), self.data.ravel().tolist()
-        return [pack((kinds, *rows, self.data.shape, self.offsets.tobytes(), self.sizes.tobytes(), large)), *moved]
+        cells = self.data.shape, self.offsets.tobytes(), self.sizes.tobytes()
+        return [to_msgpack((kinds, *rows, *cells, large)), *moved]
 
     @classmethod
-    def unpack(cls, buffers: Sequence[Any]) -> Table:
-        kinds, numbers, keys, cells, shape, offsets, sizes, large = unpack(buffers[0])
+    def from_buffers(cls, buffers: Sequence[Any]) -> Table:
+        kinds, numbers, keys, cells, shape, offsets, sizes, large = from_msgpack(buffers[0])
         layouts = objects([kind and _layout(*kind) for kind in kinds])
         data = objects(cells).reshape(shape)
         for place, buffer in zip(large, buffers[1:], strict=True):
@@ -158,12 +165,3 @@ def text(name: bytes) -> str:
 
 def encoded(name: str) -> bytes:
     return name.encode("utf-8", "surrogateescape")
-
-
-def pack(value: Any) -> bytes:
-    packed: bytes = msgpack.packb(value, unicode_errors="surrogatepass")
-    return packed
-
-
-def unpack(packed: Any) -> Any:
-    return msgpack.unpackb(packed, use_list=False, strict_map_key=False, unicode_errors="surrogatepass")

@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import IO, Any, Self
 
-from .. import checks
+from ..common import checks
 from ..storage.compression import zstd
 from ..storage.urls import label, scheme
 from .encoders import encode

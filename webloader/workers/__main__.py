@@ -23,7 +23,7 @@ from . import protocol
 from .arena import Arena
 from .daemons import open_standard_streams
 from .pickling import dumps
-from .wire import Packer, unpack
+from .wire import Serializer, deserialize
 
 _DESCRIPTORS = 1 << 14
 _GC_THRESHOLD = 20_000  # at the default, a window of samples is scanned over and over
@@ -35,9 +35,9 @@ _SWITCH_INTERVAL = 0.0005  # fetching threads need the interpreter briefly and o
 class Worker(logging.Handler):
     """Also a log handler, so that the parent's logging settings apply to what happens here."""
 
-    def __init__(self, address: str, pulse: protocol.Pulse, arena: Arena | None) -> None:
+    def __init__(self, address: str, heartbeat: protocol.Heartbeat, arena: Arena | None) -> None:
         super().__init__()
-        self._pulse, self._arena = pulse, arena
+        self._heartbeat, self._arena = heartbeat, arena
         self._socket = protocol.pair(zmq.Context())
         self._socket.connect(address)
         self._socket_lock = threading.Lock()
@@ -63,14 +63,14 @@ class Worker(logging.Handler):
             return bool(zmq.zmq_poll([(self._socket, zmq.POLLIN)], 0))
 
     def _load(self, number: int, frames: list[Any]) -> None:
-        self._pulse.enter(protocol.LOADING)
+        self._heartbeat.enter(protocol.LOADING)
         self._tasks.clear()
         if self._arena is not None:
             self._arena.unmap_pages()
         if hasattr(self._job, "close"):
             self._job.close()
         try:
-            blob, sys.path[:], folder, variables = unpack(frames)
+            blob, sys.path[:], folder, variables = deserialize(frames)
             for name in os.environ.keys() - variables:
                 del os.environ[name]
             os.environ.update(variables)
@@ -83,23 +83,23 @@ class Worker(logging.Handler):
         self._send(protocol.READY, number, [b""])
 
     def _run(self, number: int, slot: int, frames: list[Any]) -> None:
-        self._pulse.enter(number)
-        packer = Packer(self._arena, slot) if slot >= 0 else Packer()
+        self._heartbeat.enter(number)
+        serializer = Serializer(self._arena, slot) if slot >= 0 else Serializer()
         try:
             if isinstance(self._job, Exception):
                 raise self._job
-            result = self._job(unpack(frames, self._arena), packer.allocate, self._pulse.mark)
-            self._pulse.mark(protocol.NOWHERE)
-            self._send(protocol.DONE, number, packer.pack(result))
+            result = self._job(deserialize(frames, self._arena), serializer.allocate, self._heartbeat.mark)
+            self._heartbeat.mark(protocol.NOWHERE)
+            self._send(protocol.DONE, number, serializer.serialize(result))
         except Exception as error:
-            self._send(protocol.FAILED, number, Packer().pack([_portable(error), traceback.format_exc()]))
+            self._send(protocol.FAILED, number, Serializer().serialize([_portable(error), traceback.format_exc()]))
 
     def _send(self, kind: int, number: int, frames: list[Any]) -> None:
-        self._pulse.sending(sum(map(len, frames)))
+        self._heartbeat.sending(sum(map(len, frames)))
         with self._socket_lock:
             self._send_records()
             protocol.send(self._socket, kind, number, frames)
-        self._pulse.enter(protocol.IDLE)
+        self._heartbeat.enter(protocol.IDLE)
 
     def emit(self, record: logging.LogRecord) -> None:
         self._records.append([record.levelno, record.getMessage()])
@@ -111,7 +111,7 @@ class Worker(logging.Handler):
 
     def _send_records(self) -> None:
         while self._records:
-            protocol.send(self._socket, protocol.LOG, 0, Packer().pack(self._records.popleft()))
+            protocol.send(self._socket, protocol.LOG, 0, Serializer().serialize(self._records.popleft()))
 
 
 def _portable(error: Exception) -> bytes | None:
@@ -135,7 +135,7 @@ def _die_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def main(address: str, parent: int, pulse: int, arena: int | None = None) -> None:
+def main(address: str, parent: int, heartbeat: int, arena: int | None = None) -> None:
     open_standard_streams()
     _die_with(parent)
     with suppress(ValueError, OSError):  # a true shuffle, or many streams, keep many shards open
@@ -144,7 +144,7 @@ def main(address: str, parent: int, pulse: int, arena: int | None = None) -> Non
     gc.set_threshold(_GC_THRESHOLD)
     sys.setswitchinterval(_SWITCH_INTERVAL)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # we are in the terminal's background, yet may print
-    worker = Worker(address, protocol.Pulse(pulse), None if arena is None else Arena(arena))
+    worker = Worker(address, protocol.Heartbeat(heartbeat), None if arena is None else Arena(arena))
     log = logging.getLogger("webloader")
     log.addHandler(worker)
     log.setLevel(logging.INFO)

@@ -66,8 +66,8 @@ class Child:
         try:
             self.socket.bind(address := f"ipc://{self._folder}/socket")
             with tempfile.TemporaryFile(buffering=0) as file:
-                file.write(bytes(protocol.Pulse.SIZE))
-                self.pulse = protocol.Pulse(file.fileno())
+                file.write(bytes(protocol.Heartbeat.SIZE))
+                self.heartbeat = protocol.Heartbeat(file.fileno())
                 shared = [file.fileno(), *([arena.descriptor] if arena else [])]
                 self._process, self._keeper = _start([address, str(os.getpid()), *map(str, shared)], shared)
         except BaseException:

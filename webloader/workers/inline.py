@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from .pool import Ticket
+from .pool import Pool, Ticket
 
 
-class InlinePool:
+class InlinePool(Pool):
     """A task that is submitted runs when its result is asked for, and one that is started runs at once."""
 
-    restarts = 0
-
-    def __init__(self) -> None:
-        self._job: Any = None
-        self._queue: deque[Any] = deque()
-
-    def __len__(self) -> int:
-        return len(self._queue)
+    _job: Any = None
 
     def begin(self, job: Any) -> None:
         if hasattr(self._job, "close"):

@@ -48,7 +48,7 @@ def pair(context: zmq.Context[zmq.Socket[bytes]]) -> zmq.Socket[bytes]:
     return socket
 
 
-class Pulse:
+class Heartbeat:
     """A child's task, its mark within it, its moves and its largest message: shared memory that outlives a crash."""
 
     SIZE = 32

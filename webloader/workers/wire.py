@@ -19,7 +19,7 @@ from .pickling import dumps
 _ARRAY, _TENSOR, _TUPLE, _PICKLE = range(101, 105)
 
 
-class Packer:
+class Serializer:
     """Packs one message. Given a slot, it offers that memory for results to be built in."""
 
     def __init__(self, arena: Arena | None = None, slot: int | None = None) -> None:
@@ -31,7 +31,7 @@ class Packer:
         shared = self._in_slot(shape, np.dtype(dtype))
         return np.empty(shape, dtype) if shared is None else shared
 
-    def pack(self, value: Any) -> list[Any]:
+    def serialize(self, value: Any) -> list[Any]:
         self._frames = []
         return [self._pack(value), *self._frames]
 
@@ -76,24 +76,24 @@ class Packer:
         return [*head, None, len(self._frames)]
 
 
-def unpack(frames: Sequence[Any], arena: Arena | None = None) -> Any:
-    return _Unpacker(frames, arena).unpack(frames[0])
+def deserialize(frames: Sequence[Any], arena: Arena | None = None) -> Any:
+    return _Deserializer(frames, arena).deserialize(frames[0])
 
 
-class _Unpacker:
+class _Deserializer:
     def __init__(self, frames: Sequence[Any], arena: Arena | None) -> None:
         self._frames, self._arena = frames, arena
 
-    def unpack(self, data: Any) -> Any:
+    def deserialize(self, data: Any) -> Any:
         return msgpack.unpackb(data, ext_hook=self._extension, strict_map_key=False, unicode_errors="surrogatepass")
 
     def _extension(self, code: int, data: bytes) -> Any:
         if code == _TUPLE:
-            return tuple(self.unpack(data))
+            return tuple(self.deserialize(data))
         if code == _ARRAY:
-            return self._array(*self.unpack(data))
+            return self._array(*self.deserialize(data))
         if code == _TENSOR:
-            return _tensor(*self.unpack(data))
+            return _tensor(*self.deserialize(data))
         return pickle.loads(data) if code == _PICKLE else msgpack.ExtType(code, data)
 
     def _array(self, dtype: str, shape: list[int], strides: list[int] | None, where: Any) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""How samples become batches. Each way is one `BatchingMode`."""

@@ -1,0 +1,141 @@
+"""The three records that carry samples to the loop: a task, its outputs, and a step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..errors import LoaderError
+from ..state.positions import NOTHING, StreamPosition
+
+
+class Outputs(NamedTuple):
+    """What a decode worker made: a finished batch in `item`, or in `parcel` the rows or tokens for later ones."""
+
+    size: int = 0  # rows or tokens
+    repeats: int = 0  # how many of them, at the end, stand in for bad samples
+    item: Any = None
+    parcel: Any = None
+    names: bytes = b""  # each sample's shard and key
+    sources: Mapping[str, int] | None = None  # in a mix, how many samples each source gave to the batch
+    output_sources: bytes = NOTHING  # in a mix that is regrouped, the source and size of each output
+    errors: Sequence[LoaderError] = ()
+    good: int = 0  # samples that were decoded without an error
+    filtered: int = 0  # samples that a pipeline left out
+    footprint: int = 0  # about how many bytes
+    seconds: float = 0.0
+
+    @property
+    def is_batch(self) -> bool:
+        return self.size > 0 and self.parcel is None
+
+
+class Part(NamedTuple):
+    """Some of a task's outputs."""
+
+    outputs: Outputs
+    start: int
+    stop: int
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    """Samples that one worker decodes together. A stream's last task has none, and its number is their count."""
+
+    stream: int
+    number: int
+    is_padding: bool = False  # whether its samples only serve as padding
+    samples: Any = None  # a Table; between processes a parcel, which the parent passes on unopened
+    excluded: Sequence[int] = ()  # the rows that end their worker
+    singly: bool = False  # whether a pipeline gets one sample at a time, to find such a row
+
+    # What the reader says of it. Workers are not sent these.
+    size: int = 0
+    before: bytes = b""  # the ReaderPosition from which it comes again; empty if it is never consumed in part
+    after: bytes = b""
+    pass_numbers: Sequence[int] = ()  # by source
+    last: bool = False
+    errors: Sequence[LoaderError] = ()  # the parent adds the worker's
+    filtered: int = 0
+    dropped: int = 0
+    warning: str | None = None
+    seconds: float = 0.0
+
+    # What the parent learns.
+    crashes: Sequence[LoaderError] = ()  # of the excluded rows
+    reply: Outputs | Exception | None = None
+
+    def for_worker(self) -> list[Any]:
+        return [self.stream, self.number, self.is_padding, self.samples, list(self.excluded), self.singly]
+
+    def for_parent(self) -> list[Any]:
+        place = self.size, self.before, self.after, self.pass_numbers, self.last
+        return [*self.for_worker(), *place, self.errors, self.filtered, self.dropped, self.warning, self.seconds]
+
+    @property
+    def outputs(self) -> Outputs:
+        return _answered(self.reply)
+
+    def position_after(self, batch: int) -> StreamPosition:
+        """Its stream's, once all its outputs are consumed and `batch` is the next."""
+        return StreamPosition(batch, self.after, self.number + (not self.last))
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """One turn of one rank, and its batch. Until a worker has joined that, it lies in `parts`."""
+
+    stream: int
+    index: int  # of the batch in its stream
+    position: StreamPosition  # of its stream, after it
+    size: int = 0  # rows, padding included
+    padding: int = 0
+    parts: list[Part] = field(default_factory=list)
+    padding_parts: list[Part] = field(default_factory=list)
+    reply: Outputs | Exception | None = None
+    sent: bool = False  # whether a worker was asked to join it
+    short: bool = False  # whether its stream ended before the batch was full
+    spare_tokens: int = 0  # after its last full row
+    ended: bool = False  # whether its stream had ended before it, so that it can only be padding
+
+    turn: int = 0
+    next_turn: int = 0  # this rank's
+    positions: Mapping[int, StreamPosition] | None = None  # of all this rank's streams, after it
+
+    # What the rank knows of its streams here, from which the ranks find their number of steps.
+    needs: int = 0  # under "pad" the step exists if some stream has so many batches
+    most: int = 0  # batches that one of them is known to have
+    complete: bool = False  # whether all of them have what this step needs under "drop"
+    exhausted: bool = False  # whether none has a batch for this rank any more
+
+    @property
+    def outputs(self) -> Outputs:
+        return _answered(self.reply)
+
+    def hand_over(self) -> Any:
+        """Its batch. The step lets go of it, since it is kept for longer than the batch's memory should be."""
+        outputs = self.outputs
+        self.reply = Outputs(names=outputs.names, sources=outputs.sources)
+        return outputs.item
+
+
+def _answered(reply: Outputs | Exception | None) -> Outputs:
+    if isinstance(reply, Exception):
+        raise reply
+    assert reply is not None
+    return reply
+
+
+def first_outputs(parts: Sequence[Part], count: int) -> list[Part]:
+    """So many outputs of these parts, going round if need be."""
+    taken: list[Part] = []
+    while count:
+        outputs, start, stop = parts[len(taken) % len(parts)]
+        taken.append(Part(outputs, start, min(stop, start + count)))
+        count -= taken[-1].stop - start
+    return taken
+
+
+def total_size(parts: Sequence[Part]) -> int:
+    return sum(part.stop - part.start for part in parts)

@@ -1,0 +1,28 @@
+"""What the header of a WebP file says."""
+
+from __future__ import annotations
+
+import struct
+
+
+def is_webp(data: bytes) -> bool:
+    return data[:4] == b"RIFF" and data[8:15] == b"WEBPVP8"
+
+
+def shape(data: bytes) -> tuple[int, int]:
+    """Height and width. Pillow would want the whole file, and make a canvas for it."""
+    try:
+        return _shape(data)
+    except struct.error:
+        raise ValueError("the image's header is cut short") from None
+
+
+def _shape(data: bytes) -> tuple[int, int]:
+    if data[15:16] == b"X":  # extended
+        width, height = (int.from_bytes(side, "little") + 1 for side in struct.unpack_from("3s3s", data, 24))
+        return height, width
+    if data[15:16] == b"L":  # lossless
+        (sides,) = struct.unpack_from("<I", data, 21)
+        return (sides >> 14 & 0x3FFF) + 1, (sides & 0x3FFF) + 1
+    width, height = struct.unpack_from("<HH", data, 26)
+    return height & 0x3FFF, width & 0x3FFF

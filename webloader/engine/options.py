@@ -1,0 +1,76 @@
+"""A loader's arguments once they are checked, and the plan that follows from them for one epoch."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..batching.mode import BatchingMode
+from ..decode.functions import Stage
+from ..decode.recipe import Recipe
+from ..device.fields import Converters
+from ..order.plan import Plan
+from ..sources.plan import SourcePlan
+from ..state.positions import EpochPosition
+
+
+@dataclass(frozen=True)
+class Options:
+    plan: Plan  # for the reader
+    recipe: Recipe  # for the decode workers
+    mode: BatchingMode
+    converters: Converters
+    stages: tuple[Stage, ...]
+    batches: int | None
+    partial_batches: bool
+    max_errors: float | None
+    uneven: str
+    rank: int | None
+    world_size: int | None
+    streams: int | None
+    group: Any
+    processes: int | None
+    queue_size: int | None
+    manifests: tuple[str | None, ...]  # by source, beside which an index may lie
+    warned: set[str] = field(default_factory=set)
+
+    def warn_once(self, message: str) -> None:
+        """In this loader's life, whatever numbers the message holds."""
+        kind = "".join(filter(str.isalpha, message))
+        if kind not in self.warned:
+            self.warned.add(kind)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def uneven_for(self, streams: int, world_size: int) -> str:
+        """One stream on one rank has nothing to be even with."""
+        return self.uneven if max(streams, world_size) > 1 else "allow"
+
+    def streams_for(self, position: EpochPosition, world_size: int) -> int:
+        if position.begun and position.streams:
+            return position.streams
+        if self.plan.seekable:
+            return 1
+        return position.streams or self.streams or world_size
+
+    def plan_for(self, position: EpochPosition, sources: tuple[SourcePlan, ...], world_size: int) -> Plan:
+        streams = self.streams_for(position, world_size)
+        schedule = replace(self.plan.schedule, streams=streams, resize_points=position.resize_points)
+        return replace(
+            self.plan,
+            sources=sources,
+            schedule=schedule,
+            keeps_short=self.partial_batches and self.uneven_for(streams, world_size) != "drop",
+            epoch=position.epoch,
+            rules=position.rules,
+            streams_per_rank=schedule.streams_per_rank(world_size),
+        )
+
+    def functions(self) -> Iterator[tuple[str, Any]]:
+        """All that is sent to other processes, each with the argument that it came in."""
+        yield from self.recipe.functions()
+        yield "batching", self.mode.argument
+        for source in self.plan.sources:
+            yield from (("select", function) for function in source.selects)
+            yield "on", source.table_join and source.table_join.on

@@ -1,0 +1,1 @@
+"""Where every sample of a shard lies, for a true shuffle and for random access."""

@@ -1,0 +1,238 @@
+"""The loaders: from shards to batches, in worker processes or in this one."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, Literal, Self
+
+from ..batching.choice import Batching, choose_mode
+from ..batching.names import origins
+from ..common import checks
+from ..decode.functions import Function, Stage
+from ..decode.members import MAX_MEMBER_SIZE, MAX_PIXELS
+from ..decode.recipe import Recipe
+from ..device.fields import Converters
+from ..engine.options import Options
+from ..engine.stats import Stats
+from ..order.plan import Plan
+from ..sources.source import Source
+from ..state.schedule import BatchSchedule
+from ..storage.access import DEFAULT_TIMEOUT, Access
+from ..storage.specs import Urls
+from . import arguments
+from .dataloader_compat import DataLoaderHabits
+from .run import Run
+
+_Entry = Function | Sequence[Function] | None  # a sequence is a chain
+_Transforms = Function | Sequence[_Entry] | Mapping[str, _Entry] | None
+
+
+class WebLoader(DataLoaderHabits):
+    """Batches from tar shards, made in the calling process. docs/reference.md explains each argument."""
+
+    _has_workers = False
+
+    def __init__(
+        self,
+        urls: Urls | Source | Mapping[str, Urls | Source],
+        batches: int | None = None,
+        *,
+        epochs: int | None = 1,
+        select: Callable[[Any], object] | None = None,
+        map: Function | None = None,
+        fields: str | Iterable[str] | Mapping[str, str] | None = None,
+        decode: bool | str | Function = True,
+        decoders: Mapping[str, str | Callable[[bytes], Any]] | None = None,
+        pipeline: Stage | Sequence[Stage] | None = None,
+        transforms: _Transforms = None,
+        batch_transforms: _Transforms = None,
+        collate: Function | None = None,
+        batch_size: int | None = None,
+        batching: Batching | None = None,
+        tensor_batches: bool = True,
+        partial_batches: bool = True,
+        shuffle: int | Literal["all"] = 0,
+        shardshuffle: bool | None = None,
+        seed: int = 0,
+        converters: str | Function | Sequence[Any] | Mapping[str, Any] | None = None,
+        multi_pipe: str | Stage | Sequence[str | Stage] | None = None,
+        processes: int | None = None,
+        queue_size: int | None = None,
+        split: bool = True,
+        use_torch_mp: bool = False,
+        verbose: bool = False,
+        max_memory: int = 4 << 30,
+        max_member_size: int = MAX_MEMBER_SIZE,
+        max_pixels: int = MAX_PIXELS,
+        errors: Literal["raise", "skip", "replace"] = "raise",
+        max_errors: float | None = 1000,
+        timeout: float | None = DEFAULT_TIMEOUT,
+        rank: int | None = None,
+        world_size: int | None = None,
+        streams: int | None = None,
+        group: Any = None,
+        uneven: Literal["pad", "drop", "allow"] = "pad",
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: int = 100 << 30,
+        storage_options: Mapping[str, Any] | None = None,
+        allow_pickle: bool = False,
+    ) -> None:
+        parts, sources = arguments.item_fields(fields), arguments.sources(urls)
+        mode = choose_mode(
+            batching,
+            checks.whole_or_none("batch_size", batch_size),
+            checks.one_of("errors", errors, ("raise", "skip", "replace")),
+            has_pipeline=bool(checks.as_list(pipeline)),
+        )
+        mode.check(parts.fields)
+        if not mode.batched and (collate or batch_transforms):
+            raise ValueError("collate and batch_transforms work on batches. Pass a batch_size.")
+        if group is not None and not (hasattr(group, "rank") and hasattr(group, "size")):
+            raise TypeError(f"group={group!r} must be a process group that this process belongs to.")
+        for name, function in {"select": select, "map": map, "collate": collate}.items():
+            if function is not None:
+                checks.function(name, function)
+        batch_parts = arguments.item_fields(mode.batch_fields) if mode.batch_fields else parts
+        collated = collate is not None
+        convert = Converters(
+            arguments.per_field("converters", converters, batch_parts, collated=collated), *batch_parts, mode.batched
+        )
+        recipe = Recipe(
+            *parts,
+            codecs=arguments.codecs(decode, decoders, allow_pickle, max_member_size, max_pixels),
+            decode=decode if callable(decode) else None,
+            maps={name or None: tuple(f for f in (s.map, map) if f is not None) for name, s in sources.items()},
+            pipeline=tuple(checks.function("pipeline", stage) for stage in checks.as_list(pipeline)),
+            transforms=arguments.per_field("transforms", transforms, parts),
+            batch_transforms=arguments.per_field("batch_transforms", batch_transforms, batch_parts, collated=collated),
+            collate=collate,
+            tensor_batches=tensor_batches,
+            planar=not batch_transforms and convert.channels_first(),
+            raise_on_error=errors == "raise",
+            joins=any(source.join is not None for source in sources.values()),
+        )
+        access = Access(
+            timeout=checks.seconds("timeout", timeout),
+            storage_options=dict(storage_options or {}),
+            cache_dir=None if cache_dir is None else os.path.expanduser(cache_dir),
+            cache_size=checks.whole("cache_size", cache_size),
+        )
+        needed = None if recipe.reshapes or mode.sorts else parts.fields
+        source_plans = arguments.source_plans(sources, select, needed, recipe.codecs.max_member_size, access)
+        order = arguments.shuffle(shuffle)
+        plan = Plan(
+            sources=source_plans,
+            access=access,
+            codecs=recipe.codecs,
+            passes=checks.whole_or_none("epochs", epochs),
+            shuffle=order,
+            shardshuffle=bool(shuffle if shardshuffle is None else shardshuffle),
+            seed=checks.whole("seed", seed, -(1 << 63)),
+            schedule=BatchSchedule(1, mode.batch_size),
+            max_memory=checks.whole("max_memory", max_memory, 1 << 12),
+            window_share=1 / 4 if mode.sorts else 1 / 2,
+            raise_on_error=recipe.raise_on_error,
+            keeps_lost_places=mode.replaces and not mode.sorts,
+            seekable=order.seekable and mode.seekable and not any(source.filters for source in source_plans),
+            verbose=verbose,
+        )
+        processes = checks.whole_or_none("processes", processes, 0)
+        options = Options(
+            plan=plan,
+            recipe=recipe,
+            mode=mode,
+            converters=convert,
+            stages=tuple(arguments.pipe_stage(stage) for stage in checks.as_list(multi_pipe)),
+            batches=checks.whole_or_none("batches", batches, 0),
+            partial_batches=bool(partial_batches),
+            max_errors=arguments.max_errors(max_errors),
+            uneven=checks.one_of("uneven", uneven, ("pad", "drop", "allow")),
+            rank=checks.whole_or_none("rank", rank, 0),
+            world_size=checks.whole_or_none("world_size", world_size),
+            streams=checks.whole_or_none("streams", streams),
+            group=group,
+            processes=processes if self._has_workers else 0,
+            queue_size=checks.whole_or_none("queue_size", queue_size),
+            manifests=tuple(arguments.manifest(source) for source in sources.values()),
+        )
+        self._run = Run(options)
+        if verbose:
+            _show_log()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._run.iteration(self._check_caller)
+
+    def __len__(self) -> int:
+        return self._run.length()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_run": copy.copy(self._run)}  # a copy goes its own way, with workers of its own
+
+    @property
+    def padding(self) -> int:
+        """How many trailing rows of the batch just received are repeats."""
+        step = self._run.loop_position.step
+        return step.padding if step else 0
+
+    @property
+    def origins(self) -> list[tuple[str, str]]:
+        """The `(url, key)` of each sample in the batch just received, its padding included."""
+        step = self._run.loop_position.step
+        return origins(step.outputs.names) if step else []
+
+    @property
+    def sampler(self) -> Any:
+        """Has `set_epoch`, where training frameworks look for it."""
+        return SimpleNamespace(set_epoch=self.set_epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next iteration's epoch. Naming the epoch of a loaded state keeps its position."""
+        self._run.set_epoch(checks.whole("epoch", epoch, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that the loop received."""
+        return self._run.save()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Go on from the list of all ranks' states, on any number of ranks, or from one rank's."""
+        self._run.load(state_dict)
+
+    def stats(self) -> Stats:
+        return self._run.stats()
+
+    def close(self) -> None:
+        """End the iteration and stop the workers. Iterating again starts new ones."""
+        self._run.close()
+
+    terminate = close
+
+
+class MultiWebLoader(WebLoader):
+    """The same stream as `WebLoader`'s, from a reader process and `processes` decode workers."""
+
+    _has_workers = True
+
+
+def run_of(loader: WebLoader) -> Run:
+    """For the trainers' adapters."""
+    return loader._run
+
+
+def _show_log() -> None:
+    log = logging.getLogger("webloader")
+    log.setLevel(min(log.getEffectiveLevel(), logging.INFO))
+    if not log.hasHandlers():
+        log.addHandler(logging.StreamHandler())

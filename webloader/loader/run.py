@@ -1,0 +1,209 @@
+"""What lies behind a loader: which epoch comes next, where its loop is, and its workers."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from ..common.iterators import Guarded
+from ..engine.counting import check_countable, counted_length, uncounted_length, with_counted_step
+from ..engine.epoch import Epoch
+from ..engine.options import Options
+from ..engine.setup import setup_of, shards_in_version_1, with_indexes
+from ..engine.stats import Stats, Tally
+from ..engine.workers import Cancelled, WorkerGroup
+from ..errors import LoaderError, StateError
+from ..index.store import check_local, indexed
+from ..order.plan import Plan
+from ..ranks.discovery import find_rank, warn_if_unranked
+from ..sources.plan import SourcePlan
+from ..state import formats
+from ..state.positions import EpochPosition
+from ..state.resume import resume
+from ..workers.cores import default_processes
+from . import warnings
+from .delivery import Delivery, Iteration, LoopPosition
+
+
+class Run:
+    """The trainers' adapters use it too, so its names are open to this package but not to users."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._sources = options.plan.sources  # with their indexes, once those are needed
+        self._workers: WorkerGroup | None = None
+        self._iteration: weakref.ref[Iteration] | None = None
+        self._next = EpochPosition()  # where the next iteration starts
+        self._epoch_named = False  # whether set_epoch() has chosen that
+        self.delivery = Delivery(self._next)  # where the loop is
+        self.in_use: LoopPosition | None = None  # set by a trainer that has taken batches ahead of the one it works on
+        self._ranks: tuple[int, int] | None = None  # for which those positions hold
+        self._tally = Tally()
+        self._promised_length: int | None = None
+        self._home_thread = threading.get_ident()
+
+        if options.rank is not None and options.world_size is not None:
+            self.find_rank()
+        for source in self._sources:
+            if options.plan.shuffle.needs_index:
+                check_local([*source.urls, *(source.partners or ())])
+            if source.table_join:
+                weakref.finalize(self, source.table_join.forget)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_workers": None, "_iteration": None}
+
+    @property
+    def loop_position(self) -> LoopPosition:
+        """At the batch that the training code is working on."""
+        return self.in_use or self.delivery.position
+
+    @property
+    def at_last_batch(self) -> bool:
+        """Whether the latest batch taken is known to end the iteration."""
+        return self.delivery.position.last or self.delivery.position.start.finished
+
+    def find_rank(self) -> tuple[int, int]:
+        return find_rank(self.options.rank, self.options.world_size, self.options.group)
+
+    def length(self) -> int:
+        options = self.options
+        if options.plan.passes is None and options.batches is not None:
+            return options.batches
+        check_countable(options)
+        rank, world_size = self.find_rank()
+        plan = self.plan(EpochPosition(streams=self._next.streams), world_size)
+        self._promised_length = counted_length(options, plan, rank, world_size)
+        return uncounted_length(options) if self._promised_length is None else self._promised_length
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self._next.epoch:
+            self._next = EpochPosition(epoch, self._next.streams)
+        self.delivery, self._epoch_named = Delivery(self._next), True
+
+    def save(self) -> dict[str, Any]:
+        self.delivery.warn_of_drift()
+        rank, world_size = self._ranks or self.find_rank()
+        position = self.loop_position.in_epoch
+        position = replace(position, streams=self.options.streams_for(position, world_size))
+        return formats.encode(formats.State(with_indexes(self._setup, self._sources), rank, world_size, position))
+
+    def load(self, documents: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        options = self.options
+        rank, world_size = ranks = self.find_rank()
+        setup = with_indexes(self._setup, self._indexed_sources())
+        states = [self._in_todays_terms(state) for state in formats.decode_all(documents)]
+        position = resume(states, setup, rank, world_size, None if options.plan.seekable else options.streams)
+        plan = options.plan_for(position, self._sources, world_size)
+        position = with_counted_step(options, plan, position, rank, world_size)
+        self._end_iteration()
+        self._next, self.delivery = position, Delivery(position)
+        self._ranks, self._epoch_named = ranks, False
+
+    def stats(self) -> Stats:
+        workers, names = self._workers, [source.name for source in self._sources]
+        return self._tally.report(workers.restarts if workers else 0, workers.size if workers else 0, names)
+
+    def close(self) -> None:
+        if self._workers is not None:
+            self._workers.close()
+        self._end_iteration()
+
+    def plan(self, position: EpochPosition, world_size: int) -> Plan:
+        return self.options.plan_for(position, self._indexed_sources(), world_size)
+
+    def iteration(self, check_caller: Callable[[], None]) -> Iteration:
+        """Nothing happens until its first batch is asked for. Then it ends the iteration before it."""
+
+        def iterate() -> Generator[Any, None, None]:
+            check_caller()
+            outer = self._iteration and self._iteration()
+            if outer and not self.delivery.position.last:
+                outer.displaced = True
+            self._end_iteration()
+            self._iteration = this
+            yield from self._next_epoch()
+
+        iteration = Iteration(iterate())
+        this = weakref.ref(iteration)
+        return iteration
+
+    @cached_property
+    def _setup(self) -> dict[str, Any]:
+        return setup_of(self.options)
+
+    def _in_todays_terms(self, state: formats.State) -> formats.State:
+        if state.position.rules.version == 1 and state.setup.get("shards") == shards_in_version_1(self.options):
+            return state._replace(setup={**state.setup, "shards": self._setup["shards"]})
+        return state
+
+    def _indexed_sources(self) -> tuple[SourcePlan, ...]:
+        options, plan = self.options, self.options.plan
+        if plan.shuffle.needs_index:
+            processes = default_processes() if options.processes is None else options.processes
+            self._sources = tuple(
+                indexed(source, manifest, plan.access, processes, raise_on_error=plan.raise_on_error)
+                for source, manifest in zip(self._sources, options.manifests, strict=True)
+            )
+        return self._sources
+
+    def _end_iteration(self) -> None:
+        if self._iteration is not None and (iteration := self._iteration()) is not None:
+            iteration.close()  # if it is running, it will find that it has been cancelled
+
+    def _next_epoch(self) -> Iterator[Any]:
+        options, start, named = self.options, self._next, self._epoch_named
+        if start.finished and not named:
+            start = EpochPosition(start.epoch + 1, start.streams)
+        self._ranks = _, world_size = self._ranks_for(start)
+        self._next, self._epoch_named = EpochPosition(start.epoch + 1, start.streams), False
+        self._tally, self.delivery = tally, delivery = Tally(), Delivery(start)
+        if start.finished:
+            return
+        plan = self.plan(start, world_size)
+        delivery.restart(replace(start, streams=plan.schedule.streams))
+        warnings.before_epoch(options, plan, world_size)
+        yield from self._items(plan, start, self._ranks, delivery)
+        if not delivery.position.last:
+            return
+        if start.maybe_finished and not tally.batches and not named:
+            yield from self._next_epoch()
+        elif not delivery.drifted and not start.begun:
+            warnings.after_epoch(options, tally, self._promised_length)
+
+    def _ranks_for(self, start: EpochPosition) -> tuple[int, int]:
+        options, ranks = self.options, self.find_rank()
+        if start.begun and ranks != self._ranks:
+            raise StateError(
+                f"The state was loaded for (rank, world size) {self._ranks}, but now they are {ranks}. "
+                "Load it after the process group has started."
+            )
+        if ranks[1] == 1 and options.rank is None and options.world_size is None and options.group is None:
+            warn_if_unranked()
+        return ranks
+
+    def _items(self, plan: Plan, start: EpochPosition, ranks: tuple[int, int], delivery: Delivery) -> Iterator[Any]:
+        options = self.options
+        if self._workers is None or self._workers.pid != os.getpid():
+            self._workers = WorkerGroup(options.processes, options.queue_size, plan.access.timeout)
+            weakref.finalize(self, self._workers.close)
+        workers, token = self._workers, self._workers.claim()
+        epoch = Epoch(options, plan, start, ranks, workers, token, self._tally).steps()
+        steps = Guarded(epoch if workers.size else warnings.in_this_process(epoch, options, self._home_thread))
+        failure = None
+        try:
+            with suppress(Cancelled):
+                yield from delivery.items(steps, options, token, self._tally)
+        except Exception as error:
+            failure = LoaderError(f"{type(error).__name__}: {error}")  # for the other ranks to hear
+            raise
+        finally:
+            if workers.pid == os.getpid() and not steps.close(failure):  # a stage runs it in a thread of its own
+                workers.close(token)
+                steps.close(failure, wait=True)

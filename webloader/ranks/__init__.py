@@ -1,0 +1,1 @@
+"""Finding this process's rank, and keeping all ranks in step."""

@@ -1,0 +1,237 @@
+"""Manifests: JSON files that list shards, usually with their sample counts."""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from urllib.parse import quote, urljoin, urlsplit
+
+from ..errors import ShardError, raise_if_shortage
+from ..storage import hub
+from ..storage.access import Access, Transfer, Unreadable
+from ..storage.compression import decompressed
+from ..storage.fetch import fetch
+from ..storage.specs import Urls, expand, has_wildcard, matches
+from ..storage.urls import is_archive, is_web, label, origin, scheme
+
+WIDS_VERSION = 1
+MAX_MANIFEST_SIZE = 1 << 28  # over a million shards
+MAX_COUNT = 10**12  # a shard of half a petabyte; with ten million of them the sum is near what an int64 holds
+
+_READ_AT_ONCE = 16  # img2dataset leaves a small file for each shard, and a store takes a round trip for each
+_EXPECTED = "Expected a list of shards, or their counts by name; `webloader index` writes one."
+_SPLIT = re.compile(r"(.*\.json(?:\?.*)?)#([^/]+)", re.DOTALL)
+_PLAIN_NAME = re.compile(r"(?:\w[\w.-]*/)*\w[\w.-]*", re.ASCII)
+# S3, GCS and Azure sign one object this way, and would refuse the signature even for a public shard.
+_FOR_ONE_OBJECT = re.compile(r"(?:^|&)(?:X-(?:Amz|Goog)-Credential=|AWSAccessKeyId=|GoogleAccessId=|sr=b)", re.I)
+_NAME_KEYS = ("url", "path", "filename", "name", "shard")
+_COUNT_KEYS = ("nsamples", "num_samples", "samples", "count")
+
+
+@dataclass(frozen=True)
+class Shards:
+    urls: list[str]
+    counts: list[int] | None  # known only when a manifest gave one for every shard
+
+
+def find_shards(urls: Urls, access: Access) -> Shards:
+    names = [match for url in expand(urls) for match in _matches(url, access)]
+    manifests = iter(_read_all([name for name in names if isinstance(name, _Manifest)], access))
+    found: list[str] = []
+    counts: list[int] = []
+    for name in names:
+        if isinstance(name, _Manifest):
+            listed = next(manifests)
+            found += [shard for shard, _ in listed]
+            counts += [count for _, count in listed if count is not None]
+        else:
+            found.append(name)
+    if access.cache_dir is None:  # a warm cache must serve without the network
+        hub.pin(found, access)
+    return Shards(found, counts if len(counts) == len(found) else None)
+
+
+@dataclass(frozen=True)
+class _Manifest:
+    url: str
+
+
+def _matches(url: str, access: Access) -> Iterable[str | _Manifest]:
+    if ".json" not in url or scheme(url) == "pipe":
+        return matches(url, access)
+    file, split = _file_and_split(url)
+    if not (urlsplit(file).path if is_web(file) else file).endswith(".json"):
+        return matches(url, access)
+    files = matches(file, access) if has_wildcard(file) else [file]
+    return [_Manifest(f"{file}#{split}" if split else file) for file in files]
+
+
+def _file_and_split(url: str) -> tuple[str, str | None]:
+    match = _SPLIT.fullmatch(url)
+    return (match[1], match[2]) if match and not is_archive(url) and not os.path.lexists(url) else (url, None)
+
+
+def _read_all(manifests: list[_Manifest], access: Access) -> list[list[tuple[str, int | None]]]:
+    read, urls = partial(read_manifest, access=access), [manifest.url for manifest in manifests]
+    if sum(map(bool, map(scheme, urls))) < 2:
+        return list(map(read, urls))
+    with ThreadPoolExecutor(_READ_AT_ONCE, "webloader-manifest") as threads:
+        return list(threads.map(read, urls))
+
+
+def read_manifest(url: str, access: Access) -> list[tuple[str, int | None]]:
+    """Each shard's URL, and its count if the manifest gives one."""
+    file, split = _file_and_split(url)
+    try:
+        locate = _locator(file)
+        entries = _entries(json.loads(_download(file, access)), file, split)
+        if listed := [(locate(_name(name)), _count(count, name)) for name, count in entries]:
+            return listed
+        raise ValueError("it lists no shard")
+    except Unreadable as error:
+        problem = str(error)
+    except RecursionError:
+        problem = f"not a manifest (it is nested too deeply). {_EXPECTED}"
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        problem = f"not a manifest ({type(error).__name__}: {error}). {_EXPECTED}"
+    except MemoryError as error:
+        raise_if_shortage(error)
+    raise ShardError(label(file), problem)
+
+
+def write_manifest(path: str, shards: Iterable[tuple[str, int]]) -> None:
+    """Write wids's format. Local shards are named relative to it, so the folder can be moved."""
+    folder = os.path.dirname(os.path.abspath(path))
+    shardlist = [
+        {"url": url, "nsamples": count}
+        if scheme(url)
+        else {"url": os.path.relpath(url, folder), "nsamples": count, "filesize": os.path.getsize(url)}
+        for url, count in shards
+    ]
+    document = {"__kind__": "wids-shard-index-v1", "wids_version": WIDS_VERSION, "shardlist": shardlist}
+    with open(path, "w", encoding="utf-8") as file:
+        print(json.dumps(document, indent=1), file=file)
+
+
+def _download(url: str, access: Access) -> bytearray:
+    data, transfer = bytearray(), Transfer()
+    with closing(fetch(url, 0, access, transfer)) as stored:
+        for chunk in decompressed(stored)[1]:
+            data += chunk
+            if max(len(data), transfer.size or 0) > MAX_MANIFEST_SIZE:
+                raise Unreadable(f"a manifest may hold at most {MAX_MANIFEST_SIZE:,} bytes. Split it.")
+    return data
+
+
+def _entries(document: Any, file: str, split: str | None) -> Iterable[tuple[Any, Any]]:
+    if isinstance(document, dict) and isinstance(document.get("splits"), dict):
+        return _timm_entries(document["splits"], file, split)
+    if split is not None:
+        raise Unreadable(f"it has no splits. Leave out #{split}.")
+    if isinstance(document, list):
+        return map(_list_entry, document)
+    if not isinstance(document, dict):
+        raise ValueError("it is neither a list nor an object")
+    if "wids_version" in document or "shardlist" in document:
+        return _wids_entries(document)
+    if "successes" in document:
+        return [(_img2dataset_shard(file), document["successes"])]
+    if None in document.values():
+        raise ValueError("it has a name with no count")
+    return document.items()
+
+
+def _wids_entries(document: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+    if document.get("wids_version", WIDS_VERSION) != WIDS_VERSION or document.get("datasets"):
+        raise ValueError(f"only a plain shardlist of wids_version {WIDS_VERSION} can be read")
+    base = document.get("base") or ""
+    for shard in document["shardlist"]:
+        name = shard["url"]
+        yield posixpath.join(base, name) if base and not scheme(name) else name, shard["nsamples"]
+
+
+def _timm_entries(splits: dict[str, Any], file: str, split: str | None) -> Iterable[tuple[Any, Any]]:
+    if not splits:
+        return []
+    if split is None and len(splits) == 1:
+        (split,) = splits
+    if split not in splits:
+        cause = "it has several splits" if split is None else f"it has no split {split!r}"
+        example = f"{label(file)}#{next(iter(splits))}"
+        raise Unreadable(f"{cause}. Name one of {', '.join(map(repr, list(splits)[:20]))}, as in {example!r}.")
+    names, counts = splits[split]["filenames"], splits[split].get("shard_lengths")
+    if not isinstance(names, list) or (counts and (not isinstance(counts, list) or len(counts) != len(names))):
+        raise ValueError("filenames and shard_lengths are not two lists of one length")
+    return zip(names, counts or [None] * len(names), strict=True)
+
+
+def _img2dataset_shard(file: str) -> str:
+    name = posixpath.basename(label(file))
+    if not name.endswith("_stats.json"):
+        raise Unreadable("it has img2dataset's counts, but names no shard. For 00000.tar, call it 00000_stats.json.")
+    return name.removesuffix("_stats.json") + ".tar"
+
+
+def _list_entry(item: Any) -> tuple[Any, Any]:
+    if isinstance(item, list) and len(item) == 2:
+        return item[0], item[1]
+    if isinstance(item, dict):
+        name, count = (next((item[key] for key in keys if key in item), None) for keys in (_NAME_KEYS, _COUNT_KEYS))
+    else:
+        name, count = item, None
+    # Class names and annotations come as lists too.
+    if count is None and isinstance(name, str) and not scheme(name) and not is_archive(name.partition("?")[0]):
+        raise ValueError(f"{name.partition('?')[0][:200]!r} is not the name of a tar")
+    return name, count
+
+
+def _name(name: Any) -> str:
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise ValueError("an entry names no shard")
+    return name
+
+
+def _count(count: Any, name: str) -> int | None:
+    if (isinstance(count, str) and count.strip().isdecimal()) or (isinstance(count, float) and count.is_integer()):
+        count = int(count)
+    if count is None or (type(count) is int and 0 <= count <= MAX_COUNT):
+        return count
+    raise ValueError(f"the count of {label(name).partition('?')[0][:200]!r} is not a whole number up to {MAX_COUNT:,}")
+
+
+def _locator(manifest: str) -> Callable[[str], str]:
+    """A function from the names in a manifest to URLs. What they share is worked out once."""
+    if is_web(manifest):
+        query = urlsplit(manifest).query
+        query = "" if not query or _FOR_ONE_OBJECT.search(query) else f"?{query}"
+        return partial(_locate_on_web, manifest, urljoin(manifest, "."), query)
+    if scheme(manifest):
+        return partial(_locate, f"{manifest.rpartition('/')[0]}/", True)
+    return partial(_locate, os.path.join(os.path.dirname(manifest) or ".", ""), False)
+
+
+def _locate(folder: str, remote: bool, name: str) -> str:
+    kind = scheme(name)
+    if kind == "pipe":
+        raise Unreadable("it lists a pipe: command. Commands run only when the program passes them itself.")
+    if kind == "file":
+        if remote:
+            raise Unreadable("a remote manifest may not name local files.")
+        return os.path.abspath(name.removeprefix("file://"))
+    return name if kind or (name.startswith("/") and not remote) else folder + name
+
+
+def _locate_on_web(manifest: str, folder: str, query: str, name: str) -> str:
+    """The manifest's query may be what grants access, so shards of its origin get it unless they have their own."""
+    if _PLAIN_NAME.fullmatch(name):
+        return folder + name + query
+    url = _locate(folder, True, name) if scheme(name) else urljoin(manifest, quote(name, safe="/%?&="))
+    return url + query if query and "?" not in url and origin(url) == origin(manifest) else url

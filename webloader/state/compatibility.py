@@ -1,0 +1,69 @@
+"""Whether a saved state fits the loader that is to go on from it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import StateError
+from .formats import State
+
+Setup = Mapping[str, Any]
+
+_COMPARED_BY_SOURCE = {"sources", "weights", "indexed"}
+
+
+def check_setup(saved: State, setup: Setup, *, between_epochs: bool) -> None:
+    for name in {**setup, **saved.setup}:
+        before, now = saved.setup.get(name), setup.get(name)
+        if before != now and not _may_change(name, before, setup, between_epochs=between_epochs):
+            raise differs(name, before, now)
+    if not between_epochs:
+        _check_indexes(saved, setup)
+        for name in setup.get("sources", {}):
+            _check_source(name, saved, setup)
+
+
+def _may_change(name: str, before: Any, setup: Setup, *, between_epochs: bool) -> bool:
+    if name == "errors":  # a run that an error stopped may go on past it; the other way, tasks would not line up
+        return between_epochs or before == "raise"
+    if name == "batch_size":
+        still_batched = "batching" in setup or None not in (before, setup.get(name))
+        return between_epochs or still_batched
+    return name in _COMPARED_BY_SOURCE
+
+
+def _check_indexes(saved: State, setup: Setup) -> None:
+    for name, now in setup.get("indexed", {}).items():
+        before = saved.setup.get("indexed", {}).get(name, now)
+        if before != now:
+            whose = f" of source {name!r}" if name else ""
+            raise StateError(
+                f"The shards{whose} held {before} when the state was saved, and hold {now} now. "
+                "Restore them, or start the epoch afresh."
+            )
+
+
+def _check_source(name: str, saved: State, setup: Setup) -> None:
+    source, former_sources, retired = setup["sources"][name], saved.setup["sources"], saved.position.retired
+    before = former_sources.get(name) or retired.get(name, source)
+    for argument in {**source, **before}:
+        if before.get(argument) != source.get(argument):
+            raise differs(f"source {name!r}'s {argument}", before.get(argument), source.get(argument))
+    renamed_from = [old for old, was in former_sources.items() if was == source and old not in setup["sources"]]
+    if renamed_from and name not in former_sources:
+        warn(f"Source {name!r} starts afresh, though it has the shards of {renamed_from[0]!r}. Names must stay.")
+    if name in retired:
+        warn(f"Source {name!r} is back in the mix. Samples that it gave just before it left may come again.")
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def differs(name: str, saved: Any, now: Any) -> StateError:
+    return StateError(
+        f"The state was saved with {name}={saved!r}, but this loader has {name}={now!r}. "
+        "Use the saved value, or leave the state out and call set_epoch()."
+    )

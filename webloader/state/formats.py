@@ -1,0 +1,177 @@
+"""The stored forms of a state: plain JSON with a version and a checksum. Each released version stays readable."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from base64 import b64decode, b64encode
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..common.codec import from_msgpack, to_msgpack
+from ..errors import StateError
+from .positions import EpochPosition, PendingPosition, ReaderPosition, StreamPosition, WindowPosition
+from .rules import CURRENT, RULES
+from .schedule import ResizePoint
+
+Json = Mapping[str, Any]
+
+
+class State(NamedTuple):
+    """What one rank saves."""
+
+    setup: dict[str, Any]  # the arguments that decide the order
+    rank: int
+    world_size: int
+    position: EpochPosition
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def encode(state: State) -> dict[str, Any]:
+    position = state.position
+    document = {
+        "version": CURRENT.version,
+        "setup": state.setup,
+        "rank": state.rank,
+        "world_size": state.world_size,
+        "epoch": position.epoch,
+        "step": position.step,
+        "finished": position.finished,
+        "streams": position.streams,
+        "slot": position.turn,
+        "places": [_encode_stream(number, stream) for number, stream in position.positions.items()],
+        "stops": [{"slots": point.next_turns, "batch_size": point.batch_size} for point in position.resize_points],
+        "rules": position.rules.version,
+        "replayable": position.replayable,
+        "retired": position.retired,
+    }
+    plain: dict[str, Any] = json.loads(json.dumps(document))
+    return {**plain, "checksum": digest(plain)}
+
+
+def decode_all(documents: Any) -> list[State]:
+    """One rank's state, or a list of several ranks'."""
+    return list(map(decode, documents if isinstance(documents, list | tuple) and documents else [documents]))
+
+
+def decode(document: Any) -> State:
+    if not isinstance(document, Mapping) or not {"version", "checksum"} <= document.keys():
+        raise StateError(f"This {type(document).__name__} is not a loader's state. Pass what state_dict() gave.")
+    if document["version"] not in list(RULES):
+        raise StateError(
+            f"The state has format version {document['version']!r:.20}, and this webloader reads up to "
+            f"{CURRENT.version}. Upgrade it."
+        )
+    try:
+        return _checked(document)
+    except (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError):
+        raise StateError(
+            "The state is damaged: its checksum or its form is wrong. Use an earlier checkpoint."
+        ) from None
+
+
+def _checked(document: Json) -> State:
+    if digest({name: value for name, value in document.items() if name != "checksum"}) != document["checksum"]:
+        raise ValueError("wrong checksum")
+    position = _decode_1(document) if document["version"] == 1 else _decode_2(document)
+    if not 0 <= document["rank"] < document["world_size"] or (position.begun and (position.streams or 0) <= 0):
+        raise ValueError("impossible ranks or streams")
+    return State(dict(document["setup"]), document["rank"], document["world_size"], position)
+
+
+def _encode_stream(number: int, stream: StreamPosition) -> Json:
+    reader = ReaderPosition.decode(stream.reader)
+    return {
+        "stream": number,
+        "batch": stream.batch,
+        "total": stream.total,
+        "task": stream.task,
+        "consumed": stream.consumed,
+        "consumed_by_source": stream.consumed_by_source(),
+        "reader_task": reader.task,
+        "sources": {name: at if isinstance(at, int) else _encode_window(at) for name, at in reader.sources.items()},
+        "served": reader.served,
+        "held": reader.pending and _encode_pending(reader.pending),
+    }
+
+
+def _encode_pending(pending: PendingPosition) -> Json:
+    return {
+        "names": pending.names,
+        "sources": b64encode(pending.sources).decode(),
+        "waiting": b64encode(pending.waiting).decode(),
+        "key_sums": pending.key_sums,
+    }
+
+
+def _encode_window(window: WindowPosition) -> Json:
+    return {
+        "taken": window.taken,
+        "lap": window.pass_number,
+        "window": window.window,
+        "opened": window.opened,
+        "cursors": from_msgpack(window.cursors),
+        "share": window.share,
+        "key_sum": window.key_sum,
+    }
+
+
+def _decode_2(document: Json) -> EpochPosition:
+    return EpochPosition(
+        epoch=document["epoch"],
+        streams=document["streams"],
+        step=document["step"],
+        finished=document["finished"],
+        turn=document["slot"],
+        positions={stream["stream"]: _decode_stream(stream) for stream in document["places"]},
+        resize_points=tuple(ResizePoint(tuple(point["slots"]), point["batch_size"]) for point in document["stops"]),
+        rules=RULES[document["rules"]],
+        replayable=document["replayable"],
+        retired=document["retired"],
+    )
+
+
+def _decode_stream(stream: Json) -> StreamPosition:
+    reader = ReaderPosition(
+        task=stream["reader_task"],
+        sources={
+            name: at if isinstance(at, int) else _decode_window(at, at["share"])
+            for name, at in stream["sources"].items()
+        },
+        served=stream["served"],
+        pending=stream["held"] and _decode_pending(stream["held"]),
+    )
+    return StreamPosition(
+        batch=stream["batch"],
+        reader=to_msgpack(reader),
+        task=stream["task"],
+        consumed=stream["consumed"],
+        output_sources=to_msgpack(list(stream["consumed_by_source"].items())),
+        total=stream["total"],
+    )
+
+
+def _decode_pending(pending: Json) -> PendingPosition:
+    sources, waiting = b64decode(pending["sources"]), b64decode(pending["waiting"])
+    return PendingPosition(pending["names"], sources, waiting, dict(pending.get("key_sums", {})))
+
+
+def _decode_window(window: Json, share: float) -> WindowPosition:
+    numbers = window["taken"], window["lap"], window["window"], window["opened"]
+    return WindowPosition(*numbers, to_msgpack(window["cursors"]), share, window.get("key_sum"))
+
+
+def _decode_1(document: Json) -> EpochPosition:
+    """Each rank had a stream of its own, and their number could change between epochs."""
+    epoch, step, rank, world_size = (document[name] for name in ("epoch", "step", "rank", "world_size"))
+    if not step:
+        return EpochPosition(epoch, finished=document["finished"], rules=RULES[1])
+    positions = {}
+    for source in document["sources"]:
+        reader = ReaderPosition(source["position"]["task"], {"": _decode_window(source["position"], 1)})
+        positions[rank] = StreamPosition(step, to_msgpack(reader), source["task"], source["consumed"])
+    turn = step * world_size + rank
+    return EpochPosition(epoch, world_size, step, document["finished"], turn, positions, rules=RULES[1])

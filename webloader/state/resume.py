@@ -1,0 +1,190 @@
+"""From the states that some ranks saved to the position from which one rank goes on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..common.codec import to_msgpack
+from ..errors import StateError
+from .compatibility import Setup, check_setup, differs, warn
+from .formats import State
+from .positions import EpochPosition, ReaderPosition, StreamPosition
+from .schedule import BatchSchedule, ResizePoint
+
+_GATHER = (
+    "Save the list of every rank's state_dict(), as torch.distributed.all_gather_object gives it, "
+    "and pass that list to each rank."
+)
+
+
+def resume(states: Sequence[State], setup: Setup, rank: int, world_size: int, streams: int | None) -> EpochPosition:
+    """`streams` is the loader's argument."""
+    own = next((state for state in states if (state.rank, state.world_size) == (rank, world_size)), None)
+    saved = own or states[0]
+    unchanged = own is not None and not (_rebatched(own.setup, setup) or _remixed(own.setup, setup))
+    if unchanged:
+        states = [saved]  # the other ranks' positions do not matter to this one
+    _check_same_epoch(states)
+
+    finished = _all_finished(states, alone=own is not None and len(states) == 1, resized=saved.world_size != world_size)
+    begun = next((state.position for state in (saved, *states) if state.position.begun), None)
+    check_setup(saved, setup, between_epochs=finished or begun is None)
+    if finished or begun is None:
+        return _between_epochs(saved.position, streams, own=own is not None, finished=finished)
+    if streams not in (None, begun.streams):
+        raise differs("streams", begun.streams, streams)
+    if unchanged:
+        return saved.position
+
+    next_turns = _next_turns(states, begun)
+    if saved.world_size == world_size:
+        position = replace(begun, turn=next_turns[rank], step=saved.position.step)
+        position = replace(position, finished=False, maybe_finished=saved.position.finished)
+    else:
+        position = replace(begun, turn=min(next_turns) + rank, step=min(next_turns) // world_size, finished=False)
+    return _with_streams(position, states, _resize_point(next_turns, saved.setup["batch_size"]), setup, world_size)
+
+
+def _rebatched(before: Setup, now: Setup) -> bool:
+    return before.get("batch_size") != now.get("batch_size")
+
+
+def _remixed(before: Setup, now: Setup) -> bool:
+    return before.get("weights") != now.get("weights")
+
+
+def _in_step(setup: Setup) -> bool:
+    """Whether all ranks have a batch at every step."""
+    return bool(setup["uneven"] != "allow" or setup["epochs"] is None)
+
+
+def _check_same_epoch(states: Sequence[State]) -> None:
+    started = [state for state in states if state.position.step]
+    if len({(state.world_size, state.position.epoch, state.position.streams) for state in started}) > 1:
+        raise StateError(f"The states are of different runs or epochs. {_GATHER}")
+
+
+def _all_finished(states: Sequence[State], *, alone: bool, resized: bool) -> bool:
+    """`alone` says that only this rank's own end matters."""
+    first = states[0]
+    if not all(state.position.finished for state in states):
+        return False
+    if alone or _in_step(first.setup) or len({state.rank for state in states}) == first.world_size:
+        return True
+    if resized:
+        warn(f"Rank {first.rank} had ended its epoch. What longer ranks had left of it is not read. {_GATHER}")
+    return resized
+
+
+def _between_epochs(saved: EpochPosition, streams: int | None, *, own: bool, finished: bool) -> EpochPosition:
+    if streams is None and (saved.rules.streams_outlive_epoch or not finished):
+        streams = saved.streams
+    if own:  # other ranks may go on, and later need to know where this one ended
+        return replace(saved, streams=streams)
+    return EpochPosition(saved.epoch, streams, saved.step if finished else 0, finished, rules=saved.rules)
+
+
+def _next_turns(states: Sequence[State], position: EpochPosition) -> list[int]:
+    """Each former rank's. One whose state is not given is taken to be at the same step as the first that is."""
+    assert position.streams
+    first = states[0]
+    known = {state.rank: state.rank if state.position.turn is None else state.position.turn for state in states}
+    was_out_of_step = any(len(point.next_turns) > 1 for point in position.resize_points)
+    passes_over_ended_streams = not _in_step(first.setup) and first.world_size % position.streams != 0
+    if len(known) < first.world_size and (was_out_of_step or passes_over_ended_streams):
+        raise StateError(f"The other ranks' places do not follow from rank {first.rank}'s. {_GATHER}")
+    if len({state.position.resize_points for state in states}) > 1:
+        raise StateError(f"The ranks were last resumed from different checkpoints. {_GATHER}")
+    turn_of_rank_0 = known[first.rank] - first.rank
+    turns = [known.get(rank, turn_of_rank_0 + rank) for rank in range(first.world_size)]
+    if first.setup["uneven"] != "allow" and not _same_step(turns):
+        raise StateError("The states were saved at different steps. Save them at the same step on every rank.")
+    return turns
+
+
+def _same_step(turns: Sequence[int]) -> bool:
+    return max(turns) - min(turns) < len(turns)
+
+
+def _resize_point(next_turns: list[int], batch_size: int | None) -> ResizePoint:
+    if _same_step(next_turns):
+        return ResizePoint((min(next_turns),), batch_size)
+    return ResizePoint(tuple(sorted(next_turns, key=lambda turn: turn % len(next_turns))), batch_size)
+
+
+def _with_streams(
+    position: EpochPosition, states: Sequence[State], point: ResizePoint, setup: Setup, world_size: int
+) -> EpochPosition:
+    """Add the latest known position of each stream that this rank will draw on."""
+    assert position.streams and position.turn is not None
+    before, first_turn = states[0].setup, min(point.next_turns)
+    remixed, rebatched = _remixed(before, setup), _rebatched(before, setup)
+    points = (*position.resize_points, point)
+    if remixed or rebatched:
+        _check_not_interleaved(points, first_turn, position.streams)
+    schedule = BatchSchedule(position.streams, setup["batch_size"], _still_needed(points, setup, first_turn))
+
+    # Reading again cannot tell which samples an older mix gave, nor which sorted tasks lost all of theirs.
+    ends_replay = remixed or (rebatched and _sorts_and_loses_samples(before))
+    replayable = all(state.position.replayable for state in states)
+    positions = {}
+    for stream in schedule.streams_of(position.turn, world_size):
+        batch = schedule.first_unconsumed(stream, first_turn)
+        known = _latest(states, stream, batch)
+        start = known or StreamPosition()
+        needs_replay = start.batch < batch and start.total is None
+        if needs_replay and (ends_replay or not (known or replayable)):
+            raise StateError(f"The place of stream {stream} does not follow from the states given. {_GATHER}")
+        positions[stream] = _in_new_mix(start, batch, set(setup["weights"])) if remixed else start
+
+    former_sources = {**position.retired, **before.get("sources", {})}
+    return replace(
+        position,
+        positions=positions,
+        resize_points=schedule.resize_points,
+        replayable=replayable and not ends_replay,
+        retired={name: source for name, source in former_sources.items() if name not in setup.get("sources", ())},
+    )
+
+
+def _check_not_interleaved(points: Sequence[ResizePoint], first_turn: int, streams: int) -> None:
+    """Batches can be cut anew only if no consumed batch of a stream lies after an unconsumed one."""
+    if any(max(point.next_turns) > first_turn and streams % len(point.next_turns) for point in points):
+        raise StateError(
+            "Ranks that shared streams stopped at different points, so batch_size and the mix must stay as they "
+            'were. Change them between epochs, or use uneven="pad".'
+        )
+
+
+def _still_needed(points: Sequence[ResizePoint], setup: Setup, first_turn: int) -> tuple[ResizePoint, ...]:
+    """Those that tell of another batch size, or of a later turn that must not come again."""
+    sizes_after = [*(point.batch_size for point in points[1:]), setup["batch_size"]]
+    return tuple(
+        point
+        for point, size_after in zip(points, sizes_after, strict=True)
+        if point.batch_size != size_after or max(point.next_turns) > first_turn
+    )
+
+
+def _sorts_and_loses_samples(setup: Setup) -> bool:
+    sorts = str(setup.get("batching")).startswith(("Buckets", "Budget"))
+    return sorts and bool(setup["errors"] == "skip" or setup["pipeline"])
+
+
+def _latest(states: Sequence[State], stream: int, batch: int) -> StreamPosition | None:
+    """The saved position of a stream that is closest before this batch."""
+    saved = [state.position.positions[stream] for state in states if stream in state.position.positions]
+    return max((position for position in saved if position.batch <= batch), key=lambda p: p.batch, default=None)
+
+
+def _in_new_mix(position: StreamPosition, batch: int, names: set[str]) -> StreamPosition:
+    """The new weights count from here. What a source that is left out gave to a task in progress no longer counts."""
+    consumed = position.consumed_by_source()
+    kept = {name: count for name, count in consumed.items() if name in names}
+    gone = consumed.total() - sum(kept.values())
+    reader, task = ReaderPosition.decode(position.reader)._replace(served=None), position.task
+    if position.total is not None:  # a new source may revive a stream that had ended
+        task = max(task, batch)
+        reader = reader._replace(task=task)
+    return StreamPosition(batch, to_msgpack(reader), task, position.consumed - gone, to_msgpack(list(kept.items())))

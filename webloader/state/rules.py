@@ -1,0 +1,23 @@
+"""What differs between releases in the order of an epoch.
+
+An epoch is finished by the rules that it began with, so a state resumes bit for bit in any later release.
+"""
+
+from typing import NamedTuple
+
+
+class Rules(NamedTuple):
+    version: int  # of the state format that came with them
+    all_streams_read_leftovers: bool = False  # every stream takes some samples of each shard that the deal leaves over
+    keep_last_sample: bool = True  # of a shard that lacks only its end mark, if errors are skipped
+    vary_padding: bool = True  # each batch after a stream's end repeats other samples
+    streams_outlive_epoch: bool = True  # otherwise the next epoch has one for each rank
+
+
+RULES = {
+    1: Rules(
+        1, all_streams_read_leftovers=True, keep_last_sample=False, vary_padding=False, streams_outlive_epoch=False
+    ),
+    2: Rules(2),
+}
+CURRENT = RULES[max(RULES)]

@@ -1,0 +1,213 @@
+"""A pool of worker processes that survives their deaths.
+
+It has no thread of its own: messages move while its owner waits.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import mmap
+import pickle
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import zmq
+
+from ..common.clock import Clock
+from ..errors import LoaderError, WorkerError, raise_if_shortage
+from ..storage.access import working_folder
+from . import protocol
+from .arena import Arena
+from .child import Child, environment, uninterrupted
+from .daemons import open_standard_streams
+from .pickling import dumps
+from .pool import STRIKES, Crash, Pool, Ticket
+from .wire import Serializer, deserialize
+
+log = logging.getLogger("webloader")
+
+TICK = 0.05  # the longest wait between two looks at the workers' health
+
+_START_TIMEOUT = 120.0  # importing torch from a cold network disk is slow, whatever the user's timeout
+_CANCEL_GRACE = 2.0  # past this, a new process is cheaper than waiting for a task that nobody wants
+_LOST_AFTER = 1.0  # a result that an idle worker has sent is here well within this
+_FUTILE_RESTARTS = 5  # per worker, with no result in between
+
+
+@dataclass(eq=False, slots=True)
+class _Worker:
+    child: Child
+    moved: float
+    tickets: dict[int, Ticket] = field(default_factory=dict)  # their slots are in use until it answers or dies
+    job: int = 0  # the last that it has loaded
+    heartbeat: tuple[int, ...] = ()
+
+
+class ProcessPool(Pool):
+    def __init__(self, size: int, timeout: float, arena: Arena | None, slots: int) -> None:
+        super().__init__()
+        open_standard_streams()
+        self._size, self._timeout, self._arena = size, timeout, arena
+        self._free = arena.claim(slots) if arena else []
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._workers: list[_Worker] = []
+        self._numbers = itertools.count(1)  # of jobs and tasks alike, so a job outdates every lower number
+        self._job, self._job_frames = 0, [b""]
+        self._clock, self._inspected = Clock(), 0.0
+        self._futile = 0
+
+    def begin(self, job: protocol.Job | None) -> None:
+        """The first call starts the processes."""
+        self._job_frames = Serializer().serialize(
+            [dumps(job), list(map(str, sys.path)), working_folder(), environment()]
+        )
+        self._job = next(self._numbers)
+        self._queue.clear()
+        while len(self._workers) < self._size:
+            self._hire()
+        for worker in self._workers:
+            worker.child.send(protocol.JOB, self._job, self._job_frames)
+            worker.moved = self._clock.now()
+
+    def start(self, task: Any, *, huge: bool = False) -> Ticket:
+        """The slot for a `huge` result is emptied first."""
+        lease = self._arena.lease(self._free) if self._arena else None
+        if self._arena and lease and huge:
+            self._arena.wipe(lease.slot)
+        self._assign(ticket := Ticket(next(self._numbers), task, Serializer(self._arena).serialize(task), lease))
+        return ticket
+
+    def wait(self, others: Sequence[Pool] = (), *, block: bool = True) -> None:
+        pools = [pool for pool in (self, *others) if isinstance(pool, ProcessPool)]
+        owners: dict[Any, tuple[ProcessPool, _Worker]] = {
+            worker.child.socket: (pool, worker) for pool in pools for worker in pool._workers
+        }
+        sockets, timeout = [(socket, zmq.POLLIN) for socket in owners], int(TICK * 1000) if block else 0
+        while arrived := zmq.zmq_poll(sockets, timeout):
+            timeout = 0
+            for socket, _ in arrived:
+                pool, worker = owners[socket]
+                pool._receive(worker)
+        for pool in pools:
+            pool._inspect()
+
+    def close(self) -> None:
+        workers, self._workers = self._workers, []
+        for worker in workers:
+            worker.child.kill()
+        for worker in workers:
+            worker.child.reap()
+            worker.child.close()
+            worker.tickets.clear()  # a traceback may keep the worker, and must not keep its slots
+        self._queue.clear()
+        self._context.destroy()
+
+    def _hire(self) -> _Worker:
+        with uninterrupted():
+            self._workers.append(_Worker(Child(self._context, self._arena), self._clock.now()))
+        return self._workers[-1]
+
+    def _assign(self, ticket: Ticket) -> None:
+        worker = min(self._workers, key=lambda worker: len(worker.tickets))
+        if not worker.tickets:
+            worker.moved = self._clock.now()
+        worker.tickets[ticket.number] = ticket
+        worker.child.send(protocol.TASK, ticket.number, ticket.frames, ticket.lease.slot if ticket.lease else -1)
+
+    def _receive(self, worker: _Worker) -> None:
+        kind, number, _, frames = protocol.receive(worker.child.socket)
+        worker.moved = self._clock.now()
+        if kind == protocol.HELLO:
+            worker.child.connected()
+        elif kind == protocol.LOG:
+            level, message = deserialize(frames)
+            log.log(level, "%s", message)
+        elif kind == protocol.READY:
+            worker.job = number
+            worker.tickets = {n: ticket for n, ticket in worker.tickets.items() if n > number}
+        else:
+            ticket = worker.tickets.pop(number)
+            self._futile = 0
+            if number > self._job:
+                self._settle(ticket, kind, frames)
+
+    def _settle(self, ticket: Ticket, kind: int, frames: list[Any]) -> None:
+        try:
+            if kind == protocol.DONE:
+                ticket.result = deserialize(frames, self._arena)
+            else:
+                ticket.error = _rebuild(*deserialize(frames))
+        except Exception as error:
+            ticket.error = WorkerError(f"A worker's result cannot be unpickled: {error!r}.")
+        ticket.done, ticket.task, ticket.frames, ticket.lease = True, None, [], None
+
+    def _inspect(self) -> None:
+        now = self._clock.now()
+        if now - self._inspected < TICK / 2:
+            return
+        self._inspected = now
+        for worker in list(self._workers):
+            heartbeat = worker.child.heartbeat.read()
+            loading = heartbeat[0] == protocol.LOADING or not worker.job
+            cancelled = protocol.IDLE < heartbeat[0] < self._job
+            if heartbeat != worker.heartbeat and not cancelled:
+                worker.heartbeat, worker.moved = heartbeat, now
+            limit = max(self._timeout, _START_TIMEOUT) if loading else self._timeout
+            if death := worker.child.death:
+                self._replace(worker, death)
+            elif cancelled and now - worker.moved > _CANCEL_GRACE:
+                self._replace(worker, None)
+            elif worker.tickets and not cancelled and now - worker.moved > limit:
+                if loading:
+                    raise WorkerError(f"A worker has been starting for {limit:g} s. See what its imports wait for.")
+                self._replace(worker, f"made no progress for {limit:g} s (the timeout)")
+            elif worker.tickets and heartbeat[0] == protocol.IDLE and now - worker.moved > _LOST_AFTER:
+                _check_room(heartbeat[3])
+
+    def _replace(self, worker: _Worker, cause: str | None) -> None:
+        worker.child.kill()
+        worker.child.reap()
+        number, mark, *_ = worker.child.heartbeat.read()
+        worker.child.close()
+        self._workers.remove(worker)
+        tickets = {n: ticket for n, ticket in worker.tickets.items() if n > self._job}
+        if cause is not None:
+            self.restarts += 1
+            log.warning("A worker %s, and is being replaced.", cause)
+            self._blame(tickets, number, mark, cause)
+        self._hire().child.send(protocol.JOB, self._job, self._job_frames)
+        for ticket in tickets.values():
+            self._assign(ticket)
+
+    def _blame(self, tickets: dict[int, Ticket], number: int, mark: int, cause: str) -> None:
+        ticket = tickets.get(number)
+        if ticket is None:
+            self._futile += 1
+            if self._futile >= _FUTILE_RESTARTS * (self._size + 1):
+                raise WorkerError(f"Workers keep ending before they do any work; the last one {cause}.")
+            return
+        ticket.marks.append(mark)
+        if len(ticket.marks) == STRIKES:
+            located = mark != protocol.NOWHERE and mark == ticket.marks[-2]
+            ticket.done, ticket.error = True, Crash(cause, mark if located else None)
+            del tickets[number]
+
+
+def _check_room(size: int) -> None:
+    """ZeroMQ drops the connection without a word when it has no memory for a message."""
+    try:
+        mmap.mmap(-1, max(size, 1)).close()
+    except OSError as error:
+        raise_if_shortage(error)
+
+
+def _rebuild(blob: bytes | None, trace: str) -> Exception:
+    if blob is None:
+        return WorkerError(f"A worker raised an exception that cannot be pickled:\n{trace}")
+    error: Exception = pickle.loads(blob)
+    if not isinstance(error, LoaderError):
+        error.add_note(f"In a worker process:\n{trace}")
+    return error
