@@ -11,20 +11,14 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-
 from ..errors import raise_if_shortage
-from ..sources.partners import out_of_line
-from ..sources.plan import SourcePlan
 from ..storage.access import Access
 from ..storage.files import File
 from ..storage.urls import label, scheme
-from ..tar.reader import miscount
 from ..workers.inline import InlinePool
 from ..workers.processes import ProcessPool
 from .format import VERSION, Index, ShardIndex, write_index
@@ -39,29 +33,6 @@ def check_local(urls: Sequence[str]) -> None:
     for url in urls:
         if scheme(url):
             raise not_plain(label(url), "not local")
-
-
-def indexed(
-    source: SourcePlan, manifest: str | None, access: Access, processes: int, *, raise_on_error: bool
-) -> SourcePlan:
-    """The source with its index and the counts from that. One that it has is kept, unless the shards have changed."""
-    find = partial(find_index, access=access, last_dot=source.selection.last_dot, processes=processes)
-    index = find(source.urls, source.index, beside(manifest) if manifest else None)
-    partners = find(source.partners, source.partner_index, None) if source.partners else None
-    if index is source.index and partners is source.partner_index:
-        return source
-    for error in [*(index.damage if raise_on_error else ()), *(() if partners is None else partners.damage)]:
-        raise error
-    damaged = {error.url for error in index.damage}
-    for url, claimed, found in zip(source.urls, source.counts or (), index.counts, strict=False):
-        if claimed != found and url not in damaged and source.index is None:
-            raise miscount(url, claimed, found)
-    if partners is not None:
-        theirs, numbers = partners.fingerprints()
-        for number in np.sort(numbers[~np.isin(theirs, index.fingerprints()[0])])[:1, None]:
-            shard = partners.shards(number)[0]
-            raise out_of_line(partners.urls[shard], partners.keys(number)[0], source.urls[shard])
-    return replace(source, counts=index.counts, index=index, partner_index=partners)
 
 
 def beside(manifest: str) -> Path:

@@ -19,7 +19,7 @@ from ..decode.recipe import Recipe
 from ..decode.rows import RowBuilder
 from ..decode.sample import Members
 from ..index.format import IndexedTables
-from ..index.store import indexed
+from ..sources.indexes import indexed
 from ..sources.source import Source
 from ..storage.access import Access
 from ..storage.files import OpenFiles

@@ -19,9 +19,10 @@ from ..engine.setup import setup_of, shards_in_version_1, with_indexes
 from ..engine.stats import Stats, Tally
 from ..engine.workers import Cancelled, WorkerGroup
 from ..errors import LoaderError, StateError
-from ..index.store import check_local, indexed
+from ..index.store import check_local
 from ..order.plan import Plan
 from ..ranks.discovery import find_rank, warn_if_unranked
+from ..sources.indexes import indexed
 from ..sources.plan import SourcePlan
 from ..state import formats
 from ..state.positions import EpochPosition
