@@ -73,6 +73,14 @@ def shards(tmp_path_factory):
     return make_shards(tmp_path_factory.mktemp("shards"), [30, 7, 0, 41, 22])
 
 
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """The sources of `jobs`."""
+    from jobs import make_data
+
+    return make_data(tmp_path_factory.mktemp("jobs"))
+
+
 @pytest.fixture
 def web(tmp_path):
     with serving(Web(tmp_path)) as server:

@@ -177,7 +177,8 @@ def arenas():
     return count
 
 
-def eventually(condition, seconds=2):
+def eventually(condition, seconds=30):
+    """The limit only ends a test that would hang. It says nothing of speed."""
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -269,3 +269,10 @@ def test_a_file_replaced_during_the_epoch_is_noticed(tmp_path):
     Path(write_tar(tmp_path / "new.tar", numbered(range(1, 60)))).replace(path)
     with pytest.raises(ShardError, match="changed while it was being read"):
         list(batches)
+
+
+def test_a_key_that_comes_again_is_known_among_the_older_ones_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("webloader.tar.grouping._KEYS_REMEMBERED", 6)
+    members = [(f"{n}.cls", b"1") for n in [*range(10), 0]]
+    with pytest.raises(SampleError, match=r"key '0'.*comes after its sample has left"):
+        list(WebLoader(write_tar(tmp_path / "a.tar", members), fields="cls"))

@@ -78,7 +78,7 @@ def test_the_next_batch_is_prepared_while_the_consumer_works_and_dropping_it_sto
     threads, made = set(threading.enumerate()), []
     batches = to_tensor_generator(made.append(n) or [n] for n in count())
     assert next(batches).tolist() == [0]
-    assert eventually(lambda: made == [0, 1], 10)
+    assert eventually(lambda: made == [0, 1])
     del batches
     assert set(threading.enumerate()) <= threads and made == [0, 1]
 

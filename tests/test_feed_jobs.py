@@ -60,9 +60,9 @@ def test_batches_are_collated_before_they_are_asked_for(num_workers):
     with AsyncDataLoader(
         source, 3, collate_fn=lambda ns: collated.append(ns) or sum(ns), num_workers=num_workers
     ) as loader:
-        assert eventually(lambda: len(collated) == 2, 30)
+        assert eventually(lambda: len(collated) == 2)
         assert next(loader) == 0 + 1 + 2
-        assert eventually(lambda: len(collated) == 3, 30)
+        assert eventually(lambda: len(collated) == 3)
 
 
 def test_work_overlaps_across_batches(tmp_path):
@@ -129,7 +129,7 @@ def test_no_thread_or_process_is_left(num_workers, ending):
         loader.close(), loader.__del__(), loader.close()
         assert list(loader) == []
     del loader
-    assert eventually(lambda: set(threading.enumerate()) <= before and not workers(), 0.5)
+    assert eventually(lambda: set(threading.enumerate()) <= before and not workers())
     assert kept[:, 0].tolist() == [0, 1]
 
 

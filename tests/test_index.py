@@ -228,3 +228,9 @@ def test_show_finds_samples_by_key(shards, tmp_path):
         "00099",
         "00007",
     ]
+
+
+def test_a_tiny_member_keeps_its_zeros(tmp_path):
+    values = [b"\1\0", b"\0", bytes(8), b"\0\1", b"\xff" * 8, b"a\0b\0\0"]
+    shard = write_tar(tmp_path / "a.tar", [(f"{n}.bin", value) for n, value in enumerate(values)])
+    assert [value for (value,) in ShardDataset(shard, fields="bin")] == values

@@ -182,3 +182,10 @@ def test_a_partner_in_another_order_is_refused_before_a_sample_lacks_its_members
         next(iter(WebLoader(source, fields="id?")))
     with pytest.raises(SampleError, match="no field 'txt'"):
         list(WebLoader(Source(shards[0], join=shards[0]), fields="txt"))
+
+
+def test_a_key_does_not_join_the_row_of_its_beginning(tmp_path):
+    shard = write_tar(tmp_path / "a.tar", [(f"{key}.cls", b"0") for key in ("12", "123", "1")])
+    (tmp_path / "rows.jsonl").write_text('{"key": "12", "txt": "twelve"}')
+    loader = WebLoader(Source(shard, join=tmp_path / "rows.jsonl"), fields="txt?")
+    assert list(loader) == [("twelve",), (None,), (None,)]

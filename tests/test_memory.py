@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
-from helpers import frozen, labels, make_shards, noise, run, script, stream, workers
+from helpers import eventually, frozen, labels, make_shards, noise, run, script, stream, workers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -126,6 +126,18 @@ def test_writing_to_a_batch_disturbs_no_other(shards, processes, options):
         batch[0][...] = -1
 
 
+def settle():
+    """Wait until the workers have nothing left to do, however slow the machine is."""
+
+    def idle():
+        before = [(worker.status(), worker.num_ctx_switches().involuntary) for worker in workers()]
+        time.sleep(0.05)
+        now = [(worker.status(), worker.num_ctx_switches().involuntary) for worker in workers()]
+        return before == now and all(status == psutil.STATUS_SLEEPING for status, _ in now)
+
+    assert eventually(idle)
+
+
 @pytest.mark.parametrize(("options", "most"), [({"queue_size": 3}, 5), ({"queue_size": 50, "max_memory": 1 << 21}, 7)])
 def test_prefetch_stops_for_a_consumer_that_sleeps(shards, tmp_path, options, most):
     def note(batch):
@@ -137,14 +149,16 @@ def test_prefetch_stops_for_a_consumer_that_sleeps(shards, tmp_path, options, mo
         shards, epochs=None, fields="png", batch_size=10, batch_transforms=note, processes=2, **options
     )
     for step, _ in zip(range(1, 6), loader, strict=False):
-        time.sleep(0.1)
-        assert step <= (tmp_path / "made").stat().st_size < step + most
+        settle()
+        assert step + 2 <= (tmp_path / "made").stat().st_size < step + most
 
 
 def test_the_reader_does_not_run_ahead_of_the_memory_bound(tmp_path):
     (shard,) = make_shards(tmp_path, [200], members=lambda ids: ((f"{n}.bin", bytes(100_000)) for n in ids))
     batches = iter(MultiWebLoader(f"pipe:tee {tmp_path}/read < {shard}", batch_size=2, max_memory=1 << 21, processes=1))
-    next(batches), time.sleep(0.5)
+    next(batches)
+    assert eventually(lambda: (tmp_path / "read").stat().st_size > 1 << 19)  # it does read ahead
+    settle()
     assert (tmp_path / "read").stat().st_size < 1 << 21
     assert len(list(batches)) == 99
 

@@ -5,150 +5,20 @@ import itertools
 import json
 import logging
 import os
-import random
-from collections import Counter
 
-import numpy as np
 import pytest
-from helpers import ROOT, described, document, frozen, labels, make_manifest, make_shards, real_labels, workers
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from helpers import ROOT, described, frozen, labels, make_shards, real_labels, workers
+from jobs import BATCHING, PLAIN, build
 
-from webloader import Buckets, Budget, MultiWebLoader, Pack, SampleError, ShardError, Source, StateError, WebLoader
+from webloader import Buckets, Budget, MultiWebLoader, Pack, SampleError, ShardError, StateError, WebLoader
 from webloader.workers import cores
 
 pytestmark = pytest.mark.filterwarnings("ignore:With .* streams on", "ignore:Most of this rank")
 
-SIZES = {"a": [23, 0, 31, 9, 17], "b": [25, 20]}
-NUMBERS = [*range(80), *range(1000, 1045)]
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("streams")
-    shards = {
-        name: make_shards(folder / name, SIZES[name], members=described, first=1000 * n) for n, name in enumerate(SIZES)
-    }
-    return shards | {f"counted {name}": make_manifest(shards[name], SIZES[name]) for name in SIZES}
-
-
-def noisy(value):
-    return np.append(value, random.randrange(-99, 0))
-
-
-def picky(sample):
-    return sample if sample["cls"] % 13 and not 40 <= sample["cls"] < 52 else 1 / 0
-
-
-BATCHING = {
-    "fixed": {"fields": "cls", "batch_size": 4},
-    "unbatched": {"fields": "cls"},
-    "buckets": {"fields": "cls", "batch_size": 4, "batching": Buckets(lambda s: s["cls"] % 3)},
-    "budget": {"fields": "cls", "batch_size": 6, "batching": Budget(30, lambda s: s["json"]["length"])},
-    "pack": {"fields": "npy", "batch_size": 25, "batching": Pack(1)},
-}
-
-
-@st.composite
-def jobs(draw, epochs=(1, None)):
-    job = {
-        "kind": draw(st.sampled_from(list(BATCHING))),
-        "mixed": draw(st.booleans()),
-        "select": draw(st.booleans()),
-        "counted": draw(st.booleans()),
-        "shuffle": draw(st.sampled_from([0, 9, "all"])),
-        "errors": draw(st.sampled_from(["raise", "skip", "replace"])),
-        "streams": draw(st.integers(1, 4)),
-        "epochs": draw(st.sampled_from(epochs)),
-    }
-    settled = job["counted"] and job["kind"] in ("fixed", "unbatched") and job["errors"] != "skip" and not job["select"]
-    return job | {
-        "uneven": draw(st.sampled_from(["pad", "drop", "allow"])) if settled or not job["epochs"] else "allow"
-    }
-
-
-def build(data, job, make=WebLoader, **more):
-    a, b = (data[f"counted {name}" if job["counted"] else name] for name in "ab")
-    options = BATCHING[job["kind"]] | {name: job[name] for name in ("shuffle", "errors", "epochs", "uneven")}
-    options |= {"transforms": noisy, "map": None if job["errors"] == "raise" else picky}
-    options["select"] = (lambda sample: sample["cls"] % 5) if job["select"] else None
-    return make({"a": Source(a, weight=2), "b": b} if job["mixed"] else a, **options | more)
-
-
-def oracle(job):
-    """Every label or token that the job has."""
-    numbers = [n for n in NUMBERS if (n < 1000 or job["mixed"]) and (n % 5 or not job["select"])]
-    numbers = [n for n in numbers if job["errors"] == "raise" or (n % 13 and not 40 <= n < 52)]
-    return (
-        Counter(token for n in numbers for token in document(n).tolist()) if job["kind"] == "pack" else Counter(numbers)
-    )
-
-
-def run(data, job, world_size, states, steps, **more):
-    """The batches of some steps, in the order of the ranks' turns, and the ranks' states after them."""
-    taken, after = [], []
-    for rank in range(world_size):
-        loader = build(data, job, rank=rank, world_size=world_size, streams=None if states else job["streams"], **more)
-        if states:
-            loader.load_state_dict(states)
-        loader.set_epoch(0)
-        taken.append([(batch[0], loader.padding) for batch in itertools.islice(loader, steps)])
-        after.append(json.loads(json.dumps(loader.state_dict())))
-    return [step for turn in itertools.zip_longest(*taken) for step in turn if step], after
-
-
-def values(job, steps):
-    rows = [batch[None] if job["kind"] == "unbatched" else batch for batch, _ in steps]
-    real = [batch[: len(batch) - padding] for batch, (_, padding) in zip(rows, steps, strict=True)]
-    return Counter(value for batch in real for value in batch.ravel().tolist() if value >= 0)
-
-
-stops = st.lists(st.tuples(st.integers(1, 6), st.integers(0, 4)), min_size=2, max_size=4)
-
-
-@settings(max_examples=int(os.environ.get("EXAMPLES", 40)))
-@given(job=jobs(), stops=stops)
-def test_any_ranks_give_the_same_batches_however_often_the_run_is_resized(data, job, stops):
-    seen, states = [], None
-    for number, (world_size, steps) in enumerate(stops, 1):
-        batches, states = run(data, job, world_size, states, None if job["epochs"] and number == len(stops) else steps)
-        seen += batches
-    unbroken, _ = run(data, job, 1, None, None if job["epochs"] else len(seen))
-    if not job["epochs"]:
-        assert frozen(seen) == frozen(unbroken)
-    elif job["uneven"] == "allow":  # ranks whose streams end early are no longer in step
-        assert sorted(map(repr, frozen(seen))) == sorted(map(repr, frozen(unbroken)))
-    else:
-        common = min(len(seen), len(unbroken))
-        assert frozen(seen[:common]) == frozen(unbroken[:common]) and abs(len(seen) - len(unbroken)) < 6
-    if job["epochs"]:
-        assert values(job, seen) == oracle(job) if job["uneven"] != "drop" else values(job, seen) <= oracle(job)
-
-
-@settings(max_examples=40)
-@given(job=jobs(epochs=[1]), stops=stops, sizes=st.lists(st.integers(2, 9), min_size=4, max_size=4))
-def test_the_batch_size_may_change_with_nothing_lost_or_repeated(data, job, stops, sizes):
-    job |= {"kind": job["kind"].replace("unbatched", "fixed"), "uneven": job["uneven"].replace("drop", "pad")}
-    seen, states = [], None
-    for number, ((world_size, steps), size) in enumerate(zip(stops, sizes, strict=False), 1):
-        batches, states = run(
-            data, job, world_size, states, None if number == len(stops) else steps % 2, batch_size=size
-        )
-        assert all(len(batch) <= size for batch, _ in batches)
-        seen += batches
-    assert values(job, seen) == oracle(job)
-
-
-@settings(max_examples=20)
-@given(job=jobs(epochs=[None]), old=st.integers(1, 4), new=st.integers(1, 4))
-def test_one_ranks_state_is_enough_where_the_others_follow_from_it(data, job, old, new):
-    _, states = run(data, job, old, None, 3)
-    assert frozen(run(data, job, new, states[-1], 3)[0]) == frozen(run(data, job, new, states, 3)[0])
-
 
 @pytest.mark.parametrize("kind", BATCHING)
 def test_workers_and_kills_change_nothing(data, kind):
-    job = {"kind": kind, "mixed": True, "select": True, "counted": False, "shuffle": 9, "epochs": 3, "uneven": "pad"}
+    job = PLAIN | {"kind": kind, "mixed": True, "select": True, "shuffle": 9, "epochs": 3}
     job["errors"] = "skip" if kind in ("fixed", "budget") else "replace"
     seen = []
     with build(data, job, MultiWebLoader, streams=3, processes=2) as loader:
@@ -336,3 +206,44 @@ def test_an_error_in_one_stream_does_not_overtake_the_batches_before_it(data):
     with pytest.raises(SampleError, match="key '00064'"):
         seen += loader
     assert len(seen) == 7
+
+
+def test_states_from_different_steps_are_refused(data):
+    options = {"fields": "cls", "batch_size": 4, "world_size": 2}
+    ranks = [WebLoader(data["counted a"], rank=rank, **options) for rank in range(2)]
+    for loader, steps in zip(ranks, (1, 3), strict=True):
+        list(itertools.islice(loader, steps))
+    with pytest.raises(StateError, match="saved at different steps"):
+        WebLoader(data["counted a"], fields="cls", batch_size=4).load_state_dict([r.state_dict() for r in ranks])
+
+
+def test_after_a_resize_the_steps_taken_and_left_add_up_to_the_length(data):
+    options = {"fields": "cls", "batch_size": 4, "streams": 1}
+    list(itertools.islice(first := WebLoader(data["counted a"], **options), 2))
+    resumed = WebLoader(data["counted a"], rank=0, world_size=3, **options)
+    resumed.load_state_dict(first.state_dict())
+    assert (resumed.state_dict()["step"], len(list(resumed)), len(resumed)) == (1, 6, 7)
+
+
+def test_only_one_of_the_ranks_that_share_a_stream_reports_its_end(data):
+    options = {"fields": "cls", "batch_size": 7, "streams": 1, "world_size": 3, "partial_batches": False}
+    ranks = [WebLoader(data["a"], rank=rank, uneven="allow", **options) for rank in range(3)]
+    assert sum(len(labels(loader)) for loader in ranks) == 77
+    assert sorted(loader.stats().dropped for loader in ranks) == [0, 0, 3]
+
+
+def test_a_budgets_batches_come_in_another_order_in_each_epoch_and_stream(tmp_path):
+    def lengths(epoch, rank):
+        options = {"batching": Budget(11, lambda s: s["json"]["length"]), "world_size": 2, "uneven": "allow"}
+        loader = WebLoader(twice, fields="cls", rank=rank, **options)
+        loader.set_epoch(epoch)
+        return tuple(labels(loader))
+
+    twice = make_shards(tmp_path, [40], members=described) * 2
+    assert len({lengths(0, 0), lengths(1, 0), lengths(0, 1)}) == 3
+
+
+def test_a_document_that_is_cut_between_batches_counts_once(data):
+    loader = WebLoader({name: data[name] for name in "ab"}, fields="npy", batching=Pack(1), batch_size=4)
+    list(loader)
+    assert {name: source["samples"] for name, source in loader.stats().sources.items()} == {"a": 80, "b": 45}

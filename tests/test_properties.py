@@ -1,0 +1,115 @@
+"""The guarantees, on random combinations of all the choices. EXAMPLES=1000 tries more of them."""
+
+import os
+from collections import Counter
+
+import numpy as np
+import pytest
+from helpers import document
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jobs import BATCHING, WEIGHTS, in_turn, jobs, launch, names, numbers, oracle, run, values
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:With .* streams on", "ignore:Most of this rank", "ignore:max_memory", "ignore:The epoch (ended|gave no)"
+)
+examples = settings(max_examples=int(os.environ.get("EXAMPLES", 20)))
+stops = st.lists(st.tuples(st.integers(1, 5), st.integers(0, 4)), min_size=2, max_size=4)  # world size, steps
+
+
+def check_rows(job, batch):
+    assert 0 <= batch.padding <= len(batch.rows) <= BATCHING[job["kind"]].get("batch_size", 1)
+    if job["kind"] == "pack":
+        assert {f"{token // 100:05d}" for (token,) in batch.rows if token >= 0} <= set(batch.keys)
+        return
+    labels = [label for label, _ in batch.rows]
+    assert batch.keys == [f"{n:05d}" for n in labels]
+    assert batch.captions == [f"caption {n}" if job["join"] and n % 3 else None for n in labels]
+    if job["kind"] == "buckets":
+        assert len({n % 3 for n in labels}) == 1
+    if job["kind"] == "budget":
+        assert len(labels) * max(len(document(n)) for n in labels) <= 30
+
+
+def source_of(label):
+    return "ab"[label >= 1000]
+
+
+@examples
+@given(job=jobs(epochs=[1, 2]), world_size=st.integers(1, 4))
+def test_an_epoch_delivers_each_sample_once_and_accounts_for_the_rest(data, job, world_size):
+    ranks = launch(data, job, world_size)
+    for rank in ranks:
+        for batch in rank.batches:
+            check_rows(job, batch)
+        padding, stats = sum(batch.padding for batch in rank.batches), rank.stats
+        assert (stats.padded, stats.batches) == (padding, len(rank.batches))
+        assert stats.samples == sum(len(batch.rows) for batch in rank.batches) - padding
+        if rank.length is not None and job["errors"] != "skip" and not job["pipeline"]:
+            assert rank.length == len(rank.batches)
+        if job["mixed"] and job["kind"] != "pack":
+            counted = Counter({name: source["samples"] for name, source in rank.stats.sources.items()})
+            assert +counted == Counter(map(source_of, values(rank.batches).elements()))
+    assert job["uneven"] == "allow" or len({len(rank.batches) for rank in ranks}) == 1
+
+    delivered, expected = values(in_turn(ranks)), oracle(job)
+    if job["uneven"] == "drop":
+        assert delivered <= expected and (expected - delivered).total() <= sum(rank.stats.dropped for rank in ranks)
+        return
+    assert delivered == expected
+    assert {int(error.key) for rank in ranks for error in rank.stats.skipped} == set(numbers(job, "bad"))
+    if world_size == job["streams"]:
+        assert sum(rank.stats.filtered for rank in ranks) == len(numbers(job, "filtered")) * job["epochs"]
+
+
+@examples
+@given(job=jobs(), stops=stops)
+def test_any_ranks_give_the_same_batches_however_often_the_run_is_resized(data, job, stops):
+    seen, states = [], None
+    for number, (world_size, steps) in enumerate(stops, 1):
+        batches, states = run(data, job, world_size, states, None if job["epochs"] and number == len(stops) else steps)
+        seen += batches
+    unbroken, _ = run(data, job, 1, None, None if job["epochs"] else len(seen))
+    if not job["epochs"]:
+        assert seen == unbroken
+    elif job["uneven"] == "allow":  # ranks whose streams end early are no longer in step
+        assert sorted(map(repr, seen)) == sorted(map(repr, unbroken))
+    else:  # the ends differ by the padding or dropping that the world size needs
+        common = min(len(seen), len(unbroken))
+        assert seen[:common] == unbroken[:common] and abs(len(seen) - len(unbroken)) < 6
+    if job["epochs"]:
+        assert values(seen) == oracle(job) if job["uneven"] != "drop" else values(seen) <= oracle(job)
+
+
+@examples
+@given(job=jobs(epochs=[1]), stops=stops, changes=st.lists(st.integers(2, 9), min_size=4, max_size=4))
+def test_batch_size_and_weights_may_change_with_nothing_lost_or_repeated(data, job, stops, changes):
+    job |= {"kind": job["kind"].replace("unbatched", "fixed"), "uneven": "pad"}
+    seen, states, weights = [], None, WEIGHTS
+    for number, ((world_size, steps), size) in enumerate(zip(stops, changes, strict=False), 1):
+        if number == 2 and job["streams"] % stops[0][0] == 0:  # a stream that ranks shared cannot be mixed anew
+            weights = {"a": size, "b": 3}
+        steps = None if number == len(stops) else steps % 2
+        batches, states = run(data, job, world_size, states, steps, batch_size=size, weights=weights)
+        assert all(len(batch.rows) <= size for batch in batches)
+        seen += batches
+    assert values(seen) == oracle(job)
+
+
+@examples
+@given(job=jobs(epochs=[None]), old=st.integers(1, 4), new=st.integers(1, 4))
+def test_one_ranks_state_is_enough_where_the_others_follow_from_it(data, job, old, new):
+    _, states = run(data, job, old, None, 3)
+    assert run(data, job, new, states[-1], 3)[0] == run(data, job, new, states, 3)[0]
+
+
+@examples
+@given(job=jobs(epochs=[None]))
+def test_an_endless_mix_keeps_its_shares_and_each_source_goes_round_whole(data, job):
+    job |= {"kind": "fixed", "mixed": True, "streams": 1, "errors": "raise", "pipeline": False}
+    labels = [label for batch in run(data, job, 1, None, 70)[0] for label in batch.values]
+    for name in names(job):
+        is_own = np.array([source_of(label) == name for label in labels])
+        assert np.ptp(np.cumsum([0, *(is_own - WEIGHTS[name] / 3)])) <= 2
+        own, whole = np.array(labels)[is_own].tolist(), [n for n in numbers(job, "good") if source_of(n) == name]
+        assert sorted(own[: len(whole)]) == sorted(own[len(whole) : 2 * len(whole)]) == whole
