@@ -110,7 +110,7 @@ class BatchingMode(ABC):
 
     def outputs(self, made: Rows, task: Task, worker: WorkerContext) -> Outputs:
         """From a task's rows, of which there is at least one."""
-        rows, names, new = made.rows, made.names, len(made.rows)
+        rows, names, new = list(made.rows), list(made.names), len(made.rows)
         if not task.is_padding:
             for repeat in range(self._rows_wanted(task) - new):
                 rows.append(copy.deepcopy(rows[repeat % new]))
