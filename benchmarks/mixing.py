@@ -3,6 +3,7 @@
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import islice
 
 import numpy as np
 import psutil
@@ -34,6 +35,41 @@ def buckets(rounds):
     by_aspect = Buckets(lambda sample: round(np.divide(*sample.shape("jpg")), 1))
     _, ratio = against(rounds, webloader_for("photos", shards), webloader_for("photos", shards, batching=by_aspect))
     yield "photos in buckets by aspect, against plain batches", f"{ratio:.0%} of the rate"
+
+
+def microseconds(loader, steps):
+    """CPU time a step, after the first."""
+    batches = iter(loader)
+    next(batches)
+    started = time.process_time()
+    assert sum(1 for _ in islice(batches, steps)) == steps
+    return (time.process_time() - started) / steps * 1e6
+
+
+def at_scale(rounds, folder):
+    sizes = {"web": 40_009, "books": 9_001, "code": 5_003, "maths": 997}
+    for name, size in sizes.items():
+        corpus.write_shard(f"{folder}/{name}.tar", ((n, {"cls": b"%d" % n}) for n in range(size)))
+    options = {"fields": "cls", "epochs": None, "cache_dir": folder}
+
+    def mix(world_size):
+        sources = {name: Source(f"{folder}/{name}.tar", weight=size * 1001 + 7) for name, size in sizes.items()}
+        loader = WebLoader(sources, shuffle="all", batch_size=256, rank=0, world_size=world_size, **options)
+        return microseconds(loader, 200)
+
+    def buckets(count):
+        by_label = Buckets(lambda sample: sample["cls"] % count)
+        return microseconds(
+            WebLoader(f"{folder}/web.tar", shuffle=1000, batch_size=2, batching=by_label, **options), 9999
+        )
+
+    one, found = ratios(rounds, lambda: mix(1), many=lambda: mix(1024))
+    yield (
+        'a step of a mix by dataset sizes with `"all"`, on 1,024 ranks against one',
+        f"{found['many']:.1f}× {one:,.0f} µs",
+    )
+    ten, found = ratios(rounds, lambda: buckets(10), many=lambda: buckets(10_000))
+    yield "a batch of two from 10,000 buckets, against ten", f"{found['many']:.1f}× {ten:,.0f} µs"
 
 
 def budget(folder):
@@ -94,6 +130,7 @@ def rows(rounds):
     yield from buckets(rounds)
     yield from packing(rounds)
     with tempfile.TemporaryDirectory() as folder:
+        yield from at_scale(rounds, folder)
         yield from budget(folder)
         yield from joined_table(rounds, folder)
 

@@ -21,7 +21,7 @@ from trainer_data import (
 )
 from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
 
-from webloader import MultiWebLoader, StateError, async_gpu_transfer
+from webloader import LoaderError, MultiWebLoader, StateError, async_gpu_transfer
 from webloader.huggingface import Trainer, prepare
 
 gc.freeze()  # each training run starts with a collection, which would go through all that was imported
@@ -140,6 +140,51 @@ def test_a_language_models_loss_is_that_of_the_whole_set():
     expected = model(**collate([[n] for n in SAMPLES])).loss.item()
     metrics = trainer_for("trainer-language", model=model).evaluate(loader_for(False, collate=collate))
     assert metrics["eval_loss"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("errors", ["raise", "replace"])
+def test_evaluation_is_exact_when_collate_joins_a_batch_into_one_row(errors):
+    def check(label):
+        return label if errors == "raise" or label % 5 else 1 / 0
+
+    good = np.array([n for n in SAMPLES if errors == "raise" or n % 5])
+    loader = loader_for(False, collate=lambda rows: {"labels": np.array(rows).T}, transforms=check, errors=errors)
+    trainer = trainer_for("trainer-joined")
+    output = trainer.evaluation_loop(trainer.get_eval_dataloader(loader), "", prediction_loss_only=True)
+    assert (output.num_samples, output.metrics["eval_loss"]) == (len(good), pytest.approx(np.mean((good - 3) ** 2)))
+
+
+def test_an_epoch_that_outruns_its_estimate_is_not_cut_in_silence():
+    loader = inputs_for(True, pipeline=lambda samples: (s for s in samples for _ in range(3)))
+    with pytest.warns(RuntimeWarning, match=r"more than the .* steps that len"):
+        train("trainer-outrun", loader, num_train_epochs=1, save_strategy="no")
+
+
+def test_the_trainer_goes_on_through_epochs_that_do_not_rewind():
+    endless, options = {"epochs": None, "batches": 3, "rewind": False}, {"num_train_epochs": 3}
+    expected = labels_of(by_plain_loop(False, 1, epochs=None, batches=9))
+    assert train("trainer-rewind", inputs_for(False, **endless), **options).model.seen == expected
+    for step in 3, 4:
+        path = folder_for("trainer-rewind") / f"checkpoint-{step}"
+        resumed = train("trainer-rewind", inputs_for(False, **endless), path, save_strategy="no", **options)
+        assert resumed.model.seen == expected[step:]
+
+
+def test_an_untested_transformers_is_refused_when_the_trainer_is_built(monkeypatch):
+    monkeypatch.setattr("webloader.huggingface.trainer.transformers.__version__", "4.57.1")
+    with pytest.raises(LoaderError, match=r"transformers 4\.57\.1.*pip install"):
+        trainer_for("trainer-old")
+
+
+def test_gather_for_metrics_takes_tensors_and_text_together():
+    accelerator, found = Accelerator(cpu=True), []
+    for labels, keys in prepare(accelerator, loader_for(False, fields="cls __key__")):
+        both = accelerator.gather_for_metrics((labels, keys))
+        named = accelerator.gather_for_metrics({"array": labels.numpy(), "keys": tuple(keys), "more": [labels, keys]})
+        assert both[0].tolist() == named["array"].tolist() == named["more"][0].tolist()
+        assert both[1] == named["keys"] == named["more"][1] == [f"{n:05d}" for n in both[0]]
+        found += both[0].tolist()
+    assert sorted(found) == SAMPLES
 
 
 def test_other_datasets_work_as_before_and_mistakes_are_named():

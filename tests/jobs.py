@@ -204,7 +204,7 @@ def taking_turns():
         yield turn
 
 
-def launch(data, job, world_size, states=None, steps=None, **more):
+def launch(data, job, world_size, states=None, steps=None, epoch=0, **more):
     """Run ranks that agree through a real store. Return each one's batches, state, stats and length."""
     from torch.distributed import HashStore
 
@@ -218,7 +218,7 @@ def launch(data, job, world_size, states=None, steps=None, **more):
                 loader = build(data, job, **options)
                 if states:
                     loader.load_state_dict(states)
-                loader.set_epoch(0)
+                loader.set_epoch(epoch)
                 iterator = iter(loader)
                 batches = [received(job, loader, batch) for batch in itertools.islice(iterator, steps)]
                 state = json.loads(json.dumps(loader.state_dict()))

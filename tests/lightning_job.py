@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from torch.utils.data import DataLoader
 from trainer_data import (
+    FOLDER,
     RANKS,
     SAMPLES,
     after_two_ranks,
@@ -19,7 +20,7 @@ from trainer_data import (
     with_and_without_length,
 )
 
-from webloader import MultiWebLoader, async_gpu_transfer
+from webloader import MultiWebLoader, WebLoader, async_gpu_transfer
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
 
@@ -212,6 +213,27 @@ def test_several_loaders_resume_together():
     seen = fit(loaders(), saver(folder, "", every_n_train_steps=3), model=Paired, max_epochs=2).seen
     for step in 3, 6:
         assert fit(loaders(), resume=folder / f"{step}.ckpt", model=Paired, max_epochs=2).seen == seen[step:]
+
+
+@pytest.mark.parametrize("limit", [None, 2])
+def test_epochs_that_do_not_rewind_go_on_and_resume(limit):
+    def run(*callbacks, **more):
+        loader = loader_for(False, epochs=None, batches=3, rewind=False)
+        return [batch[2] for batch in fit(loader, *callbacks, max_epochs=3, limit_train_batches=limit, **more).seen]
+
+    folder = folder_for(f"lightning-rewind-{limit}")
+    expected = [batch[2] for batch in by_plain_loop(False, 1, epochs=None, batches=3 * (limit or 3))]
+    assert run(saver(folder, "", every_n_train_steps=1)) == expected
+    for step in 2, 3, 4:
+        assert run(resume=folder / f"{step}.ckpt") == expected[step:]
+
+
+def test_the_shards_may_change_between_epochs():
+    path = folder_for("lightning-changed") / "saved.ckpt"
+    fit(loader_for(False), max_epochs=1).trainer.save_checkpoint(path)
+    fewer = WebLoader(FOLDER / "shard-00[02].tar", fields="cls", batch_size=4, shuffle=10)
+    seen = fit(fewer, resume=path, max_epochs=2).seen
+    assert set(of_all_ranks([n for batch in seen for n in batch[2]])) == set(SAMPLES) - {13, 14, 15, 16}
 
 
 def test_other_loaders_are_left_alone():

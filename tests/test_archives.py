@@ -276,3 +276,12 @@ def test_a_key_that_comes_again_is_known_among_the_older_ones_too(tmp_path, monk
     members = [(f"{n}.cls", b"1") for n in [*range(10), 0]]
     with pytest.raises(SampleError, match=r"key '0'.*comes after its sample has left"):
         list(WebLoader(write_tar(tmp_path / "a.tar", members), fields="cls"))
+
+
+@pytest.mark.parametrize("lacking", [0, 5])
+def test_a_sample_that_lacks_a_wildcard_field_is_an_error_at_once(tmp_path, lacking):
+    members = [(f"{n}.{field}", b"1") for n in range(500) for field in ("cls", "0.txt")[: 1 + (n != lacking)]]
+    seen = []
+    with pytest.raises(SampleError, match=rf"key '{lacking}'.*no field '\*\.txt'"):
+        seen += WebLoader(write_tar(tmp_path / "a.tar", members), fields="*.txt cls")
+    assert len(seen) == (lacking or 2)

@@ -182,3 +182,14 @@ def test_packing_that_select_stopped_goes_on_past_the_sample_under_skip(document
         resumed.load_state_dict(stopped.state_dict())
         assert stream(before) + stream(resumed) == stream(WebLoader(documents, errors="skip", **options))
         assert len(resumed.stats().skipped) == 1
+
+
+@pytest.mark.parametrize("stored", [b"null", b'""', b"{}", b"[1.5]"])
+def test_pack_skips_what_is_no_document_or_stops_before_it(tmp_path, stored):
+    shard = write_tar(tmp_path / "a.tar", [(f"{n}.json", stored if n == 3 else b"[%d]" % n) for n in range(9)])
+    options, seen = {"fields": "json", "batching": Pack(1), "batch_size": 2}, []
+    with pytest.raises(SampleError, match="key '3'"):
+        seen += (stopped := WebLoader(shard, **options))
+    (loader := WebLoader(shard, errors="skip", **options)).load_state_dict(stopped.state_dict())
+    assert [int(token) for tokens, _ in [*seen, *loader] for token in tokens[:, 0]] == [0, 1, 2, 4, 5, 6, 7, 8]
+    assert [error.key for error in loader.stats().skipped] == ["3"] and loader.stats().filtered == 0

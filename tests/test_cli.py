@@ -1,11 +1,13 @@
 """The command, run as users run it."""
 
+import errno
 import json
 import os
 import pty
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from commands import command, facts, folder
 from helpers import IMAGENET, SAMPLE, encoded, labels, make_shards, noise, npy, numbered, run, tar_bytes, write_tar
 from PIL import Image
 
-from webloader import WebLoader
+from webloader import ShardError, Source, WebLoader
 
 COMMAND = [sys.executable, "-m", "webloader"]
 
@@ -187,3 +189,45 @@ def test_names_are_text_and_a_terminal_gets_a_progress_bar(name):
     os.close(ours), os.close(theirs)
     assert rb"\x1b]0;title\x07" in output and b"\x1b" not in output
     assert (b"Checking" in shown) == (name == "check")
+
+
+def dotted():
+    return write_tar("x.tar", [(f"take {n // 3}.{n % 3}.cls", b"%d" % n) for n in range(12)])
+
+
+@pytest.mark.parametrize("arguments", [["index", "-o", "x.json"], ["check"], ["info"], ["repack", "out/%d.tar"]])
+def test_keys_may_end_at_the_last_dot(arguments):
+    assert facts(arguments[0], dotted(), *arguments[1:], "--key", "last_dot")["samples"] == 12
+
+
+def test_a_count_of_other_keys_names_the_flag():
+    assert facts("index", dotted(), "-o", "x.json")["samples"] == 4
+    with pytest.raises(ShardError, match="--key last_dot"):
+        list(WebLoader(Source("x.json", key="last_dot")))
+
+
+def test_check_names_what_it_cannot_decode():
+    write_tar("x.tar", [("0.cls", b"1"), ("0.xyz", b"")])
+    assert facts("check", "x.tar")["not_decoded"] == ["xyz"]
+
+
+def test_check_reports_both_sides_of_a_join():
+    write_tar("x.tar", numbered(range(4), 2))
+    Path("t.csv").write_text("key,txt\n00001,a\n00002,b\n00003 ,c\n00009,d\n")
+    report = facts("check", "x.tar", "--join", "t.csv")
+    assert (report["unmatched"], report["unused_rows"]) == (2, 2) and "'00003 '" in report["warnings"][0]
+
+
+def test_info_does_not_take_video2datasets_count_of_videos_for_clips():
+    os.mkdir("clips")
+    write_tar("clips/00000.tar", numbered(range(5), 2))
+    Path("clips/00000_stats.json").write_text(json.dumps({"count": 2, "successes": 2, "failed_to_subsample": 0}))
+    assert sorted(labels(suggested(facts("info", "clips")))) == list(range(5))
+
+
+def test_a_full_disk_leaves_the_earlier_manifest():
+    facts("index", SAMPLE, "-o", "x.json")
+    before = Path("x.json").read_bytes()
+    with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+        assert command("index", IMAGENET, "-o", "x.json", "--overwrite")[0] == 2
+    assert os.listdir() == ["x.json"] and Path("x.json").read_bytes() == before

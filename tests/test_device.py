@@ -23,7 +23,7 @@ from webloader import (
     totorch,
 )
 from webloader.device import devices
-from webloader.device.transfer import Mover
+from webloader.device.transfer import Mover, copy_in_this_thread
 
 pytestmark = pytest.mark.filterwarnings("ignore:No GPU was found")
 
@@ -257,3 +257,14 @@ def test_normalize_takes_dicts_grey_images_and_a_dtype():
     assert frozen(batch) == frozen({"png": torch.tensor([[[-1.0, 1.0]]]).half(), "cls": 1})
     with pytest.raises(ValueError, match="3 means"):
         list(normalize((0, 0, 0), 1)([np.zeros((2, 5, 5), np.uint8)]))
+
+
+def test_the_copy_into_pinned_memory_keeps_every_kind_of_tensor():
+    sources = [
+        torch.rand(4, 3, 5).permute(2, 0, 1),
+        torch.rand(6).bfloat16()[::2],
+        torch.tensor(True),
+        torch.empty(0, 2),
+    ]
+    for source in *sources, torch.rand(3, dtype=torch.complex64).conj(), torch.rand(2, requires_grad=True):
+        assert torch.equal(copy_in_this_thread(torch.empty_like(source), source), source)

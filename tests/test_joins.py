@@ -3,6 +3,7 @@
 import gzip
 import json
 import sys
+import tracemalloc
 from itertools import islice
 
 import pytest
@@ -10,6 +11,7 @@ from helpers import described, encoded, labels, make_shards, noise, stream, writ
 from test_resume import check_resume
 
 from webloader import Budget, LoaderError, MultiWebLoader, SampleError, ShardError, Source, WebLoader
+from webloader.sources.keys import Keys
 
 SIZES = [30, 20, 10]
 
@@ -84,17 +86,19 @@ def test_a_line_that_is_no_object_is_named(shards, tmp_path, stored, words):
         list(WebLoader(Source(shards, join=tmp_path / "t.jsonl")))
 
 
-@pytest.mark.parametrize("name", ["t.csv", "t.json"])
+@pytest.mark.parametrize("name", ["t.npy", "t.xlsx", "t.json"])
 def test_another_kind_of_table_gets_the_list_of_those_that_are_read(shards, tmp_path, name):
-    (tmp_path / name).write_text('{"key": "1"}\n{"key": "2"}')
+    (tmp_path / name).write_text('[{"key": "1"}, {"key": "2"}]')
     with pytest.raises((ValueError, ShardError), match=r"\.parquet, \.jsonl"):
         WebLoader(Source(shards, join=tmp_path / name))
 
 
 @pytest.mark.parametrize("epochs", [1, None])
 def test_a_table_that_matches_no_key_shows_both_kinds(shards, tmp_path, epochs):
-    source = Source(shards, join=write_table(tmp_path / "t.jsonl", [{"key": n, "json": "new"} for n in range(60)]))
-    with pytest.warns(RuntimeWarning, match=r"keys are like '000\d\d', and its keys are like \['0', '1'\]"):
+    source = Source(
+        shards, join=write_table(tmp_path / "t.jsonl", [{"key": f"x{n}", "json": "new"} for n in range(60)])
+    )
+    with pytest.warns(RuntimeWarning, match=r"keys are like '000\d\d', and its keys are like \['x0', 'x1'\]"):
         list(WebLoader(source, 20, epochs=epochs, fields="json", batch_size=60))
     with pytest.raises(SampleError, match="If join should add it"):
         list(WebLoader(source, fields="caption"))
@@ -189,3 +193,63 @@ def test_a_key_does_not_join_the_row_of_its_beginning(tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"key": "12", "txt": "twelve"}')
     loader = WebLoader(Source(shard, join=tmp_path / "rows.jsonl"), fields="txt?")
     assert list(loader) == [("twelve",), (None,), (None,)]
+
+
+@pytest.mark.parametrize(
+    ("key", "saved"), [("007", 7), ("007", "7.0"), ("a", "a "), ("Cat", "cat"), ("caf\u00e9", "cafe\u0301")]
+)
+def test_a_key_that_is_only_spelt_otherwise_is_shown_and_counted(tmp_path, key, saved):
+    shard = write_tar(tmp_path / "a.tar", [(f"{name}.txt", b"old") for name in ("one", key, "none")])
+    table = write_table(tmp_path / "t.jsonl", [{"key": name, "txt": "new"} for name in ("one", saved)])
+    loader = WebLoader(Source(shard, join=table), fields="txt")
+    with pytest.warns(RuntimeWarning) as caught:
+        assert list(loader) == [("new",), ("old",), ("old",)]
+    assert f"{key!a} has no row" in str(caught[0].message) and ascii(str(saved)) in str(caught[0].message)
+    assert loader.stats().unmatched == 2
+
+
+@pytest.mark.parametrize("shuffle", [0, 9, "all"])
+def test_samples_without_a_partner_are_counted_also_if_select_leaves_them_out(shards, tmp_path, shuffle):
+    source = Source(shards, join=make_shards(tmp_path, SIZES, members=captions), select=lambda s: "id" in s)
+    loader = WebLoader(source, fields="id", shuffle=shuffle)
+    assert (len(list(loader)), loader.stats().unmatched) == (51, 9)
+
+
+def restarting(folder, field):
+    """Twelve shards whose keys all start from 0. A member holds its shard's number."""
+    folder.mkdir()
+    for shard in range(12):
+        write_tar(folder / f"{field}-{shard}.tar", [(f"{key}.{field}", b"%d" % shard) for key in range(2)])
+    return str(folder)
+
+
+def test_a_row_that_serves_two_shards_is_a_warning(tmp_path):
+    table = write_table(tmp_path / "t.jsonl", [{"key": n, "txt": "new"} for n in range(2)])
+    with pytest.warns(RuntimeWarning, match=r"serves a sample of .* and one of another shard"):
+        list(WebLoader(Source(restarting(tmp_path / "a", "cls"), join=table)))
+
+
+def test_partners_are_paired_by_their_numbers_however_they_are_listed(tmp_path):
+    ours, theirs = restarting(tmp_path / "v1", "cls"), restarting(tmp_path / "v2", "id")
+    for urls, join in (f"{ours}/cls-{{0..11}}.tar", theirs), (ours, f"{theirs}/id-{{0..11}}.tar"):
+        assert sorted(WebLoader(Source(urls, join=join), fields="cls id")) == [(n // 2, n // 2) for n in range(24)]
+
+
+def test_a_label_that_was_saved_as_text_is_a_number(shards, tmp_path):
+    rows = [{"key": "00000", "cls": "3", "id": "007"}, {"key": "00001", "cls": 4.0, "id": "x"}]
+    loader = WebLoader(Source(shards, join=write_table(tmp_path / "t.jsonl", rows)), fields="cls id?", batch_size=3)
+    classes, ids = next(iter(loader))
+    assert (classes.tolist(), classes.dtype, ids) == ([3, 4, 2], "int64", ["007", "x", None])
+
+
+def test_one_long_key_costs_only_its_own_bytes():
+    def memory(keys):
+        tracemalloc.start()
+        kept = Keys(iter(keys), lambda: None)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert kept.find([keys[-1], b"none"]) == {0: len(keys) - 1}
+        return peak
+
+    short = [b"%d" % n for n in range(10_000)]
+    assert memory([*short, b"x" * 2000]) < memory(short) + 20_000

@@ -1,6 +1,7 @@
 """Sources: their shares in a mix, and their subsets."""
 
 import json
+import random
 from itertools import islice
 
 import numpy as np
@@ -18,7 +19,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_resume import check_resume
 
-from webloader import Buckets, LoaderError, MultiWebLoader, Pack, Source, StateError, WebLoader
+from webloader import Buckets, LoaderError, MultiWebLoader, Pack, SampleError, Source, StateError, WebLoader
+from webloader.order.shares import Shares, whole_weights
+from webloader.state.rules import CURRENT
 
 SIZES = {"a": [30, 20, 10], "b": [7, 6], "c": [25]}
 NUMBERS = {name: list(range(1000 * n, 1000 * n + sum(SIZES[name]))) for n, name in enumerate(SIZES)}
@@ -181,3 +184,95 @@ def test_a_stream_that_has_nothing_of_one_source_is_padded_from_the_others(sets,
     sources = {"a": sets["a"], "few": Source(sets["c"], select=lambda s: s["cls"] == 2000)}
     loader = WebLoader(sources, fields="cls", batch_size=8, streams=3, shuffle=shuffle)
     assert sorted(real_labels(loader)) == [*range(60), 2000] and loader.stats().padded
+
+
+def irregular(count):
+    draw = random.Random(count)
+    return [int(10 ** draw.uniform(3, 9)) ** 0.7 for _ in range(count)]
+
+
+@pytest.mark.parametrize("weights", [irregular(1000), irregular(80), [1, 3e-7, 2**-60], [1281167, 11060223, 400001]])
+def test_any_weights_keep_their_shares(weights):
+    whole = whole_weights(weights, CURRENT)
+    draws = Shares(whole, dict.fromkeys(range(len(whole)), 0), CURRENT).draw(20_000)
+    for source, weight in enumerate(weights):
+        assert np.ptp(np.cumsum([0, *((draws == source) - weight / sum(weights))])[:: 1 + len(weights) // 100]) <= 2
+        assert whole[source] / sum(whole) == pytest.approx(weight / sum(weights), abs=1e-11)
+
+
+@settings(max_examples=100)
+@given(
+    weights=st.lists(st.integers(1, 9) | st.floats(1e-4, 10), min_size=2, max_size=12),
+    counts=st.lists(st.integers(0, 400), max_size=5),
+)
+def test_passing_over_draws_ends_where_making_them_does(weights, counts):
+    making = Shares(whole_weights(weights, CURRENT), dict.fromkeys(range(len(weights)), 0), CURRENT)
+    passing = making.copy()
+    for count in counts:
+        made = np.bincount(making.draw(count), minlength=len(weights)).tolist()
+        assert (list(passing.skip(count).values()), passing.served) == (made, making.served)
+
+
+def test_the_state_of_500_sources_is_small(data):
+    mix = {f"{n}": Source(data["b"][0], weight=weight) for n, weight in enumerate(irregular(500))}
+    next(iter(loader := WebLoader(mix, fields="cls", batch_size=8, epochs=None)))
+    assert len(json.dumps(loader.state_dict())) < 500 * 350
+
+
+@pytest.mark.parametrize("errors", ["skip", "replace"])
+@pytest.mark.parametrize("options", [{"epochs": None}, {"epochs": None, "shuffle": "all", "streams": 2}, {}])
+def test_a_source_whose_samples_all_fail_in_a_worker_is_an_error(data, errors, options):
+    mix = {"a": data["a"], "b": Source(data["b"][1], map=lambda sample: 1 / 0)}
+    with pytest.raises(SampleError, match="No sample at all can be delivered from source 'b'"):
+        list(WebLoader(mix, 10_000, fields="cls", batch_size=8, errors=errors, **options))
+
+
+def test_a_small_filtered_source_goes_on_on_many_ranks(data):
+    mix = {"a": data["a"], "b": Source(data["b"], select=lambda s: s["cls"] % 20 == 0)}
+    options = {"fields": "cls", "shuffle": "all", "batch_size": 8, "epochs": None, "rank": 5, "world_size": 64}
+    assert len(labels(WebLoader(mix, 40, **options))) == 320
+
+
+@pytest.mark.parametrize("before", ["a", "ab"])
+def test_the_only_source_with_a_map_may_come_and_go(data, before):
+    def loader(names):
+        sources = {"a": data["a"], "b": Source(data["b"], map=dict)}
+        return WebLoader(
+            {name: sources[name] for name in names}, fields="cls", batch_size=4, shuffle=60, max_memory=1 << 14
+        )
+
+    with pytest.warns(RuntimeWarning, match="closes the shuffle window"):
+        seen = labels(islice(first := loader(before), 7))
+        (second := loader("ab" if before == "a" else "a")).load_state_dict(first.state_dict())
+        assert sorted(n for n in seen + labels(second) if n < 1000) == list(range(80))
+
+
+def test_a_select_that_is_added_in_mid_epoch_is_named_with_the_way_out(data):
+    next(iter(first := WebLoader(data["a"], fields="cls")))
+    with pytest.raises(StateError, match=r"as select.*exclude"):
+        WebLoader(data["a"], fields="cls", select=bool).load_state_dict(first.state_dict())
+
+
+def reversed_with_keys(samples):
+    return [sample for sample in reversed(list(samples)) if sample["cls"] % 7]
+
+
+def test_a_pipeline_that_reads_ahead_keeps_each_outputs_origin(data):
+    options = {"fields": "cls", "batch_size": 8, "pipeline": reversed_with_keys}
+    loader = WebLoader({name: data[name] for name in "ab"}, **options)
+    for (numbers,) in loader:
+        assert [("b.tar" in url, int(key)) for url, key in loader.origins] == [(n >= 1000, n) for n in numbers]
+    assert {name: source["samples"] for name, source in loader.stats().sources.items()} == {"a": 68, "b": 38}
+
+
+def test_outputs_without_a_key_have_an_origin_only_if_nothing_was_read_ahead(data):
+    def loader(read):
+        return WebLoader(
+            data["b"], fields="n __key__", batch_size=4, pipeline=lambda all: ({"n": s["cls"]} for s in read(all))
+        )
+
+    numbers, keys = next(iter(lazy := loader(iter)))
+    assert [int(key) for _, key in lazy.origins] == numbers.tolist() == list(map(int, keys))
+    _, keys = next(iter(eager := loader(list)))
+    with pytest.warns(RuntimeWarning, match="origin is unknown"):
+        assert eager.origins == [(None, None)] * 4 and keys == [None] * 4

@@ -1,5 +1,6 @@
 """`webloader pack`, on folders and class lists as people have them."""
 
+import json
 import os
 import unicodedata
 from pathlib import Path
@@ -8,7 +9,7 @@ import pytest
 from commands import command, facts, folder, refusal
 from helpers import by_tarfile
 
-from webloader import WebLoader
+from webloader import Source, WebLoader
 
 
 @pytest.fixture(autouse=True)
@@ -173,3 +174,27 @@ def test_subfolders_that_are_no_classes_get_a_warning(names, flags, words):
     folder(names)
     status, _, err = command("pack", "in", "out-%d.tar", *flags)
     assert status == 0 and (words in err if words else "warning" not in err)
+
+
+@pytest.mark.parametrize(
+    ("name", "table"),
+    [
+        ("metadata.jsonl", '{"file_name": "007.jpg", "text": "é"}\n{"file_name": "gone.jpg", "text": "b"}\n'),
+        ("metadata.csv", "\ufefffile_name,text\r\n007.jpg,é\r\ngone.jpg,b\r\n"),
+    ],
+)
+def test_a_folders_metadata_becomes_the_samples_json(name, table):
+    folder(["007.jpg", "8.jpg"])
+    Path("in", name).write_text(table, newline="")
+    report = facts("pack", "in", "out/%d.tar")
+    found = {sample["jpg"]: json.loads(sample.get("json", "null")) for sample in packed(report)}
+    assert found == {"007.jpg": {"file_name": "007.jpg", "text": "é"}, "8.jpg": None}
+    assert (report["without_row"], report["unused_rows"]) == (["8.jpg"], ["gone.jpg"])
+
+
+def test_keys_that_lose_their_dots_are_reported_or_kept():
+    folder(["a.1.txt", "b.txt"])
+    assert facts("pack", "in", "out/%d.tar")["renamed"] == ["a_1"]
+    assert "subset" in command("pack", "in", "out/%d.tar", "--overwrite")[1]
+    assert facts("pack", "in", "kept/%d.tar", "--key", "last_dot")["renamed"] == []
+    assert sorted(WebLoader(Source("kept", key="last_dot"), fields="__key__")) == [("a.1",), ("b",)]

@@ -58,8 +58,7 @@ def test_an_epoch_delivers_each_sample_once_and_accounts_for_the_rest(data, job,
         return
     assert delivered == expected
     assert {int(error.key) for rank in ranks for error in rank.stats.skipped} == set(numbers(job, "bad"))
-    if world_size == job["streams"]:
-        assert sum(rank.stats.filtered for rank in ranks) == len(numbers(job, "filtered")) * job["epochs"]
+    assert sum(rank.stats.filtered for rank in ranks) == len(numbers(job, "filtered")) * job["epochs"]
 
 
 @examples
@@ -113,3 +112,15 @@ def test_an_endless_mix_keeps_its_shares_and_each_source_goes_round_whole(data, 
         assert np.ptp(np.cumsum([0, *(is_own - WEIGHTS[name] / 3)])) <= 2
         own, whole = np.array(labels)[is_own].tolist(), [n for n in numbers(job, "good") if source_of(n) == name]
         assert sorted(own[: len(whole)]) == sorted(own[len(whole) : 2 * len(whole)]) == whole
+
+
+@examples
+@given(job=jobs(epochs=[None]), stops=stops)
+def test_epochs_that_do_not_rewind_are_one_stream_across_any_resize(data, job, stops):
+    seen, states = [], None
+    for epoch, (world_size, steps) in enumerate(stops):
+        batches, states = run(data, job, world_size, states, steps, epoch=epoch, batches=3, rewind=False)
+        assert len(batches) == min(steps, 3) * world_size
+        seen += batches
+    first = next((epoch for epoch, (_, steps) in enumerate(stops) if steps), 0)  # whose order goes on
+    assert seen == run(data, job, 1, None, len(seen), epoch=first)[0]

@@ -12,10 +12,12 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
-from helpers import eventually, labels, make_manifest, make_shards, run, stream
-from servers import Cutter, Web, serving
+from helpers import eventually, labels, make_manifest, make_shards, run, stream, tar_bytes
+from servers import Cutter, Scripted, Web, serving
 
 from webloader import MultiWebLoader, ShardError, WebLoader
+from webloader.storage.access import Access
+from webloader.storage.drivers import connect
 
 OPTIONS = {"fields": "png cls", "batch_size": 8, "shuffle": 20}
 
@@ -254,3 +256,37 @@ class TestS3:
         s3[0].put_object(Bucket="data", Key="big.tar", Body=Path(path).read_bytes()[:-1] + b"x")
         with pytest.raises(ShardError, match="changed while it was being read"):
             list(samples)
+
+    def test_a_manifest_is_uploaded(self, s3, bucket, local, monkeypatch, tmp_path):
+        root, options = bucket
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", options["endpoint_url"])
+        run(sys.executable, "-m", "webloader", "index", *on(root, local), "-o", f"{root}/out.json")
+        assert len(WebLoader(f"{root}/out.json", storage_options=options)) == 73 and not Path("s3:").exists()
+
+    def test_the_driver_keeps_64_connections(self, bucket):
+        store, _ = connect(bucket[0], Access(storage_options=bucket[1]))
+        assert store.s3.meta.config.max_pool_connections == 64
+
+
+def test_a_server_that_ignores_if_match_cannot_mix_two_versions():
+    versions = [tar_bytes((f"{n}.bin", bytes([fill]) * 400_000) for n in range(30)) for fill in (1, 2)]
+
+    def answer(handler):
+        handler.send_range(versions[0], ETag=f'"{len(versions)}"', Last_Modified="Mon, 05 Jan 2026 10:00:00 GMT")
+
+    with serving(Scripted(answer)) as server:
+        options = {"storage_options": {"endpoint_url": server.url}, "max_memory": 1 << 20}
+        samples = iter(WebLoader("s3://data/big.tar", batch_size=1, **options))
+        next(samples), versions.pop(0)
+        with pytest.raises(ShardError, match="changed while it was being read"):
+            list(samples)
+
+
+@pytest.mark.parametrize(
+    "query", ["X-Amz-Date=20200101T000000Z&X-Amz-Expires=60", "se=2020-01-01", "Expires=1577836800"]
+)
+def test_an_expired_signature_is_named(web, query):
+    web.faults = itertools.repeat("403")
+    with pytest.raises(ShardError, match="signature expired on 2020-01-01"):
+        numbers(f"{web.url}/x.tar?{query}")

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import warnings
 from itertools import islice
 
 import pytest
@@ -228,3 +229,29 @@ def test_a_state_of_format_1_still_resumes(monkeypatch):
     loader = WebLoader(**fixture["arguments"])
     loader.load_state_dict(fixture["state"])
     assert labels(loader) == fixture["rest"]
+
+
+def test_a_distributed_checkpoint_of_one_rank_resumes(shards, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    first, second = (WebLoader(shards, fields="cls", shuffle=20, batch_size=8) for _ in range(2))
+    next(batches := iter(first))
+    with warnings.catch_warnings(action="ignore"):  # that there is no process group
+        dcp.save({"loader": first}, checkpoint_id=tmp_path)
+        dcp.load({"loader": second}, checkpoint_id=tmp_path)
+    assert stream(second) == stream(batches)
+
+
+@pytest.mark.parametrize("shuffle", [20, "all"])
+def test_shards_may_move_and_between_epochs_may_differ(tmp_path, shuffle):
+    options = {"fields": "cls", "shuffle": shuffle, "batch_size": 8}
+    first = WebLoader(make_shards(tmp_path / "old", [20, 30]), **options)
+    seen, state = labels(islice(first, 2)), first.state_dict()
+    (tmp_path / "old").rename(tmp_path / "new")
+    (moved := WebLoader(tmp_path / "new", **options)).load_state_dict(state)
+    assert sorted(seen + labels(moved)) == list(range(50))
+    grown = WebLoader(make_shards(tmp_path / "new", [20, 30, 5]), **options)
+    with pytest.raises(StateError, match="shards="):
+        grown.load_state_dict(state)
+    grown.load_state_dict(moved.state_dict())
+    assert sorted(labels(grown)) == list(range(55)) and grown.state_dict()["epoch"] == 1

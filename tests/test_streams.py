@@ -247,3 +247,34 @@ def test_a_document_that_is_cut_between_batches_counts_once(data):
     loader = WebLoader({name: data[name] for name in "ab"}, fields="npy", batching=Pack(1), batch_size=4)
     list(loader)
     assert {name: source["samples"] for name, source in loader.stats().sources.items()} == {"a": 80, "b": 45}
+
+
+def test_only_one_of_the_ranks_that_share_a_stream_lists_the_loss_at_its_end(data):
+    options = {"fields": "cls", "batch_size": 5, "streams": 1, "world_size": 3, "errors": "replace", "uneven": "allow"}
+    ranks = [WebLoader([*data["b"], "absent.tar"], rank=rank, **options) for rank in range(3)]
+    assert sum(len(labels(loader)) for loader in ranks) == 45
+    assert sorted(len(loader.stats().skipped) for loader in ranks) == [0, 0, 1]
+
+
+@pytest.mark.parametrize("errors", ["raise", "skip"])
+def test_a_rare_bucket_comes_alike_on_one_rank_and_on_two(data, errors):
+    options = {
+        "fields": "cls",
+        "batch_size": 4,
+        "streams": 1,
+        "uneven": "drop",
+        "errors": errors,
+        "max_memory": 1 << 15,
+    }
+    options |= {"epochs": None, "batching": Buckets(lambda s: s["cls"] if s["cls"] % 10 == 0 else 1)}
+    with pytest.warns(RuntimeWarning, match="cannot hold the buckets"):
+        one = list(WebLoader(data["a"], 60, **options))
+        two = [list(WebLoader(data["a"], 30, rank=rank, world_size=2, **options)) for rank in range(2)]
+    assert frozen([batch for step in zip(*two, strict=True) for batch in step]) == frozen(one)
+    assert {len(batch) for (batch,) in one} > {4}
+
+
+def test_a_world_size_without_a_rank_is_a_warning(data, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "4"), monkeypatch.setenv("LOCAL_RANK", "1")
+    with pytest.warns(RuntimeWarning, match=r"WORLD_SIZE is 4.*every task reads everything"):
+        list(WebLoader(data["b"]))

@@ -2,12 +2,13 @@
 
 import errno
 import os
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import by_tarfile, frozen, noise, picture, run, tar_bytes
+from helpers import by_tarfile, frozen, noise, picture, run, script, tar_bytes
 from PIL import Image
 
 from webloader import ShardWriter, TarWriter, WebLoader
@@ -128,7 +129,7 @@ def test_a_sample_that_would_not_read_back_is_refused_whole(tmp_path, sample, wo
 
 @pytest.fixture(params=["hard links", "no hard links"])
 def any_file_system(request, monkeypatch):
-    def refuse(*paths):
+    def refuse(*paths, **options):
         raise PermissionError(errno.EPERM, "Operation not permitted")
 
     if request.param == "no hard links":
@@ -166,3 +167,14 @@ def test_a_writer_that_closes_between_anothers_look_and_its_rename_fails(tmp_pat
     monkeypatch.setattr(os, "replace", overtaken)
     first.close()
     assert [sample["__key__"] for sample in by_tarfile(*tmp_path.iterdir())] == ["a"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has files without a name")
+def test_a_killed_writer_leaves_nothing(tmp_path):
+    code = f"""
+        import os, webloader
+        writer = webloader.TarWriter({str(tmp_path / "out/y.tar")!r})
+        writer.write({{"__key__": "0", "bin": bytes(1 << 20)}})
+        os.kill(os.getpid(), 9)
+    """
+    assert run(*script(tmp_path, code), check=False).returncode == -9 and os.listdir(tmp_path / "out") == []

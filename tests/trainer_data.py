@@ -34,10 +34,10 @@ def loader_for(counted, kind=WebLoader, **options):
     return kind(urls, **{"fields": "cls", "batch_size": 4, "shuffle": 10, "timeout": 30, **options})
 
 
-def by_plain_loop(counted, epochs, **options):
+def by_plain_loop(counted, loops, **options):
     """The oracle: (epoch, step, labels, padding) of this rank's batches, with no trainer."""
     loader = loader_for(counted, **options)
-    return [(e, step, batch[0].tolist(), loader.padding) for e in range(epochs) for step, batch in enumerate(loader)]
+    return [(e, step, batch[0].tolist(), loader.padding) for e in range(loops) for step, batch in enumerate(loader)]
 
 
 def in_turns_of_two_ranks(epochs):

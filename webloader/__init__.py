@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .feeds.timer import EasyTimer
     from .loader.dataset import ShardDataset
     from .loader.loaders import MultiWebLoader, WebLoader
+    from .loader.stateful import stateful
     from .loader.trial import loader_test
     from .sources.source import Source
     from .tar.writer import ShardWriter, TarWriter
@@ -57,6 +58,7 @@ __all__ = [
     "loader",
     "loader_test",
     "normalize",
+    "stateful",
     "sync_gpu_transfer",
     "to_tensor_generator",
     "tonumpy",
@@ -84,6 +86,7 @@ _HOMES = {
     "batching.pack": "Pack",
     "sources.source": "Source",
     "tar.writer": "ShardWriter TarWriter",
+    "loader.stateful": "stateful",
     "loader.trial": "loader_test",
 }
 

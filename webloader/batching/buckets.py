@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -52,21 +53,29 @@ class _BucketBatcher(SortingBatcher):
         super().__init__(context, position)
         self._by = buckets.by
         self._buckets: dict[Any, list[int]] = {}
+        self._size = 0
+        # Heaps of a sample's number and its bucket, so that a choice costs the same with any number of buckets.
+        self._full: list[tuple[int, Any]] = []  # by the sample that filled it
+        self._oldest: list[tuple[int, Any]] = []  # by its first sample; entries of samples that have left stay a while
         self._sort(self.pending.waiting)
 
     def choose(self, task: int) -> np.ndarray:
         size = self.plan.schedule.size(self.plan.stream, task)
         assert size
+        if size != self._size:
+            self._size = size
+            self._full = sorted(
+                (bucket[size - 1], value) for value, bucket in self._buckets.items() if bucket[size - 1 :]
+            )
         patience = max(min(max(128 * size, SHORTEST_WAIT), LONGEST_WAIT), 16 * size)
-        buckets = self._buckets
         while not self.context.halted:
-            if full := [value for value, samples in buckets.items() if len(samples) >= size]:
-                return self._take(min(full, key=lambda value: buckets[value][size - 1]), size)
-            oldest = min(buckets, key=lambda value: buckets[value][0], default=None)
-            if buckets and (self.mix.ended or self.room <= 0 or self.pending.taken - buckets[oldest][0] > patience):
+            if self._full:
+                return self._take(heapq.heappop(self._full)[1])
+            oldest = self._oldest_bucket()
+            if oldest and (self.mix.ended or self.room <= 0 or self.pending.taken - oldest[0] > patience):
                 if self.room <= 0:
                     self.context.warning = "max_memory cannot hold the buckets, so batches are short. Raise it."
-                numbers = self._take(oldest, size)
+                numbers = self._take(oldest[1])
                 if self.plan.keeps_short:
                     return numbers
                 self.context.dropped += len(self.pending.remove(numbers))
@@ -76,20 +85,36 @@ class _BucketBatcher(SortingBatcher):
                 self._sort(self.pending.fill(self.next_chunk()))
         return NO_SAMPLES
 
+    def _oldest_bucket(self) -> tuple[int, Any] | None:
+        while self._oldest:
+            number, value = self._oldest[0]
+            if self._buckets.get(value, [None])[0] == number:
+                return number, value
+            heapq.heappop(self._oldest)
+        return None
+
     def _sort(self, numbers: np.ndarray) -> None:
         for value, number in self.measure(numbers, self._bucket_of, "Buckets' function"):
-            self._buckets.setdefault(value, []).append(number)
+            bucket = self._buckets.setdefault(value, [])
+            bucket.append(number)
+            if len(bucket) == 1:
+                heapq.heappush(self._oldest, (number, value))
+            if len(bucket) == self._size:
+                heapq.heappush(self._full, (number, value))
 
     def _bucket_of(self, sample: Sample) -> Any:
         value = _by_value(self._by(sample))
         hash(value)  # so that it is this sample that fails
         return value
 
-    def _take(self, value: Any, size: int) -> np.ndarray:
-        samples = self._buckets.pop(value)
-        if samples[size:]:
-            self._buckets[value] = samples[size:]
-        return np.array(samples[:size])
+    def _take(self, value: Any) -> np.ndarray:
+        bucket, size = self._buckets.pop(value), self._size
+        if rest := bucket[size:]:
+            self._buckets[value] = rest
+            heapq.heappush(self._oldest, (rest[0], value))
+        if len(rest) >= size:
+            heapq.heappush(self._full, (rest[size - 1], value))
+        return np.array(bucket[:size])
 
 
 def _by_value(bucket: Any) -> Any:

@@ -30,14 +30,18 @@ class Budget:
     length: Callable[[Any], float]
 
     def __post_init__(self) -> None:
-        if not hasattr(self.total, "__float__") or not self.total > 0:
+        if isinstance(self.total, bool) or not hasattr(self.total, "__float__") or not self.total > 0:
             raise ValueError(f"total={self.total!r} must be a number above zero.")
         checks.function("length", self.length)
 
 
 class BudgetBatches(SortedBatches):
-    def check(self, fields: tuple[Field, ...] | None) -> None:
+    def check(self, fields: tuple[Field, ...] | None, *, partial_batches: bool) -> None:
         """It needs no `batch_size`. One that is given is the most rows in a batch."""
+        if not partial_batches:
+            raise ValueError(
+                "partial_batches=False does not go with Budget, whose batches differ in size. Leave it out."
+            )
 
     @property
     def setup(self) -> str:

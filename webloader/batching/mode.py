@@ -37,6 +37,7 @@ class BatchingMode(ABC):
     errors: str
     has_pipeline: bool
     pads: bool = False  # whether every batch must be full, since all ranks take the same steps
+    mixes_in_repeats: bool = True  # otherwise a batch has either no padding or nothing else
 
     countable: ClassVar[bool] = True  # whether the number of batches follows from the number of rows
     seekable: ClassVar[bool] = False  # whether a batch's samples follow from its number, with no other batch decoded
@@ -45,7 +46,7 @@ class BatchingMode(ABC):
 
     # What follows for the loader
 
-    def check(self, fields: tuple[Field, ...] | None) -> None:
+    def check(self, fields: tuple[Field, ...] | None, *, partial_batches: bool) -> None:
         """Refuse the loader's other arguments if they do not suit."""
         if self.argument is not None and self.batch_size is None:
             raise ValueError(f"{type(self.argument).__name__} needs a batch_size.")
@@ -128,7 +129,7 @@ class BatchingMode(ABC):
 
     def _rows_wanted(self, task: Task) -> int:
         """A task with fewer rows is brought up to so many by repeats."""
-        return task.size if self.replaces else 0
+        return task.size if self.replaces and self.mixes_in_repeats else 0
 
     @abstractmethod
     def _is_batch(self, rows: list[Any], worker: WorkerContext) -> bool:

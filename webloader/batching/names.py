@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..common.codec import from_msgpack, to_msgpack
+from ..decode.origins import UNKNOWN
 from ..decode.sample import Name
 from ..tar.table import Layout, text
 
@@ -21,5 +22,6 @@ def decode_names(names: bytes, rows: slice = slice(None)) -> list[Name]:
     return list(zip(map(layouts.__getitem__, numbers[rows]), keys[rows], strict=True))
 
 
-def origins(names: bytes) -> list[tuple[str, str]]:
-    return [(layout.url, text(key)) for layout, key in decode_names(names)] if names else []
+def origins(names: bytes) -> list[tuple[str, str] | tuple[None, None]]:
+    decoded = decode_names(names) if names else []
+    return [(None, None) if layout.url == UNKNOWN[0].url else (layout.url, text(key)) for layout, key in decoded]

@@ -12,10 +12,11 @@ from ..common import checks
 from ..decode import batches, direct, packing
 from ..decode.rows import Rows
 from ..decode.sample import Name
+from ..errors import SampleError
 from ..order.context import ReaderContext
 from ..state.positions import ReaderPosition
 from ..tar.fields import Field
-from ..tar.table import Layout, Table
+from ..tar.table import Layout, Table, text
 from .batcher import PROBE, Batcher
 from .names import decode_names, encode_names
 from .records import Outputs, Part, Task
@@ -44,8 +45,8 @@ class PackedTokens(RegroupedRows):
 
     countable = False
 
-    def check(self, fields: tuple[Field, ...] | None) -> None:
-        super().check(fields)
+    def check(self, fields: tuple[Field, ...] | None, *, partial_batches: bool) -> None:
+        super().check(fields, partial_batches=partial_batches)
         if len(fields or ()) != 1:
             raise ValueError('Pack takes one field, as in fields="txt" with a tokenizer in transforms.')
 
@@ -69,18 +70,35 @@ class PackedTokens(RegroupedRows):
 
     def direct_outputs(self, table: Table, worker: WorkerContext) -> Outputs | None:
         values = direct.direct_values(worker.recipe, table, worker.members, worker.mark)
-        return self._tokens(values, table.layouts.tolist(), table.keys.tolist(), worker) if values else None
+        try:
+            arrays = list(map(packing.as_tokens, values or ()))
+        except ValueError:
+            return None
+        return self._tokens(arrays, table.layouts.tolist(), table.keys.tolist(), worker) if arrays else None
 
     def outputs(self, made: Rows, task: Task, worker: WorkerContext) -> Outputs:
-        layouts, keys = zip(*made.names, strict=True)
-        return self._tokens([value for (value,) in made.rows], layouts, keys, worker)
+        assert worker.recipe.fields
+        arrays, names = [], []
+        for (value,), (layout, key) in zip(made.rows, made.names, strict=True):
+            try:
+                arrays.append(packing.as_tokens(value))
+                names.append((layout, key))
+            except ValueError as error:
+                bad = SampleError(layout.url, text(key), str(worker.recipe.fields[0]), str(error))
+                if self.errors == "raise" and not task.is_padding:
+                    made.errors[:] = [bad]  # it comes before any other
+                    break
+                made.errors.append(bad)
+        made.rows, made.names = arrays, names
+        if not arrays:
+            return Outputs()
+        layouts, keys = zip(*names, strict=True)
+        return self._tokens(arrays, layouts, keys, worker)
 
     def _tokens(
-        self, values: list[Any], layouts: Sequence[Layout], keys: Sequence[bytes], worker: WorkerContext
+        self, arrays: list[np.ndarray], layouts: Sequence[Layout], keys: Sequence[bytes], worker: WorkerContext
     ) -> Outputs:
-        assert worker.recipe.fields
-        names, field = zip(layouts, keys, strict=True), str(worker.recipe.fields[0])
-        tokens, ends = packing.joined(values, names, field, self.argument.separator, worker.allocate)
+        tokens, ends = packing.joined(arrays, self.argument.separator, worker.allocate)
         return Outputs(
             len(tokens),
             parcel=[tokens, ends],

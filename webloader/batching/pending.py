@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..order.context import ReaderContext
-from ..order.mix import SOURCE, Mix
+from ..order.mix import Mix
+from ..order.shares import SOURCE
 from ..state.positions import PendingPosition
 from ..tar.table import EMPTY, Table
 

@@ -23,6 +23,7 @@ class Outputs(NamedTuple):
     errors: Sequence[LoaderError] = ()
     good: int = 0  # samples that were decoded without an error
     filtered: int = 0  # samples that a pipeline left out
+    gave_rows: Mapping[str, bool] | None = None  # in a mix, for each source with a sample in the task
     footprint: int = 0  # about how many bytes
     seconds: float = 0.0
 
@@ -58,7 +59,9 @@ class Task:
     last: bool = False
     errors: Sequence[LoaderError] = ()  # the parent adds the worker's
     filtered: int = 0
+    unmatched: int = 0
     dropped: int = 0
+    at_heads: bool = False  # whether the reader is still near the starts of its first shards
     warning: str | None = None
     seconds: float = 0.0
 
@@ -71,7 +74,8 @@ class Task:
 
     def for_parent(self) -> list[Any]:
         place = self.size, self.before, self.after, self.pass_numbers, self.last
-        return [*self.for_worker(), *place, self.errors, self.filtered, self.dropped, self.warning, self.seconds]
+        notes = self.errors, self.filtered, self.unmatched, self.dropped, self.at_heads, self.warning
+        return [*self.for_worker(), *place, *notes, self.seconds]
 
     @property
     def outputs(self) -> Outputs:

@@ -9,8 +9,9 @@ import click
 
 from ..decode.crops import RandomResizedCrop
 from ..loader.loaders import MultiWebLoader
+from ..sources.source import Source
 from ..workers.cores import default_processes
-from .output import json_option, progress, report, table, urls_argument, warnings
+from .output import json_option, key_option, progress, report, source_of, table, urls_argument, warnings
 from .survey import survey
 
 
@@ -21,13 +22,17 @@ from .survey import survey
     "--seconds", default=5.0, show_default=True, type=click.FloatRange(0, min_open=True), help="For each count."
 )
 @click.option("--batch-size", default=64, show_default=True)
+@key_option
 @json_option
-def bench(urls: tuple[str, ...], processes: tuple[int, ...], seconds: float, batch_size: int, as_json: bool) -> None:
+def bench(
+    urls: tuple[str, ...], processes: tuple[int, ...], seconds: float, batch_size: int, key: str, as_json: bool
+) -> None:
     """Time the loader for several process counts, and name the bottleneck.
 
     It loads the fields that `info` suggests, with images as uint8, and skips bad samples.
     """
-    suggested, cores = survey(urls, 200).arguments(), default_processes()
+    source = source_of(urls, key)
+    suggested, cores = survey(source, 200).arguments(), default_processes()
     options = {
         "fields": suggested["fields"] or None,
         "transforms": [RandomResizedCrop(224) if crop else None for crop in suggested["cropped"]] or None,
@@ -36,7 +41,7 @@ def bench(urls: tuple[str, ...], processes: tuple[int, ...], seconds: float, bat
         "errors": "skip",
     }
     counts = processes or sorted({0, cores, *(2**n for n in range(cores.bit_length()))})
-    runs = [_run(urls, count, seconds, options) for count in progress(counts, "Timing", len(counts))]
+    runs = [_run(source, count, seconds, options) for count in progress(counts, "Timing", len(counts))]
     rows = [[run["processes"], f"{run['samples_per_second']:,.0f}", run["bottleneck"]] for run in runs]
     best = max(runs, key=lambda run: run["samples_per_second"])
     exhausted = best["bottleneck"] == "decode" and max(counts) >= cores
@@ -51,9 +56,9 @@ def bench(urls: tuple[str, ...], processes: tuple[int, ...], seconds: float, bat
     report(as_json, {"fields": suggested["fields"], "runs": runs}, lines)
 
 
-def _run(urls: tuple[str, ...], processes: int, seconds: float, options: dict[str, Any]) -> dict[str, Any]:
+def _run(source: Source, processes: int, seconds: float, options: dict[str, Any]) -> dict[str, Any]:
     with MultiWebLoader(
-        urls, epochs=None, decode="rgb8", shuffle=1000, processes=processes, world_size=1, **options
+        source, epochs=None, decode="rgb8", shuffle=1000, processes=processes, world_size=1, **options
     ) as loader:
         batches = iter(loader)
         for _ in range(2 * processes + 3):  # starting up and filling the queue are not part of the rate

@@ -18,7 +18,7 @@ from ..tar.table import text
 from ..tar.walk import Damaged, walk
 from ..tar.writer import Members
 from .classes import content, main_content
-from .destination import LEFT_OUT, Note
+from .destination import LEFT_OUT, RENAMED, Note
 from .extents import Extent, ExtentBuffer, Extents
 from .members import split_name
 
@@ -55,14 +55,14 @@ class _Archive:
 class Catalog:
     """Add every shard, perhaps find classes, shuffle, and then take the samples."""
 
-    def __init__(self, extents: Extents) -> None:
-        self._extents = extents
+    def __init__(self, extents: Extents, key_rule: str) -> None:
+        self._extents, self._key_rule = extents, key_rule
         self._archives: list[_Archive] = []
         self._outer: list[int] = []  # the archives that are tars of tars
         self._table = sqlite3.connect("")  # a temporary file without a name, and a small cache
         self._table.executescript(_TABLES)
         self.left_out = Note(LEFT_OUT)
-        self.renamed = Note("given a new key, since an earlier shard has theirs")
+        self.renamed = Note(f"given a new key, since an earlier shard has theirs, {RENAMED}")
 
     def close(self) -> None:
         self._table.close()
@@ -73,7 +73,7 @@ class Catalog:
             numbers = self._scan(_Archive(label(url), self._extents.of_shard(url, access)))
         found = sum(self._value("SELECT count(DISTINCT key) FROM members WHERE archive = ?", n) for n in numbers)
         if count not in (None, found):
-            raise miscount(label(url), count, found)
+            raise miscount(label(url), count, found, last_dot=self._key_rule == "last_dot")
         for number in numbers:
             self._unpack(number)
 
@@ -124,7 +124,7 @@ class Catalog:
             if name is None:
                 self._archives.append(archive)
                 continue
-            if (parts := split_name(name)) is None:
+            if (parts := split_name(name, self._key_rule)) is None:
                 continue
             key, suffix = parts
             if not suffix:

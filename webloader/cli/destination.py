@@ -15,9 +15,12 @@ from typing import Any
 import click
 
 from ..sources.manifest import write_manifest
+from ..storage.access import Access
+from ..storage.drafts import write_whole
 from ..storage.urls import label, scheme
+from ..tar.table import encoded
 from ..tar.writer import Members, ShardWriter, TarWriter
-from .output import counted, json_option, progress, report, some
+from .output import counted, json_option, key_option, progress, report, some
 
 _OPTIONS = [
     click.argument("pattern"),
@@ -29,6 +32,7 @@ _OPTIONS = [
     ),
     click.option("--no-classes", is_flag=True, help="Do not take subfolders or inner tars for classes."),
     click.option("--overwrite", is_flag=True, help="Replace what an earlier run wrote."),
+    key_option,
     json_option,
 ]
 
@@ -36,6 +40,7 @@ _MOST_LISTED = 10_000  # a note may apply to every sample
 _LONGEST_GAP = 1000  # in the numbers of an earlier run's shards
 
 LEFT_OUT = "left out, with no extension, no class or no sample to belong to"
+RENAMED = "so subset may put them on another side, and a join needs the new key"
 
 
 class Note:
@@ -101,12 +106,8 @@ class Destination(ShardWriter):
         for stale in self.earlier - set(map(Path, self.counts)):
             stale.unlink(missing_ok=True)
         if classes:
-            self._class_list.write_text("".join(f"{name}\n" for name in classes), "utf-8", "surrogateescape")
-        try:
-            write_manifest(str(self.manifest), self.counts.items())
-        except BaseException:
-            self.manifest.unlink(missing_ok=True)
-            raise
+            write_whole(str(self._class_list), encoded("".join(f"{name}\n" for name in classes)), Access())
+        write_manifest(str(self.manifest), self.counts.items(), Access())
 
     def _open(self, path: str) -> TarWriter:
         if Path(path) not in self.earlier and os.path.lexists(path):

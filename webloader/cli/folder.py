@@ -39,17 +39,17 @@ def looks_classified(paths: list[Path]) -> bool:
     return 2 * nested > len(paths) and not any(path.suffix.lower() == ".cls" for path in paths)
 
 
-def class_samples(paths: list[Path]) -> dict[str, Files]:
+def class_samples(paths: list[Path], *, last_dot: bool) -> dict[str, Files]:
     """The samples in subfolders, less side files such as a class's notes."""
-    samples = _group([path for path in paths if len(path.parts) > 1], one_image=True)
+    samples = _group([path for path in paths if len(path.parts) > 1], one_image=True, last_dot=last_dot)
     contents = {key: max(map(content, files)) for key, files in samples.items()}
     least = main_content(Counter(contents.values()))
     return {key: files for key, files in samples.items() if contents[key] >= least}
 
 
-def flat_samples(paths: list[Path]) -> dict[str, Files]:
+def flat_samples(paths: list[Path], *, last_dot: bool) -> dict[str, Files]:
     """The samples of a folder without classes. Among pairs, a note like README.md is none."""
-    samples = _group(paths, one_image=False)
+    samples = _group(paths, one_image=False, last_dot=last_dot)
     fields = {field for files in _pairs(samples) for field in files}
     return {
         key: files
@@ -64,17 +64,22 @@ def incomplete(samples: dict[str, Files]) -> list[Path]:
     return [min(files.values()) for files in samples.values() if len(files) < usual]
 
 
+def renamed(samples: dict[str, Files]) -> list[str]:
+    """The keys that are not the start of their files' names."""
+    return [key for key, files in samples.items() if not min(files.values()).as_posix().startswith(f"{key}.")]
+
+
 def _pairs(samples: dict[str, Files]) -> list[Files]:
     """The samples with several files, if they make up the folder."""
     pairs = [files for files in samples.values() if len(files) > 1]
     return pairs if 2 * sum(map(len, pairs)) >= sum(map(len, samples.values())) else []
 
 
-def _group(paths: list[Path], *, one_image: bool) -> dict[str, Files]:
+def _group(paths: list[Path], *, one_image: bool, last_dot: bool) -> dict[str, Files]:
     """Files that share a stem are one sample. With `one_image`, a.jpg and a.png are two."""
     samples: dict[str, Files] = {}
-    for stem, files in _by_stem(paths, one_image):
-        key = base = (stem.parent / stem.name.replace(".", "_")).as_posix()  # a key ends at its first dot
+    for stem, files in _by_stem(paths, one_image, set() if last_dot else _compound_fields(paths)):
+        key = base = (stem.parent / (stem.name if last_dot else stem.name.replace(".", "_"))).as_posix()
         copies = 1
         while key in samples:
             copies += 1
@@ -83,9 +88,8 @@ def _group(paths: list[Path], *, one_image: bool) -> dict[str, Files]:
     return samples
 
 
-def _by_stem(paths: list[Path], one_image: bool) -> Iterator[tuple[Path, Files]]:
+def _by_stem(paths: list[Path], one_image: bool, compound: set[str]) -> Iterator[tuple[Path, Files]]:
     stems: defaultdict[Path, list[Files]] = defaultdict(list)
-    compound = _compound_fields(paths)
     for path in paths:
         stem, field = _split(path.name, compound)
         candidates = stems[path.with_name(stem)]

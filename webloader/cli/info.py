@@ -15,7 +15,7 @@ from ..sources.manifest import find_shards, read_manifest
 from ..storage.access import Access
 from ..storage.urls import is_archive, label
 from ..tar.fields import LEFT_AS_BYTES, extension
-from .output import counted, json_option, report, table, urls_argument, warnings
+from .output import counted, json_option, key_option, report, source_of, table, urls_argument, warnings
 from .survey import FieldSurvey, Survey, survey
 
 _DECODERS = LEFT_AS_BYTES | {"transcript": "text", "jsn": "json"}
@@ -29,16 +29,17 @@ _UNSORTED = (
 @click.command()
 @urls_argument
 @click.option("--samples", default=1000, show_default=True, type=click.IntRange(1), help="How many to look at.")
+@key_option
 @json_option
-def info(urls: tuple[str, ...], samples: int, as_json: bool) -> None:
+def info(urls: tuple[str, ...], samples: int, key: str, as_json: bool) -> None:
     """Describe the fields, and print a loader call to paste."""
-    found = survey(urls, samples, _DECODERS)
+    found = survey(source_of(urls, key), samples, _DECODERS)
     fields = {name: _facts(field) for name, field in found.fields.items()}
     rows = [
         [name, f"{facts['count']:,}", _types(facts["types"]), _range(facts["shapes"]), _bytes(facts["bytes"])]
         for name, facts in fields.items()
     ]
-    call = _call(urls, found)
+    call = _call(urls, key, found)
     errors = list(map(str, found.errors))
     lines = [
         f"{'The first' if found.samples == samples else 'All'} {counted(found.samples, 'sample')}:",
@@ -76,7 +77,7 @@ def _bytes(sizes: dict[str, int]) -> str:
     return "{mean:,}".format(**sizes) + (" ({min:,} to {max:,})".format(**sizes) if sizes["min"] < sizes["max"] else "")
 
 
-def _call(urls: tuple[str, ...], found: Survey) -> list[str]:
+def _call(urls: tuple[str, ...], key: str, found: Survey) -> list[str]:
     suggested = found.arguments()
     crops = ", ".join("RandomResizedCrop(224)" if crop else "None" for crop in suggested["cropped"])
     decoders = {name: _DECODERS[name] for name in map(extension, found.fields) if name in _DECODERS}
@@ -91,22 +92,27 @@ def _call(urls: tuple[str, ...], found: Survey) -> list[str]:
         "converters='torch'",
     ]
     imports = "from webloader import MultiWebLoader" + ", RandomResizedCrop" * any(suggested["cropped"])
-    lines = [_source(urls), *[f"{argument}," for argument in arguments]]
+    shards, remark = _shards(urls)
+    if key != "first_dot":
+        imports, shards = f"{imports}, Source", f"Source({shards}, key={key!r})"
+    lines = [f"{shards},{remark}", *[f"{argument}," for argument in arguments]]
     return [imports, "", "loader = MultiWebLoader(", *[f"    {line}" for line in lines], ")"]
 
 
-def _source(urls: tuple[str, ...]) -> str:
-    """A folder's manifest gives a length too. Several are likely to be sets that must stay apart."""
+def _shards(urls: tuple[str, ...]) -> tuple[str, str]:
+    """The argument, and a remark. A folder's manifest gives a length too, but several may be separate sets."""
     if len(urls) > 1:
-        return f"{list(map(label, urls))!r},"
-    if os.path.isdir(urls[0]) and any(Path(urls[0]).glob("*_stats.json")):  # as img2dataset leaves them
-        return f"{os.path.join(urls[0], '*_stats.json')!r},"
+        return repr(list(map(label, urls))), ""
+    files = sorted(Path(urls[0]).glob("*.json")) if os.path.isdir(urls[0]) else []
+    if stats := [path for path in files if path.name.endswith("_stats.json")]:  # as img2dataset leaves them
+        counts_videos = b"failed_to_subsample" in stats[0].read_bytes()  # video2dataset, whose samples are clips
+        return repr(urls[0] if counts_videos else os.path.join(urls[0], "*_stats.json")), ""
     manifests = {}
-    for path in sorted(map(str, Path(urls[0]).glob("*.json"))) if os.path.isdir(urls[0]) else ():
+    for path in map(str, files):
         with suppress(ShardError):
             manifests[path] = {os.path.abspath(shard) for shard, _ in read_manifest(path, Access())}
     if not manifests:
-        return f"{label(urls[0])!r},"
+        return repr(label(urls[0])), ""
     if list(manifests.values()) == [set(map(os.path.abspath, find_shards(urls, Access()).urls))]:
-        return f"{min(manifests)!r},"
-    return f"{urls[0]!r},  # every shard in it; for one set, pass one of {list(manifests)[:4]!r}"
+        return repr(min(manifests)), ""
+    return repr(urls[0]), f"  # every shard in it; for one set, pass one of {list(manifests)[:4]!r}"

@@ -22,8 +22,8 @@ def open_shard(url: str, access: Access) -> Iterator[Buffer]:
             yield buffer
 
 
-def split_name(name: bytes) -> tuple[bytes, bytes] | None:
+def split_name(name: bytes, key_rule: str) -> tuple[bytes, bytes] | None:
     """A member's key and its field, which is empty if it has no extension. None is clutter."""
     bare = b"." not in name.rpartition(b"/")[2]
-    key, suffix = fields.split_name(name + b"." * bare)
+    key, suffix = fields.split_name(name + b"." * bare, key_rule == "last_dot")
     return None if key is None else (key, suffix[1:])

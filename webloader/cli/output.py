@@ -9,10 +9,23 @@ from typing import Any, TypeVar
 
 import click
 
+from ..sources.source import Source
+
 T = TypeVar("T")
 
 urls_argument = click.argument("urls", nargs=-1, required=True)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+key_option = click.option(
+    "--key",
+    type=click.Choice(["first_dot", "last_dot"]),
+    default="first_dot",
+    show_default=True,
+    help="Where a key ends in a member's name.",
+)
+
+
+def source_of(urls: Sequence[str], key: Any, **options: Any) -> Source:
+    return Source(urls, key=key, **options)
 
 
 def plain(text: object) -> str:

@@ -11,8 +11,9 @@ from ..order.seeds import permutation
 from ..tar.encoders import encode
 from ..tar.writer import Members
 from .classes import number_classes
-from .destination import LEFT_OUT, Destination, Note, packing_options
-from .folder import Files, class_samples, flat_samples, incomplete, list_files, looks_classified
+from .destination import LEFT_OUT, RENAMED, Destination, Note, packing_options
+from .folder import Files, class_samples, flat_samples, incomplete, list_files, looks_classified, renamed
+from .metadata import is_metadata, read_metadata
 from .output import plain, some
 
 _SPLITS = frozenset("train training val valid validation dev test testing".split())
@@ -31,6 +32,7 @@ def pack(
     given: Path | None,
     no_classes: bool,
     overwrite: bool,
+    key: str,
     as_json: bool,
 ) -> None:
     """Pack a folder into shuffled shards, such as out-%03d.tar.
@@ -41,7 +43,8 @@ def pack(
     destination = Destination(pattern, maxcount, maxsize)
     earlier = {path.resolve() for path in destination.earlier}
     found = [path for path in list_files(folder) if not earlier or (folder / path).resolve() not in earlier]
-    paths = [path for path in found if path.suffix[1:]]
+    tables = [path for path in found if is_metadata(path)]
+    paths = [path for path in found if path.suffix[1:] and not is_metadata(path)]
     if not paths:
         raise ValueError(f"{folder} holds no files to pack.")
     by_class = not no_classes and looks_classified(paths)
@@ -52,13 +55,21 @@ def pack(
         )
     _warn_of_layout({path.parts[0] for path in paths if len(path.parts) > 1}, by_class=by_class)
     destination.check_free(overwrite=overwrite)
-    samples = class_samples(paths) if by_class else flat_samples(paths)
+    samples = (class_samples if by_class else flat_samples)(paths, last_dot=key == "last_dot")
     classes = number_classes({key.partition("/")[0] for key in samples}, given) if by_class else {}
-    destination.fill(_shuffled(folder, samples, classes, seed), len(samples), classes)
+    records, unused_rows = read_metadata(folder, tables, samples)
+    destination.fill(_shuffled(folder, samples, records, classes, seed), len(samples), classes)
 
-    left_out = set(found).difference(*(files.values() for files in samples.values()))
-    lacking = Note("packed without a file that most samples have", incomplete(samples))
-    destination.report(as_json, left_out=Note(LEFT_OUT, left_out), incomplete=lacking)
+    left_out = set(found).difference(tables, *(files.values() for files in samples.values()))
+    without_row = [min(files.values()) for key, files in samples.items() if tables and key not in records]
+    destination.report(
+        as_json,
+        left_out=Note(LEFT_OUT, left_out),
+        incomplete=Note("packed without a file that most samples have", incomplete(samples)),
+        renamed=Note(f"given a key that is not their file's name, {RENAMED}", renamed(samples)),
+        without_row=Note("packed without a row of metadata", without_row),
+        unused_rows=Note("named in the metadata, but not packed", unused_rows),
+    )
 
 
 def _warn_of_layout(subfolders: set[str], *, by_class: bool) -> None:
@@ -71,13 +82,12 @@ def _warn_of_layout(subfolders: set[str], *, by_class: bool) -> None:
 
 
 def _shuffled(
-    folder: Path, samples: dict[str, Files], classes: dict[str, int], seed: int
+    folder: Path, samples: dict[str, Files], records: dict[str, bytes], classes: dict[str, int], seed: int
 ) -> Iterator[tuple[str, Members]]:
     keys = list(samples)
     for number in permutation(len(keys), ("pack", seed)):
         key = keys[number]
         label = [("cls", b"%d" % classes[key.partition("/")[0]])] if classes else []
-        yield (
-            key,
-            label + [(field, encode(field, (folder / path).read_bytes())) for field, path in samples[key].items()],
-        )
+        record = [("json", records[key])] if key in records else []
+        files = [(field, encode(field, (folder / path).read_bytes())) for field, path in samples[key].items()]
+        yield key, label + record + files

@@ -36,6 +36,7 @@ def repack(
     given: Path | None,
     no_classes: bool,
     overwrite: bool,
+    key: str,
     as_json: bool,
 ) -> None:
     """Shuffle all samples of any shards into new ones, such as out-%03d.tar.
@@ -51,7 +52,7 @@ def repack(
     with ExitStack() as stack:
         # The output's disk has room for a copy of the data, which the system's temporary folder seldom has.
         folder = next(filter(Path.is_dir, destination.manifest.absolute().parents))
-        catalog = stack.enter_context(closing(Catalog(stack.enter_context(closing(Extents(folder))))))
+        catalog = stack.enter_context(closing(Catalog(stack.enter_context(closing(Extents(folder))), key)))
         try:
             for number, url in progress(enumerate(shards.urls), "Reading", len(shards.urls)):
                 catalog.add(url, shards.counts[number] if shards.counts else None, access)

@@ -11,8 +11,9 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from ..loader.dataset import ShardDataset
 from ..loader.loaders import WebLoader
+from ..sources.source import Source
 from ..tar.fields import KEY, LABELS, is_image, member_type
-from .output import counted, json_option, plain, report, urls_argument, warnings
+from .output import counted, json_option, plain, report, source_of, urls_argument, warnings
 from .survey import survey
 
 _SIDE, _MARGIN, _LINE = 160, 8, 15
@@ -22,7 +23,12 @@ _SIDE, _MARGIN, _LINE = 160, 8, 15
 @urls_argument
 @click.option("-o", "--output", required=True, type=click.Path(dir_okay=False), help="The picture, such as sheet.png.")
 @click.option("--samples", default=32, show_default=True, type=click.IntRange(1, 1024), help="How many to show.")
-@click.option("--key", "keys", multiple=True, help="Show this sample of local plain tars. Repeat it for several.")
+@click.option(
+    "--key",
+    "keys",
+    multiple=True,
+    help="Show this sample. Repeat it for several. The value last_dot says where keys end.",
+)
 @click.option("--field", help="The image field to show.")
 @click.option("--overwrite", is_flag=True, help="Replace the picture if it exists.")
 @json_option
@@ -40,7 +46,9 @@ def show(
         raise ValueError(f"{output} must end in a picture's extension, such as .png.")
     if os.path.exists(output) and not overwrite:
         raise ValueError(f"{output} exists. Pass --overwrite, or choose another name.")
-    found = list(_fields_of(urls, keys) if keys else survey(urls, samples).fields)
+    rule = "last_dot" if "last_dot" in keys else "first_dot"
+    source, keys = source_of(urls, rule), tuple(key for key in keys if key not in ("first_dot", "last_dot"))
+    found = list(_fields_of(source, keys) if keys else survey(source, samples).fields)
     images = [field] if field else sorted(filter(is_image, found), key=len)
     if not images or not all(map(is_image, images)):
         raise ValueError(f"There is no image field to show among {found}.")
@@ -48,9 +56,9 @@ def show(
     fields = [KEY, ";".join(images), ";".join(labels or ["cls"]) + "?"]
     options: dict[str, Any] = {"fields": fields, "decode": "PIL", "transforms": [None, _thumbnail, None]}
     if keys:
-        tiles, skipped = ShardDataset(urls, **options).__getitems__(keys), []
+        tiles, skipped = ShardDataset(urls, key=rule, **options).__getitems__(keys), []
     else:
-        loader = WebLoader(urls, samples, errors="skip", world_size=1, **options)
+        loader = WebLoader(source, samples, errors="skip", world_size=1, **options)
         tiles, skipped = list(loader), loader.stats().skipped
     os.makedirs(os.path.dirname(output) or ".", exist_ok=True)
     _sheet(tiles).save(output)
@@ -61,8 +69,8 @@ def show(
     )
 
 
-def _fields_of(urls: tuple[str, ...], keys: tuple[str, ...]) -> dict[str, None]:
-    dataset = ShardDataset(urls, decode=False)
+def _fields_of(source: Source, keys: tuple[str, ...]) -> dict[str, None]:
+    dataset = ShardDataset(source.urls, key=source.key, decode=False)
     try:
         return {field: None for key in keys for field in dataset[key] if field not in LABELS}
     except KeyError as error:

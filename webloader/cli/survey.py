@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from ..decode.members import Codecs
 from ..errors import LoaderError, SampleError
 from ..loader.loaders import WebLoader
 from ..sources.manifest import find_shards
+from ..sources.source import Source
 from ..storage.access import Access
 from ..storage.urls import label
 from ..tar.fields import KEY, URL, extension, is_image, member_type
@@ -65,26 +66,26 @@ class Survey:
         }
 
 
-def survey(urls: Sequence[str], samples: int, decoders: Mapping[str, str] | None = None) -> Survey:
+def survey(source: Source, samples: int, decoders: Mapping[str, str] | None = None) -> Survey:
     """`decoders` are for extensions that the loader leaves as bytes."""
     codecs = Codecs("rgb8", decoders or {})
-    found, doubtful = _describe(urls, samples, [], codecs)
-    shards = [url for url in find_shards(urls, Access()).urls if label(url) in doubtful] if doubtful else []
-    if required := next(filter(None, (fields_if_unsorted(url, samples) for url in shards)), None):
-        found, _ = _describe(urls, samples, required, codecs)
+    found, doubtful = _describe(source, samples, [], codecs)
+    shards = [url for url in find_shards(source.urls, Access()).urls if label(url) in doubtful] if doubtful else []
+    if required := next(filter(None, (fields_if_unsorted(url, samples, source.key) for url in shards)), None):
+        found, _ = _describe(source, samples, required, codecs)
     if not found.samples:
         raise found.errors[0] if found.errors else LoaderError("The shards hold no samples.")
     return found
 
 
-def _describe(urls: Sequence[str], samples: int, required: list[list[str]], codecs: Codecs) -> tuple[Survey, set[str]]:
+def _describe(source: Source, samples: int, required: list[list[str]], codecs: Codecs) -> tuple[Survey, set[str]]:
     """Also the shards that may be unsorted, which shows as lone members or as members that come too late.
 
     The loader brings scattered members together only if their fields are `required`.
     """
     names = [KEY, URL, *(name for group in required for name in group)]
     wanted = [*(f"{name}?" for name in names), *map(";".join, required)] if required else None
-    loader = WebLoader(urls, samples, fields=wanted, decode=False, errors="skip", max_errors=None, world_size=1)
+    loader = WebLoader(source, samples, fields=wanted, decode=False, errors="skip", max_errors=None, world_size=1)
     fields: dict[str, FieldSurvey] = {}
     errors: list[LoaderError] = []
     doubtful = set()

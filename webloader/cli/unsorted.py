@@ -16,9 +16,9 @@ from .members import open_shard, split_name
 _STREAM_SEARCH, _FILE_SEARCH = 1 << 28, 1 << 32
 
 
-def fields_if_unsorted(url: str, samples: int) -> list[list[str]]:
+def fields_if_unsorted(url: str, samples: int, key_rule: str) -> list[list[str]]:
     """The fields that most of the first `samples` have, each as its alternatives. Empty if it is sorted."""
-    found = _first_samples(url, samples)
+    found = _first_samples(url, samples, key_rule)
     counts = Counter(field for fields in found for field in fields)
     pictures = [field for field in counts if is_image(field) and "." not in field]
     exclusive = all(len(fields.intersection(pictures)) <= 1 for fields in found)
@@ -26,7 +26,7 @@ def fields_if_unsorted(url: str, samples: int) -> list[list[str]]:
     return [sorted(names) for names in groups if 2 * sum(counts[name] for name in names) > len(found)]
 
 
-def _first_samples(url: str, samples: int) -> list[set[str]]:
+def _first_samples(url: str, samples: int, key_rule: str) -> list[set[str]]:
     """The fields of each of the first keys, from all over the shard, if any of those keys comes back."""
     found: defaultdict[bytes, set[str]] = defaultdict(set)
     previous, unsorted, latest = None, False, 0
@@ -35,7 +35,7 @@ def _first_samples(url: str, samples: int) -> list[set[str]]:
         for start, name, *_ in walk(source):
             if name is None or (start > latest + search and not unsorted):
                 break
-            key, field = split_name(name) or (b"", b"")
+            key, field = split_name(name, key_rule) or (b"", b"")
             if field and (key in found or len(found) < samples):
                 unsorted |= key != previous and key in found and text(field).lower() not in found[key]
                 found[key].add(text(field).lower())

@@ -20,6 +20,13 @@ def whole_or_none(name: str, value: Any, least: int = 1) -> int | None:
     return None if value is None else whole(name, value, least)
 
 
+def flag(name: str, value: Any) -> bool:
+    """Text such as "False", from a command line or a YAML file, would count as true."""
+    if value is not None and not hasattr(value, "__float__"):
+        raise TypeError(f"{name}={value!r} must be True or False.")
+    return bool(value)
+
+
 def seconds(name: str, value: Any) -> float:
     if value is None:
         return math.inf

@@ -45,7 +45,17 @@ class Crop:
             remedy = ' Name the decoder for its extension, as in decoders={"avif": "rgb8"}.' * isinstance(image, bytes)
             found = f"an array of shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
             raise TypeError(f"{type(self).__name__} needs a decoded image, not {found}.{remedy}")
+        if image.ndim == 3 and _lacks_channels(*image.shape):
+            raise ValueError(
+                f"{type(self).__name__} takes H×W×C, but {image.shape} looks like T×H×W or C×H×W. "
+                "Give a grey clip a last axis of 1, or move the channels last."
+            )
         return np.array(cut(self, image, self._plan(*image.shape[:2])))
+
+
+def _lacks_channels(first: int, second: int, last: int) -> bool:
+    """Whether the last two axes look more like a picture's sides than the first two do."""
+    return last >= 16 and first * second > 0 and abs(math.log(last / second)) < abs(math.log(first / second))
 
 
 def _is_pil(value: object) -> bool:

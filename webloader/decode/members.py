@@ -62,6 +62,10 @@ class Codecs:
             decode = _chain(partial(_gunzip, self.max_member_size), decode)
         return reduce(_chain, [for_user, *transforms], decode) if transforms else decode
 
+    def has_decoder(self, field: str) -> bool:
+        """Whether the user or its extension says what a field holds."""
+        return field in self.overrides or extension(field) in self.overrides or member_type(field) is not None
+
     def shape(self, field: str, data: bytes) -> tuple[int, ...]:
         """An image's height and width, or an array's shape, from its header, whatever its decoder is.
 

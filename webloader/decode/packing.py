@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import SampleError
-from ..tar.table import text
 from .collate import Allocate
-from .sample import Name
 
 
 class Documents(NamedTuple):
@@ -24,10 +21,7 @@ class Documents(NamedTuple):
         return Documents(self.tokens[start:stop], ends), slice(first, last + 1)
 
 
-def joined(
-    values: Sequence[Any], names: Iterable[Name], field: str, separator: int | None, allocate: Allocate
-) -> Documents:
-    arrays = [_integers(value, name, field) for value, name in zip(values, names, strict=True)]
+def joined(arrays: Sequence[np.ndarray], separator: int | None, allocate: Allocate) -> Documents:
     small = all(np.can_cast(dtype, np.int32) for dtype in {array.dtype for array in arrays})
     dtype = np.int32 if small and abs(separator or 0) < 1 << 31 else np.int64
     end = np.array([] if separator is None else [separator], dtype)
@@ -48,13 +42,12 @@ def cut(pieces: Sequence[Documents], length: int, allocate: Allocate) -> tuple[n
     return tokens, positions
 
 
-def _integers(value: Any, name: Name, field: str) -> np.ndarray:
+def as_tokens(value: Any) -> np.ndarray:
     try:
         array = np.asarray(value, np.int32 if isinstance(value, list | tuple) and not value else None)
     except ValueError:  # a ragged list
         array = np.asarray(None)
     if array.ndim != 1 or array.dtype.kind not in "iu":
         found = f"{array.dtype} of shape {array.shape}" if array.ndim else f"a {type(value).__name__}"
-        problem = f"Pack needs a sequence of integers, not {found}. Tokenize it in transforms."
-        raise SampleError(name[0].url, text(name[1]), field, problem)
+        raise ValueError(f"Pack needs a sequence of integers, not {found}. Tokenize it in transforms.")
     return array

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from ..errors import LoaderError, MissingField, SampleError, ShardError
-from ..tar.fields import KEY, LABELS, URL, Field
-from ..tar.table import Table, encoded, text
+from ..tar.fields import LABELS, Field
+from ..tar.table import Table, text
 from .collate import for_user
 from .crops import fusable
 from .functions import Chain, through
+from .origins import UNKNOWN, Origins
 from .recipe import Recipe
 from .sample import Members, Name, Sample, blame, getter, name_of, replaced, signature
 
@@ -85,25 +86,29 @@ class RowBuilder:
         """Run the pipeline once. Return the error if a stage raises."""
         if not samples:
             return None
-        latest = samples[0][1]
-
-        def inputs() -> Iterator[dict[str, Any]]:
-            nonlocal latest
-            for latest in self._prepared(samples, made, mark):
-                yield dict(latest)
-
+        origins = Origins(samples[0][1])
+        first_row = len(made.rows)
         try:
-            stream: Iterable[Any] = inputs()
+            stream: Iterable[Any] = origins.watch(self._prepared(samples, made, mark))
             for stage in self._recipe.pipeline:
                 stream = stage(iter(stream))
             for output in stream:
                 if not isinstance(output, Mapping):
-                    self._fail(latest, None, _no_dict("pipeline", latest, output), made)
+                    self._fail(origins.latest, None, _no_dict("pipeline", origins.latest, output), made)
                 elif not self._halted(made):
-                    self._add(replaced(latest, output, _name_given(output, name_of(latest))), made)
+                    self._add(replaced(origins.latest, output, origins.name_of(output)), made)
         except Exception as error:
-            return blame(name_of(latest), None, error)
+            return blame(name_of(origins.latest), None, error)
+        for row in range(first_row, len(made.rows)) if origins.reads_ahead else ():
+            if origins.is_guess(made.names[row]):
+                self._forget_origin(made, row)
         return None
+
+    def _forget_origin(self, made: Rows, row: int) -> None:
+        made.names[row] = UNKNOWN
+        if fields := self._recipe.fields:
+            values = zip(fields, made.rows[row], strict=True)
+            made.rows[row] = tuple(None if field.names[0] in LABELS else value for field, value in values)
 
     def _add(self, sample: Sample, made: Rows) -> None:
         row, name = [], None
@@ -168,10 +173,3 @@ def _no_dict(argument: str, sample: Sample, result: Any) -> SampleError:
     layout, key = name_of(sample)
     advice = " Return the sample, and leave samples out with select." * (argument == "map" and result is None)
     return SampleError(layout.url, text(key), None, f"{argument} must give dicts, not {type(result).__name__}.{advice}")
-
-
-def _name_given(output: Mapping[str, Any], latest: Name) -> Name:
-    if not isinstance(output.get(KEY), str):
-        return latest
-    layout, url = latest[0], str(output.get(URL, latest[0].url))
-    return layout if url == layout.url else replace(layout, url=url), encoded(output[KEY])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..common import checks
 from ..decode.collate import is_tensor
 from .devices import Device, as_tensor, find_device, is_numeric, supported_dtype
 
@@ -22,12 +23,12 @@ def totorch(dtype: torch.dtype | None = None, device: Device = "cpu", transpose:
 
     With `transpose`, a 3-D or 4-D array whose last axis is 3 or 4 goes channels first. Other values pass.
     """
-    return partial(_to_torch, dtype, device, transpose)
+    return partial(_to_torch, dtype, device, checks.flag("transpose", transpose))
 
 
 def tonumpy(transpose: bool = True) -> Converter:
     """Tensors become arrays. With `transpose`, 3-D and 4-D ones with 3 or 4 channels go channels last."""
-    return partial(_to_numpy, transpose)
+    return partial(_to_numpy, checks.flag("transpose", transpose))
 
 
 def _for_torch(transpose: bool, value: Any, *, keep_dtype: bool = False) -> Any:

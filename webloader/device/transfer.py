@@ -92,7 +92,19 @@ def pinned(value: Any) -> Any:
     import torch
 
     wanted = isinstance(value, torch.Tensor) and torch.cuda.is_available()
-    return torch.empty_like(value, pin_memory=True).copy_(value) if wanted else value
+    return copy_in_this_thread(torch.empty_like(value, pin_memory=True), value) if wanted else value
+
+
+def copy_in_this_thread(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """torch's `copy_` wakes all its threads, which then spin on the cores that the workers need."""
+    import torch
+
+    same_size = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(source.element_size())
+    plain = source.is_cpu and source.layout == torch.strided and not (source.requires_grad or source.is_quantized)
+    if same_size is None or not plain or source.is_conj() or source.is_neg():
+        return target.copy_(source)
+    target.view(same_size).numpy()[...] = source.view(same_size).numpy()  # NumPy lacks some types, such as bfloat16
+    return target
 
 
 def wait_for_gpu() -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -20,7 +20,7 @@ from ..decode.sample import Members
 from ..errors import LoaderError
 from ..order.seeds import Identity, seeded, with_seeded_crops
 from ..storage.files import OpenFiles
-from ..tar.table import Table
+from ..tar.table import Layout, Table
 from ..workers.parcels import unwrap
 
 ROWS_A_REQUEST = 1 << 32  # a worker's mark is a row, plus this for each request before that row's in the message
@@ -87,7 +87,7 @@ class DecodeJob:
         if (outputs := self.mode.direct_outputs(table, worker)) is None:
             self._direct_pause = _DIRECT_PAUSE
             return None
-        return outputs._replace(good=len(table))
+        return outputs._replace(good=len(table), gave_rows=self._gave_rows(table, table.layouts.tolist()))
 
     def _by_rows(self, task: Task, table: Table, worker: WorkerContext) -> Outputs:
         builder = self._padding_builder if task.is_padding else self._builder
@@ -97,7 +97,15 @@ class DecodeJob:
         lost_before = table.layouts.tolist().count(None) if table.faulty else 0
         good = len(table) - lost_before - len(task.excluded) - len(made.errors)
         filtered = max(good - len(made.rows), 0) if self.recipe.pipeline else 0
-        return outputs._replace(errors=made.errors, good=good, filtered=filtered)
+        gave_rows = self._gave_rows(table, (layout for layout, _ in made.names))
+        return outputs._replace(errors=made.errors, good=good, filtered=filtered, gave_rows=gave_rows)
+
+    def _gave_rows(self, table: Table, rows: Iterable[Layout]) -> dict[str, bool] | None:
+        if not self.is_mix:
+            return None
+        giving = {layout.source for layout in set(rows)}  # None is a row whose origin is unknown
+        present = {layout.source for layout in set(table.layouts.tolist()) if layout}
+        return {source: source in giving or None in giving for source in present}
 
     def _join(self, worker: WorkerContext, stream: int, index: int, parts: list[Any], padding: list[Any]) -> Outputs:
         join = partial(self.mode.join, _parts(parts), _parts(padding), worker)

@@ -17,17 +17,20 @@ from ..order.plan import Plan
 from ..ranks.agreement import agreement_in
 from ..ranks.discovery import find_group
 from ..ranks.step_policies import AgreedDropping, AgreedPadding, Counted, StepPolicy
-from ..state.positions import EpochPosition, StreamPosition
+from ..state.positions import EpochPosition
 from .counting import Counts
 from .error_policy import ErrorPolicy
 from .options import Options
 from .setup import common_to_ranks
 from .stats import Tally
-from .streams import Engine, StreamSteps, no_samples
+from .streams import Engine, no_samples
+from .turns import RankTurns
 from .workers import Cancelled, CancelToken, WorkerGroup
 
 
 class Epoch:
+    """With `rewind=False` it leaves its turns open, and may be given those that the epoch before it left."""
+
     def __init__(
         self,
         options: Options,
@@ -37,14 +40,16 @@ class Epoch:
         workers: WorkerGroup,
         token: CancelToken,
         tally: Tally,
+        open_turns: RankTurns | None,
     ) -> None:
         self._options, self._plan, self._start = options, plan, start
-        self._workers, self._token, self._tally = workers, token, tally
+        self._workers, self.token, self._tally = workers, token, tally
         self._rank, self._world_size = ranks
         self._first_turn = self._rank if start.turn is None else start.turn
         self._uneven = options.uneven_for(plan.schedule.streams, self._world_size)
         self._limit = None if options.batches is None else max(options.batches - start.step, 0)
-        self._streams: dict[int, StreamSteps] = {}
+        self._turns = open_turns
+        self.open_turns: RankTurns | None = None
 
     def steps(self) -> Generator[Step, None, None]:
         finished = False
@@ -53,16 +58,22 @@ class Epoch:
                 yield from self._steps(policy)
             finished = True
         finally:
-            for stream in self._streams.values():
-                stream.close()
-            self._workers.release(self._token, finished=finished)
+            turns, self._turns = self._turns, None
+            if finished and not self._options.rewind:
+                self.open_turns = turns
+            else:
+                if turns:
+                    turns.close()
+                self._workers.release(self.token, finished=finished)
 
     def _steps(self, policy: StepPolicy) -> Iterator[Step]:
         if self._limit == 0:
             return
-        engine = self._engine()
-        self._open_streams(engine)
-        own = itertools.islice(self._own_turns(engine, looks_ahead=policy.looks_ahead), self._limit)
+        if self._turns is None:
+            self._turns = RankTurns(self._engine(), self._start, (self._rank, self._world_size), self._uneven)
+        turns, engine = self._turns, self._turns.engine
+        engine.error_policy.begin_iteration()
+        own = itertools.islice(turns.steps(looks_ahead=policy.looks_ahead), self._limit)
         steps = policy.watch(self._joined_ahead(engine, own))
         for step in steps:
             asked = time.perf_counter()
@@ -73,69 +84,20 @@ class Epoch:
                 self._count_dropped(policy, itertools.chain([step], steps))
                 break
             if step.ended:
-                self._streams[step.stream].fill_with_padding(step)
-                engine.start_join(step)
+                turns.fill_with_padding(step)
             engine.wait_for_join(step)
             yield step
 
     def _engine(self) -> Engine:
         plan, options = self._plan, self._options
-        mode = replace(options.mode, pads=self._uneven == "pad")
-        dispatcher = self._workers.begin(self._token, options, plan, mode)
-        shares_streams = plan.schedule.ranks_per_stream(self._world_size) > 1
-        sees_all = not self._start.begun and not shares_streams
-        error_policy = ErrorPolicy(plan, options.max_errors, self._tally, sees_all=sees_all)
-        work_until = partial(self._workers.until, self._token, dispatcher)
+        mode = replace(options.mode, pads=self._uneven == "pad" and options.mode.mixes_in_repeats)
+        dispatcher = self._workers.begin(self.token, options, plan, mode)
+        sharers = plan.schedule.ranks_per_stream(self._world_size)
+        error_policy = ErrorPolicy(
+            plan, options.max_errors, self._tally, fresh=not self._start.begun, sharers=sharers, sorts=mode.sorts
+        )
+        work_until = partial(self._workers.until, self.token, dispatcher)
         return Engine(plan, mode, dispatcher, work_until, error_policy, self._tally, options.warn_once)
-
-    def _open_streams(self, engine: Engine) -> None:
-        schedule = self._plan.schedule
-        stride = schedule.ranks_per_stream(self._world_size)
-        for number, turn in schedule.streams_of(self._first_turn, self._world_size).items():
-            position = self._start.positions.get(number, StreamPosition())
-            first = schedule.first_unconsumed(number, turn, stride)
-            self._streams[number] = StreamSteps(engine, number, position, first, stride)
-
-    def _own_turns(self, engine: Engine, *, looks_ahead: bool) -> Iterator[Step]:
-        """A step for each of this rank's turns, without end. Under "allow", only for those that have a batch."""
-        schedule, streams = self._plan.schedule, list(self._streams.values())
-        looks_ahead = looks_ahead and self._uneven == "drop" and self._plan.passes is not None
-        positions, exhausted = dict(self._start.positions), False
-        for turn in itertools.count(self._first_turn, self._world_size):
-            if schedule.resize_points and schedule.consumed(turn):
-                continue
-            index, number = divmod(turn, schedule.streams)
-            step = self._streams[number].take(index)
-            positions[number] = step.position
-            if step.ended:
-                exhausted = exhausted or self._all_ended(engine)
-                if self._uneven == "allow" and exhausted:
-                    return
-                if self._uneven == "allow":
-                    continue
-                if not self._streams[number].had_rows:
-                    raise no_samples([number], self._plan)
-
-            turn_of_rank_0 = turn - self._rank
-            step.turn, step.next_turn, step.positions = turn, turn + self._world_size, dict(positions)
-            step.needs = turn_of_rank_0 // schedule.streams + 1
-            step.complete, step.exhausted = not step.ended, exhausted
-            if looks_ahead and step.complete:
-                needed_by_last_rank = (turn_of_rank_0 + self._world_size - 1) // schedule.streams + 1
-                step.complete = all(stream.reaches(needed_by_last_rank) for stream in streams)
-            if step.ended:
-                step.most = max(stream.known for stream in streams)
-            else:
-                step.most = index + 1
-                engine.start_join(step)
-            yield step
-
-    def _all_ended(self, engine: Engine) -> bool:
-        """Every stream is asked, so that each then knows how many batches it has."""
-        going_on = [stream for stream in self._streams.values() if stream.has_more()]
-        if not going_on:
-            engine.error_policy.conclude()
-        return not going_on
 
     def _joined_ahead(self, engine: Engine, steps: Iterator[Step]) -> Iterator[Step]:
         """Go on to later steps while workers join these ones' batches. An error never overtakes a batch."""
@@ -180,10 +142,10 @@ class Epoch:
         settled = counted if options.mode.exact and not plan.filters and self._start.replayable else None
         group = find_group(options.group)
         if world_size > 1 and group is not None and group.size() >= world_size:
-            agreement = agreement_in(group, self._rank, world_size, plan.access.timeout, self._token.check)
+            agreement = agreement_in(group, self._rank, world_size, plan.access.timeout, self.token.check)
             try:
                 asked = time.perf_counter()
-                agreement.meet(common_to_ranks(options, plan, self._start.step, world_size, counted=bool(settled)))
+                agreement.meet(common_to_ranks(options, plan, self._start, world_size, counted=bool(settled)))
                 self._tally.ranks += time.perf_counter() - asked
                 yield settled or (AgreedPadding if uneven == "pad" else AgreedDropping)(agreement)
             except BaseException as error:

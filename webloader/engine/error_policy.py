@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ..batching.records import Task
 from ..errors import LoaderError, SampleError, ShardError, restated
-from ..order.context import IDLE_PASSES, nothing_to_give
+from ..order.context import nothing_to_give
 from ..order.plan import Plan
 from ..storage.urls import label
 from .stats import Tally
@@ -20,14 +20,25 @@ _FEWEST_JUDGED = 10_000  # a fraction is taken of at least this many samples, un
 
 
 class ErrorPolicy:
-    """`sees_all` says that the iteration begins with its epoch, and that no other rank draws on its streams."""
+    """`fresh` says that the iteration begins with its epoch, and `sharers` how many ranks draw on each stream."""
 
-    def __init__(self, plan: Plan, max_errors: float | None, tally: Tally, *, sees_all: bool) -> None:
-        self._plan, self._max_errors, self._tally, self._sees_all = plan, max_errors, tally, sees_all
-        self._distinct: set[tuple[object, ...]] = set()  # a loss that comes again in the next pass is not a new one
+    def __init__(
+        self, plan: Plan, max_errors: float | None, tally: Tally, *, fresh: bool, sharers: int, sorts: bool
+    ) -> None:
+        self._plan, self._max_errors, self._tally = plan, max_errors, tally
+        self._sees_all = fresh and sharers == 1
+        self._idle_passes = plan.idle_passes * sharers
+        self._one_pass_proves = self._sees_all and plan.schedule.streams == 1 and not sorts
         self._first: LoaderError | None = None
-        self._lost = self._good = 0
         self._had_data = False
+        self._numbers = {source.name: number for number, source in enumerate(plan.sources)}
+        self._giving: set[str] = set()  # the sources of a mix that have given a row
+        self._barren: dict[str, int] = {}  # the others, each with the pass in which it first failed to
+        self.begin_iteration()
+
+    def begin_iteration(self) -> None:
+        self._distinct: set[tuple[object, ...]] = set()  # a loss that comes again in the next pass is not a new one
+        self._lost = self._good = 0
 
     def apply(self, tasks: Iterable[Task]) -> Iterator[Task]:
         """To one stream's decoded tasks."""
@@ -52,13 +63,32 @@ class ErrorPolicy:
                 last_pass_with_data = pass_number
             if self._plan.passes is None and self._would_spin(pass_number, last_pass_with_data):
                 raise nothing_to_give(self._first)
+            if outputs.gave_rows and len(self._giving) < len(self._numbers):
+                self._check_sources(outputs.gave_rows, task.pass_numbers)
             yield task
 
     def _would_spin(self, pass_number: int, last_pass_with_data: int) -> bool:
         """One pass is proof if it holds all the data. Otherwise a later deal may bring this stream better shards."""
         if self._sees_all and self._first and not self._had_data and self._plan.schedule.streams == 1:
             return pass_number > 0
-        return pass_number > last_pass_with_data + IDLE_PASSES
+        return pass_number > last_pass_with_data + self._idle_passes
+
+    def _check_sources(self, gave_rows: Mapping[str, bool], pass_numbers: Sequence[int]) -> None:
+        """The reader notices a source that gives it no sample. Here are those whose samples all fail later."""
+        for name, gave in gave_rows.items():
+            if gave:
+                self._giving.add(name)
+                self._barren.pop(name, None)
+            elif name not in self._giving:
+                now = pass_numbers[self._numbers[name]]
+                passes = now - self._barren.setdefault(name, now)
+                if self._plan.passes is None and passes > (1 if self._one_pass_proves else self._idle_passes):
+                    raise self._gives_nothing(name)
+
+    def _gives_nothing(self, name: str) -> LoaderError:
+        urls = set(map(label, self._plan.sources[self._numbers[name]].urls))
+        errors = (error for error in self._tally.skipped if getattr(error, "url", None) in urls)
+        return nothing_to_give(next(errors, None), name)
 
     def _list(self, error: LoaderError) -> None:
         self._first = self._first or error
@@ -93,6 +123,10 @@ class ErrorPolicy:
             return
         if self._first and not self._had_data:
             raise nothing_to_give(self._first)
+        for name in self._barren if self._had_data else ():
+            if self._plan.schedule.streams == 1:
+                raise self._gives_nothing(name)
+            warnings.warn(f"On this rank: {self._gives_nothing(name)}", RuntimeWarning, stacklevel=2)
         if self._lost:
             self._check_fraction(self._tally.skipped[-1], 0)
         if self._tally.filtered and not self._had_data:

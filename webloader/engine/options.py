@@ -24,6 +24,7 @@ class Options:
     converters: Converters
     stages: tuple[Stage, ...]
     batches: int | None
+    rewind: bool
     partial_batches: bool
     max_errors: float | None
     uneven: str
@@ -43,6 +44,10 @@ class Options:
             self.warned.add(kind)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
+    @property
+    def names_ranks(self) -> bool:
+        return self.rank is not None or self.world_size is not None or self.group is not None
+
     def uneven_for(self, streams: int, world_size: int) -> str:
         """One stream on one rank has nothing to be even with."""
         return self.uneven if max(streams, world_size) > 1 else "allow"
@@ -57,12 +62,15 @@ class Options:
     def plan_for(self, position: EpochPosition, sources: tuple[SourcePlan, ...], world_size: int) -> Plan:
         streams = self.streams_for(position, world_size)
         schedule = replace(self.plan.schedule, streams=streams, resize_points=position.resize_points)
+        drops_short = self.uneven_for(streams, world_size) == "drop"
+        if streams == 1 and self.mode.sorts and position.rules.one_stream_keeps_buckets:
+            drops_short = False  # they come anywhere in the stream, which must not depend on the world size
         return replace(
             self.plan,
             sources=sources,
             schedule=schedule,
-            keeps_short=self.partial_batches and self.uneven_for(streams, world_size) != "drop",
-            epoch=position.epoch,
+            keeps_short=self.partial_batches and not drops_short,
+            epoch=position.seeding_epoch,
             rules=position.rules,
             streams_per_rank=schedule.streams_per_rank(world_size),
         )

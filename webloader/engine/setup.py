@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from ..index.format import Index
 from ..order.plan import Plan
+from ..order.shares import whole_weights
 from ..sources.plan import SourcePlan
-from ..state.formats import digest
+from ..state.formats import State, digest
+from ..state.positions import EpochPosition
+from ..state.rules import CURRENT, RULES, Rules
 from ..storage.urls import label, without_account
 from .options import Options
 
 
-def setup_of(options: Options) -> dict[str, Any]:
+def setup_of(options: Options, sources: Sequence[SourcePlan]) -> dict[str, Any]:
     """Arguments that are not used are absent."""
     plan, recipe, mode = options.plan, options.recipe, options.mode
-    if plan.is_mix:
-        data: dict[str, Any] = {
-            "shards": "a mix",
-            "sources": {source.name: _source_setup(source) for source in plan.sources},
-            "weights": {source.name: source.weight for source in plan.sources},
-        }
-    else:
-        data = _source_setup(plan.sources[0])
+    setups = {now.name: _source_setup(now, given.counts) for now, given in zip(sources, plan.sources, strict=True)}
+    data = {"shards": "a mix", "sources": setups, "weights": _weights(sources, CURRENT)} if plan.is_mix else setups[""]
+    if indexed := {source.name: _contents(source.index) for source in sources if source.index is not None}:
+        data["indexed"] = indexed
     return {
         **data,
         **({"batching": mode.setup} if mode.setup else {}),
@@ -41,24 +43,50 @@ def setup_of(options: Options) -> dict[str, Any]:
     }
 
 
-def with_indexes(setup: dict[str, Any], sources: Sequence[SourcePlan]) -> dict[str, Any]:
-    """And what the sources' indexes hold, of which a true shuffle is a permutation."""
-    indexed = {
-        source.name: f"{len(index)} samples ({digest([index.counts, [file.size for file in index.files]])})"
-        for source in sources
-        if (index := source.index) is not None
-    }
-    return {**setup, "indexed": indexed} if indexed else setup
+def with_saved_members(sources: Sequence[SourcePlan], saved: State) -> tuple[SourcePlan, ...]:
+    """Read of each source the members that the saved run did, where that will do, since their sizes enter the order.
+
+    One source's `map` has all sources read every member, and that source may have come or gone.
+    """
+    setups = {**saved.position.retired, **saved.setup.get("sources", {"": saved.setup})}
+    adapted = []
+    for source in sources:
+        every_member = setups.get(source.name, {}).get("every_member")
+        fields = source.selection.fields if every_member is None else None if every_member else source.own_fields
+        adapted.append(replace(source, selection=replace(source.selection, fields=fields)))
+    return tuple(adapted)
 
 
-def shards_in_version_1(options: Options) -> str:
-    """The setup's "shards" in a state of version 1, whose listings left Azure's account out."""
-    return _names(map(without_account, options.plan.sources[0].urls))
+def upgraded(states: Sequence[State], sources: Sequence[SourcePlan]) -> list[State]:
+    """States of versions 1 and 2 knew shards by their whole names, and had other whole numbers for weights."""
+    if all(state.position.rules.version > 2 for state in states):
+        return list(states)
+    names = {}
+    for urls in (urls for source in sources for urls in (source.urls, _joined(source)) if urls):
+        names[_described(list(map(label, urls)))] = _names(urls)
+        names[_described([label(without_account(url)) for url in urls])] = _names(urls)  # as version 1 listed Azure
+    former_weights, weights = _weights(sources, RULES[2]), _weights(sources, CURRENT)
+
+    def renamed(setup: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: names.get(value, value) if key in ("shards", "join") else value for key, value in setup.items()}
+
+    def upgrade(state: State) -> State:
+        setup = renamed(state.setup)
+        if "sources" in setup:
+            setup["sources"] = {name: renamed(source) for name, source in setup["sources"].items()}
+        if state.version < 3 and setup.get("weights") == former_weights:
+            setup["weights"] = weights
+        retired = {name: renamed(source) for name, source in state.position.retired.items()}
+        return state._replace(setup=setup, position=replace(state.position, retired=retired))
+
+    return list(map(upgrade, states))
 
 
-def common_to_ranks(options: Options, plan: Plan, step: int, world_size: int, *, counted: bool) -> dict[str, Any]:
+def common_to_ranks(
+    options: Options, plan: Plan, start: EpochPosition, world_size: int, *, counted: bool
+) -> dict[str, Any]:
     """What all ranks must have alike. With streams of their own they may differ in much, if they deal alike."""
-    setup = with_indexes(setup_of(options), plan.sources)
+    setup = setup_of(options, plan.sources)
     if plan.schedule.streams != world_size or plan.shuffle.needs_index:
         names = list(setup)
     else:
@@ -66,8 +94,10 @@ def common_to_ranks(options: Options, plan: Plan, step: int, world_size: int, *,
         names += ["seed"] if plan.shardshuffle else []
         names += ["batch_size", "partial_batches"] if counted else []
     return {
-        "epoch": plan.epoch,
-        "step": step,
+        "epoch": start.epoch,
+        "step": start.step,
+        "turns in earlier epochs": start.first_turn,
+        "rewind": options.rewind,
         "batches": options.batches,
         **{name: setup.get(name) for name in names},
         "streams": plan.schedule.streams,
@@ -76,8 +106,9 @@ def common_to_ranks(options: Options, plan: Plan, step: int, world_size: int, *,
     }
 
 
-def _source_setup(source: SourcePlan) -> dict[str, Any]:
-    joined = source.table_join.urls if source.table_join else source.partners
+def _source_setup(source: SourcePlan, counts: Sequence[int] | None) -> dict[str, Any]:
+    """`counts` are the manifest's."""
+    joined = _joined(source)
     optional = {
         "select": len(source.selects),
         "subset": source.subset and list(map(float, source.subset)),
@@ -86,13 +117,31 @@ def _source_setup(source: SourcePlan) -> dict[str, Any]:
     }
     return {
         "shards": _names(source.urls),
-        "counts": None if source.counts is None else f"{sum(source.counts)} ({digest(source.counts)})",
+        "counts": None if counts is None else f"{sum(counts)} ({digest(counts)})",
         "every_member": source.selection.fields is None,
         **{name: value for name, value in optional.items() if value},
     }
 
 
+def _joined(source: SourcePlan) -> Sequence[str] | None:
+    return source.table_join.urls if source.table_join else source.partners
+
+
+def _weights(sources: Sequence[SourcePlan], rules: Rules) -> dict[str, int]:
+    weights = whole_weights([source.weight for source in sources], rules)
+    return {source.name: weight for source, weight in zip(sources, weights, strict=True)}
+
+
+def _contents(index: Index) -> str:
+    return f"{len(index)} samples ({digest([index.counts, [file.size for file in index.files]])})"
+
+
 def _names(urls: Iterable[str]) -> str:
-    """Without their queries, so that a state outlives a URL's signature."""
+    """Below their common folder and without their queries, so that a state outlives a move and a signature."""
     names = [label(url) for url in urls]
+    folder = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 (these are URLs too)
+    return _described([name[folder:] for name in names])
+
+
+def _described(names: list[str]) -> str:
     return f"{len(names)} from {names[0][-200:]} ({digest(names)})"

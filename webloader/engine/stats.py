@@ -20,6 +20,8 @@ class Tally:
     dropped: int = 0
     dropped_tokens: int = 0
     filtered: int = 0
+    unmatched: int = 0
+    at_heads: bool = False
     sources: Counter[str] = field(default_factory=Counter)
     passes: dict[int, Sequence[int]] = field(default_factory=dict)  # by stream and source
     skipped: deque[LoaderError] = field(default_factory=lambda: deque(maxlen=_LOSSES_KEPT))
@@ -29,6 +31,9 @@ class Tally:
     ranks: float = 0.0
     inside: float = 0.0  # the loader's `next()`, waiting included
     consumer: float = 0.0
+
+    def reset(self) -> None:
+        vars(self).update(vars(Tally()))
 
     def report(self, restarts: int, processes: int, names: list[str]) -> Stats:
         seconds = {
@@ -42,7 +47,7 @@ class Tally:
         counts = self.samples, self.batches, list(self.skipped), self.padded, self.dropped
         passes = [min((of_stream[n] for of_stream in self.passes.values()), default=0) for n in range(len(names))]
         sources = {name: {"samples": self.sources[name], "passes": passes[n]} for n, name in enumerate(names) if name}
-        return Stats(*counts, restarts, processes, seconds, self.filtered, self.dropped_tokens, sources)
+        return Stats(*counts, restarts, processes, seconds, self.filtered, self.dropped_tokens, sources, self.unmatched)
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,7 @@ class Stats:
     filtered: int
     dropped_tokens: int
     sources: dict[str, dict[str, int]]
+    unmatched: int
 
     @property
     def bottleneck(self) -> Literal["read", "decode", "consumer", "ranks"]:
@@ -92,7 +98,7 @@ class Stats:
         return (
             f"{self.samples:,} samples in {self.batches:,} batches{rate}, {self.processes} workers\n"
             f"filtered {self.filtered:,}, skipped {len(self.skipped)}, padded {self.padded}, dropped {self.dropped}, "
-            f"restarts {self.restarts}\n{sources}"
+            f"unmatched {self.unmatched:,}, restarts {self.restarts}\n{sources}"
             f"seconds: {stages}\n"
             f"bottleneck: {self.bottleneck}. {self.advice}"
         )

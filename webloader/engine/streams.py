@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from ..batching.mode import BatchingMode, Steps
 from ..batching.records import Part, Step, Task, total_size
 from ..errors import LoaderError, SampleError, ShardError
-from ..order.context import IDLE_PASSES, nothing_to_give
-from ..order.plan import Plan
+from ..order.context import nothing_to_give
+from ..order.plan import IDLE_PASSES, Plan
 from ..ranks.agreement import named
 from ..state.positions import START, StreamPosition
 from .dispatcher import Dispatcher, TaskQueue
@@ -158,10 +158,14 @@ class StreamSteps:
             task = engine.next_task(queue)
             last = task.last
             if last and task.number != wanted:  # what was left at the end is another rank's to report
-                task.filtered, task.dropped, task.errors = 0, 0, ()
+                task.errors = ()
+            elif queue.stride == self._stride or task.number % self._stride == self._first % self._stride:
+                # Where ranks that share a stream all decode every task, they take turns at counting.
+                tally.filtered += task.filtered
+                tally.unmatched += task.unmatched
+                tally.dropped += task.dropped
             wanted += queue.stride
-            tally.filtered += task.filtered
-            tally.dropped += task.dropped
+            tally.at_heads = task.at_heads
             tally.passes[self._number] = task.pass_numbers
             self.had_rows = self.had_rows or task.dropped > 0 or (task.number > 0 and self._mode.exact)
             if task.warning:

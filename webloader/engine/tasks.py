@@ -20,6 +20,7 @@ class StreamTasks:
     def cut(self) -> Task:
         context, batcher, number = self._context, self._batcher, self.next_number
         table, before = (EMPTY, b"") if self._halted else batcher.cut(number)
+        context.named_members.look_at(table)
         last = not table and (self._halted or (batcher.ended and not context.halted))
         self._halted = self._halted or context.halted
         if not last:
@@ -36,7 +37,9 @@ class StreamTasks:
             last=last,
             errors=context.errors,
             filtered=context.filtered,
+            unmatched=context.unmatched,
             dropped=context.dropped,
+            at_heads=batcher.mix.at_heads,
             warning=context.warning or context.stream_warning(read_whole=last and self._from_start),
         )
         context.clear_notes()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -54,6 +55,7 @@ class WorkerGroup:
         self._timer: threading.Timer | None = None
         self._lock = threading.RLock()
         self._busy = False
+        self._functions = 0  # a checksum of those that the workers were sent
         self._past_restarts = 0
         self.pid = os.getpid()
 
@@ -72,13 +74,19 @@ class WorkerGroup:
         own_process = self.size > 0
         with self._working(token):
             if own_process:
-                _check_picklable(options.functions())
+                self._functions = _checksum(options.functions())
             reader, decoders = self._pools = self._pools or self._start()
             reader.begin(ReadJob(plan, mode, own_process=own_process))
             identity = plan.seed, plan.epoch
             decoders.begin(DecodeJob(options.recipe, mode.for_workers(), identity, plan.is_mix, own_process))
             limits = FlowLimits(self.size, self._queue_size, plan.max_memory, mode.copies_in_flight)
             return Dispatcher(reader, decoders, plan, mode, limits)
+
+    def can_go_on(self, token: CancelToken, options: Options) -> bool:
+        """Whether an earlier epoch's jobs are still in place, and have the user's functions as they are now."""
+        if token.cancelled or os.getpid() != self.pid:
+            return False
+        return not self.size or self._functions == _checksum(options.functions())
 
     def until(
         self, token: CancelToken, dispatcher: Dispatcher, ready: Callable[[], bool], first: TaskQueue | None
@@ -157,13 +165,16 @@ class WorkerGroup:
             self._timer = None
 
 
-def _check_picklable(functions: Iterable[tuple[str, Any]]) -> None:
+def _checksum(functions: Iterable[tuple[str, Any]]) -> int:
+    """Of their pickles. One that has none is refused by name."""
+    checksum = 0
     for argument, function in functions:
         try:
-            dumps(function)
+            checksum = zlib.crc32(dumps(function), checksum)
         except Exception as error:
             name = getattr(function, "__qualname__", type(function).__qualname__)
             raise WorkerError(
                 f"{name} in {argument} cannot be sent to a worker: {error}. "
                 "Create locks, files and connections inside the function, or use processes=0."
             ) from None
+    return checksum

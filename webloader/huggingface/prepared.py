@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderStateMixin
-from accelerate.utils import gather_object, recursively_apply, send_to_device
+from accelerate.utils import gather_object, send_to_device
 
 from ..device.devices import as_tensor, is_numeric
-from ..device.nested import leaves, map_leaves
+from ..device.nested import map_leaves
 from ..loader.dataloader_compat import LoaderWrapper
 from ..loader.loaders import WebLoader, run_of
+from .gathering import Gatherer
 
 
 def prepare(accelerator: Accelerator, loader: WebLoader | PreparedLoader) -> PreparedLoader:
@@ -38,6 +39,10 @@ class PreparedLoader(LoaderWrapper, DataLoaderStateMixin):  # type: ignore[misc]
     def __init__(self, accelerator: Accelerator, loader: WebLoader) -> None:
         self.accelerator, self.loader = accelerator, loader
         self.gradient_state = accelerator.gradient_state
+        self._peers = _peers(accelerator)
+        self._data_parallel_size = accelerator.num_processes // self._peers
+        if self._peers > 1:
+            run_of(loader).trainer_ranks = accelerator.process_index // self._peers, self._data_parallel_size
 
     def __getattr__(self, name: str) -> Any:
         if name == "dataset":
@@ -59,7 +64,7 @@ class PreparedLoader(LoaderWrapper, DataLoaderStateMixin):  # type: ignore[misc]
 
     @property
     def total_batch_size(self) -> int:
-        return (self.batch_size or 1) * int(self.accelerator.num_processes)
+        return (self.batch_size or 1) * int(self._data_parallel_size)
 
     def state_dict(self) -> list[dict[str, Any]]:
         """Every rank's state. All ranks must call it."""
@@ -71,28 +76,32 @@ class PreparedLoader(LoaderWrapper, DataLoaderStateMixin):  # type: ignore[misc]
             # Accelerate restores its count for `accumulate` only on ranks that existed before, and they must agree.
             self.accelerator.step = 0
 
+    @property
+    def speaks_for_peers(self) -> bool:
+        """Of the processes that get the same batches, one reports on them."""
+        return bool(self.accelerator.process_index % self._peers == 0)
+
     def gather_rows(self, data: Any, use_gather_object: bool = False) -> Any:
         """All ranks' rows for the current batch, without their padding."""
-        if use_gather_object or not all(map(torch.is_tensor, leaves(data))):
-            return gather_object(data[: -self.padding] if self.padding else data)
-        return recursively_apply(self._gather_tensor, data)
-
-    def _gather_tensor(self, tensor: torch.Tensor) -> Any:
-        gather = self.accelerator.gather
-        if tensor.ndim == 0:
-            return gather(tensor)
-        rows = tensor[: -self.padding] if self.padding else tensor
-        counts = gather(torch.tensor([len(rows)], device=tensor.device)).tolist()
-        if not (most := max(counts)):
-            return rows
-        parts = gather(torch.cat([rows, rows.new_zeros(most - len(rows), *rows.shape[1:])])).split(most)
-        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+        step = run_of(self.loader).loop_position.step
+        rows, padding = (step.size, step.padding) if step else (1, 0)
+        gatherer = Gatherer(
+            self.accelerator, rows, padding if self.speaks_for_peers else rows, as_objects=use_gather_object
+        )
+        return gatherer.gather(data)
 
     def _placed(self, batch: Any) -> Any:
         accelerator = self.accelerator
         if not accelerator.device_placement:
             return batch
         return send_to_device(batch, accelerator.device, non_blocking=accelerator.non_blocking)
+
+
+def _peers(accelerator: Accelerator) -> int:
+    """How many neighbouring processes work on the same batches, as Accelerate arranges them for a DataLoader."""
+    mesh = getattr(accelerator.state, "ds_device_mesh", None) or accelerator.torch_device_mesh
+    names = mesh.mesh_dim_names if mesh else ()
+    return math.prod(mesh[name].size() for name in ("tp", "cp") if name in names)
 
 
 def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:

@@ -8,6 +8,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,12 @@ import transformers
 from accelerate import Accelerator
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
-from ..errors import StateError
+from ..errors import LoaderError, StateError
 from ..loader.delivery import LoopPosition
 from ..loader.loaders import WebLoader, run_of
 from .prepared import PreparedLoader
 
+_OLDEST, _TOO_NEW = (5, 25), (6, 0)  # before that, the trainer has no hook with which to resume without skipping
 _STATE_FILE = "webloader.json"  # in each checkpoint's folder
 
 
@@ -34,6 +36,14 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     _evaluating: _EvaluationInputs | None = None
     _start: tuple[int, int] | None = None  # the epoch and the batch at which the loader resumes
     _extra_updates = 0  # made, beyond what this run's epoch length implies, by runs whose epochs had another length
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        if not _OLDEST <= tuple(map(int, transformers.__version__.split(".")[:2])) < _TOO_NEW:
+            raise LoaderError(
+                f"webloader's Trainer does not work with transformers {transformers.__version__}. Run: pip install "
+                f"'transformers>={_OLDEST[0]}.{_OLDEST[1]},<{_TOO_NEW[0]}', or use webloader.huggingface.prepare."
+            )
+        super().__init__(*arguments, **options)
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         latest = resume_from_checkpoint is True
@@ -68,8 +78,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().num_examples(dataloader)
 
     def get_total_train_batch_size(self, args: Any) -> Any:
-        total = super().get_total_train_batch_size(args)
-        return total // args.train_batch_size * (self._training.batch_size or 1) if self._training else total
+        if self._training:
+            return self._training.total_batch_size * args.gradient_accumulation_steps
+        return super().get_total_train_batch_size(args)
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
         with self._training.at(inputs) if self._training else nullcontext():
@@ -93,7 +104,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         saved = None
         if self._training and self._checkpoint and not args.ignore_data_skip:
             saved, loader = _read_states(self._checkpoint), self._training.loader
-            loader.load_state_dict(saved["states"])  # first, since the run's streams decide an epoch's length
+            # First, since the run's streams decide an epoch's length.
+            run_of(loader).load(saved["states"], ended=saved["states"][0]["epoch"] < saved["epoch"])
             loader.set_epoch(saved["epoch"])
         epochs, updates_an_epoch, *sizes, max_steps = super().set_initial_training_values(args, dataloader)
         self._start, self._extra_updates = None, 0
@@ -178,30 +190,26 @@ class _TrainingInputs(_ModelInputs):
 
 
 class _EvaluationInputs(_ModelInputs):
-    """Cuts the padding off before the model sees it, since a loss is a mean over the batch."""
+    """A loss is a mean over the batch, so no padding is put beside real rows. A batch of padding alone counts for
+    nothing, but is run all the same, since a sharded model needs every rank."""
 
-    rows = padding = 0  # in the current batch, as the model gets it
+    rows = 0  # in the current batch
     samples = 0
 
     def __iter__(self) -> Iterator[Any]:
-        self.samples = 0
+        run = run_of(self.loader)
+        options, self.samples = run.options, 0
+        run.options = replace(options, mode=replace(options.mode, mixes_in_repeats=False))
         self.loader.set_epoch(0)  # so that evaluations can be compared, also after a restart
-        for batch in super().__iter__():
-            lengths = [len(value) for value in batch.values() if _has_rows(value)]
-            rows = self.batch_size if self.batch_size in lengths else lengths[0]
-            real = rows - self.loader.padding
-            # A sharded model needs every rank to run it, so one row stays. Columns of other lengths cannot be cut.
-            self.rows = max(real, 1) if set(lengths) == {rows} else rows
-            self.padding = self.rows - real
-            self.samples += real
-            yield batch if self.rows == rows else self._cut(batch)
-
-    def _cut(self, batch: Any) -> Any:
-        return {name: value[: self.rows] if _has_rows(value) else value for name, value in batch.items()}
-
-
-def _has_rows(value: Any) -> bool:
-    return isinstance(value, list) or (torch.is_tensor(value) and value.ndim > 0)
+        try:
+            for batch in super().__iter__():
+                step = run.loop_position.step
+                assert step is not None
+                self.rows = step.size
+                self.samples += step.size - step.padding if self.speaks_for_peers else 0
+                yield batch
+        finally:
+            run.options = options
 
 
 def _read_states(checkpoint: str) -> Any:

@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-import math
 import os
-import uuid
-from collections.abc import Iterable, Mapping
-from fractions import Fraction
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from numbers import Number
 from typing import Any, NamedTuple
 
 from ..common import checks
 from ..decode import images
 from ..decode.functions import Chain, PerField, Stage
 from ..decode.members import DECODER_NAMES, Codecs
+from ..decode.recipe import Recipe
 from ..device.convert import NAMED
+from ..device.fields import Converters
 from ..device.normalize import is_normalize
 from ..device.transfer import async_gpu_transfer, sync_gpu_transfer
-from ..errors import ShardError, restated
 from ..order.shuffles import Shuffle, TrueShuffle, WindowShuffle
-from ..sources import tables
+from ..sources.joins import find_join
 from ..sources.manifest import find_shards
 from ..sources.plan import SourcePlan
 from ..sources.source import Source
-from ..sources.table_join import TableJoin
 from ..storage.access import Access
-from ..storage.specs import expand, matches
 from ..storage.urls import label, scheme
-from ..tar.fields import Field, Selection, parse_fields
+from ..tar.fields import LABELS, Field, Selection, extension, parse_fields
 
 MOST_SOURCES = 1 << 16
 
@@ -48,22 +47,73 @@ def item_fields(fields: str | Iterable[str] | Mapping[str, str] | None) -> ItemF
     return ItemFields(parse_fields(list(fields.values())), tuple(fields))
 
 
-def codecs(decode: Any, decoders: Any, allow_pickle: bool, max_member_size: int, max_pixels: int) -> Codecs:
+def access(timeout: Any, storage_options: Any, cache_dir: Any, cache_size: Any) -> Access:
+    if storage_options is not None and not isinstance(storage_options, Mapping):  # its value may be a secret
+        raise TypeError(f"storage_options must be a dict, not a {type(storage_options).__name__}.")
+    if cache_dir is not None and not isinstance(cache_dir, str | os.PathLike):
+        raise TypeError(f"cache_dir={cache_dir!r} must be a path.")
+    if cache_dir is not None and scheme(str(cache_dir)):
+        raise ValueError(f"cache_dir={label(str(cache_dir))!r} must be a local folder.")
+    return Access(
+        timeout=checks.seconds("timeout", timeout),
+        storage_options=dict(storage_options or {}),
+        cache_dir=None if cache_dir is None else os.path.expanduser(cache_dir),
+        cache_size=checks.whole("cache_size", cache_size),
+    )
+
+
+def codecs(
+    decode: Any, decoders: Any, parts: ItemFields, allow_pickle: Any, max_member_size: Any, max_pixels: Any
+) -> Codecs:
     checks.one_of("decode", decode, (True, False, *images.MODES), or_function=True)
-    if decoders is not None and not isinstance(decoders, Mapping):
+    if decoders is not None and not (isinstance(decoders, Mapping) and all(isinstance(n, str) for n in decoders)):
         raise TypeError(f'decoders={decoders!r} must be a dict, such as {{"mask.png": "raw"}}.')
     overrides = {
-        name: checks.one_of(f"decoders[{names!r}]", choice, DECODER_NAMES, or_function=True)
-        for names, choice in (decoders or {}).items()
-        for name in names.lower().removesuffix("?").removeprefix("*").lstrip(".").split(";")
+        member: checks.one_of(f"decoders[{name!r}]", choice, DECODER_NAMES, or_function=True)
+        for name, choice in (decoders or {}).items()
+        for member in _decoded_members(name, parts)
     }
     return Codecs(
         mode="rgb" if decode is True else decode if isinstance(decode, str) else None,
         overrides=overrides,
-        allow_pickle=allow_pickle,
+        allow_pickle=checks.flag("allow_pickle", allow_pickle),
         max_member_size=checks.whole("max_member_size", max_member_size),
         max_pixels=checks.whole("max_pixels", max_pixels),
     )
+
+
+def _decoded_members(name: str, parts: ItemFields) -> list[str]:
+    """The fields or extensions that a key of `decoders` stands for. It may be an output's name too."""
+    members = name.lower().removesuffix("?").removeprefix("*").lstrip(".").split(";")
+    fields, outputs = parts.fields or (), parts.names or ()
+    if name not in outputs or any(_is_decoded_as(field, member) for field in fields for member in members):
+        return members
+    field = fields[outputs.index(name)]
+    if field.is_list or any(set(field.names) & set(other.names) for other in fields if other is not field):
+        raise ValueError(f"decoders has an entry for the output {name!r}. Name its members instead: {str(field)!r}.")
+    return [*members, *field.names]
+
+
+def _is_decoded_as(field: Field, name: str) -> bool:
+    return bool(field.find([name])) or any(fnmatchcase(name, extension(own)) for own in field.names)
+
+
+def named_members(recipe: Recipe, converters: Converters | None, sources: Sequence[SourcePlan]) -> dict[str, str]:
+    """Names in the arguments that only the data can confirm, each with its argument."""
+    named = dict.fromkeys(recipe.codecs.overrides.keys() - set(recipe.names or ()), "decoders")
+    if all(source.selection.fields is not None for source in sources):
+        for name in sorted(named):
+            if not any(_is_decoded_as(field, name) for field in recipe.fields or ()):
+                fields = list(map(str, recipe.fields or ()))
+                warnings.warn(f"decoders has an entry for {name!r}, but the fields are {fields}.", RuntimeWarning, 4)
+        return {}
+    if recipe.fields is None and not recipe.reshapes:
+        arguments = {"transforms": recipe.transforms}
+        if converters and not recipe.collate:
+            arguments |= {"batch_transforms": recipe.batch_transforms, "converters": converters.choices}
+        for argument, functions in arguments.items():
+            named |= {str(name): argument for name in functions.chains if name not in LABELS}
+    return named
 
 
 def per_field(argument: str, value: Any, parts: ItemFields, *, collated: bool = False) -> PerField:
@@ -130,6 +180,8 @@ def shuffle(value: Any) -> Shuffle:
 
 def max_errors(value: Any) -> float | None:
     """An int is a count, and a float a fraction."""
+    if isinstance(value, float) and value == 1:
+        raise ValueError("max_errors=1.0 could mean one error or all samples. Pass 1, or None for no limit.")
     is_fraction = hasattr(value, "__float__") and 0 < value < 1
     return float(value) if is_fraction else checks.whole_or_none("max_errors", value, 0)
 
@@ -143,60 +195,50 @@ def sources(urls: Any) -> dict[str, Source]:
             )
     elif isinstance(urls, list | tuple) and any(isinstance(entry, Source) for entry in urls):
         raise TypeError('Sources are mixed in a dict, as in {"web": Source(...), "own": Source(...)}.')
+    for name, entry in urls.items() if isinstance(urls, Mapping) else ():
+        if isinstance(entry, Mapping | Number):
+            raise TypeError(
+                f"A mix gives each name its shards or a Source, but {label(name)!r} has a {type(entry).__name__}. "
+                'Options go into a Source, as in {"web": Source("web/", weight=2)}.'
+            )
     named = urls if isinstance(urls, Mapping) else {"": urls}
     return {name: source if isinstance(source, Source) else Source(source) for name, source in sorted(named.items())}
 
 
 def source_plans(
-    given: Mapping[str, Source], select: Any, needed: tuple[Field, ...] | None, limit: int, access: Access
+    given: Mapping[str, Source], select: Any, recipe: Recipe, access: Access, *, sorts: bool
 ) -> tuple[SourcePlan, ...]:
-    """`needed` is None where any member may be."""
-    total = sum(float(source.weight) for source in given.values())
-    # Whole weights in their lowest terms keep the mix's cycle short.
-    shares = [Fraction(float(source.weight) / total) for source in given.values()]
-    shares = [share.limit_denominator(10**6) or share for share in shares]
-    scale = math.lcm(*(share.denominator for share in shares))
     plans: list[SourcePlan] = []
-    for (name, source), share in zip(given.items(), shares, strict=True):
+    first_shard = 0
+    for name, source in given.items():
         shards = find_shards(source.urls, access)
         selects = tuple(function for function in (source.select, select) if function is not None)
-        fields = None if selects or source.join is not None else needed
-        selection = Selection(fields, limit, source.key == "last_dot", name or None)
-        first = sum(len(plan.urls) for plan in plans)
-        subset = source.subset and (source.subset[0], source.subset[1])
-        join = _join(source, shards.urls, access)
-        plans.append(
-            SourcePlan(name, int(share * scale), shards.urls, shards.counts, selection, first, subset, selects, *join)
+        table_join, partners = find_join(source, shards.urls, access)
+        sees_whole_sample = (
+            selects or sorts or source.join or recipe.decode or recipe.pipeline or recipe.maps[name or None]
         )
+        own_fields = None if sees_whole_sample else recipe.fields
+        fields = None if recipe.reshapes else own_fields
+        plan = SourcePlan(
+            name=name,
+            weight=float(source.weight),
+            urls=shards.urls,
+            counts=shards.counts,
+            selection=Selection(fields, recipe.codecs.max_member_size, source.key == "last_dot", name or None),
+            first_shard=first_shard,
+            subset=source.subset and (source.subset[0], source.subset[1]),
+            selects=selects,
+            table_join=table_join,
+            partners=partners,
+            own_fields=own_fields,
+        )
+        plans.append(plan)
+        first_shard += len(shards.urls)
     return tuple(plans)
-
-
-def _join(source: Source, urls: list[str], access: Access) -> tuple[TableJoin | None, list[str] | None]:
-    if source.join is None:
-        return None, None
-    names = expand(source.join)
-    if all(label(name).lower().endswith(tables.SUFFIXES) for name in names):
-        files = tuple(url for name in names for url in matches(name, access))
-        for url in files:
-            tables.check_readable(url)
-        return TableJoin(files, source.on, uuid.uuid4().hex), None
-    forms = f"join takes shards, or tables whose names end in one of {', '.join(tables.SUFFIXES)}."
-    if label(names[0]).lower().removesuffix(".gz").endswith(tables.OTHER_SUFFIXES):
-        raise ValueError(f"{forms} Convert {label(names[0])}.")
-    try:
-        partners = find_shards(names, access).urls
-    except ShardError as error:
-        raise restated(error, f"{{}} {forms}") from None
-    if len(partners) != len(urls):
-        raise ValueError(
-            f"join has {len(partners)} shards from {label(partners[0])}, but the source has {len(urls)} from "
-            f"{label(urls[0])}. Joined shards must line up one to one; otherwise join a .parquet or .jsonl table."
-        )
-    return None, partners
 
 
 def manifest(source: Source) -> str | None:
     """The local manifest that is all of a source's `urls`, if one is."""
     given = source.urls[0] if isinstance(source.urls, list | tuple) and len(source.urls) == 1 else source.urls
     name = os.path.expanduser(given) if isinstance(given, str | os.PathLike) else ""
-    return name if name.endswith(".json") and not scheme(name) else None
+    return name if name.lower().endswith(".json") and not scheme(name) else None

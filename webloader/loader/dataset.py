@@ -21,7 +21,7 @@ from ..decode.sample import Members
 from ..index.format import IndexedTables
 from ..sources.indexes import indexed
 from ..sources.source import Source
-from ..storage.access import Access
+from ..storage.access import DEFAULT_CACHE_SIZE, DEFAULT_TIMEOUT
 from ..storage.files import OpenFiles
 from ..storage.specs import Urls
 from ..tar.table import encoded
@@ -50,14 +50,15 @@ class ShardDataset:
         parts = arguments.item_fields(fields)
         self._recipe = recipe = Recipe(
             *parts,
-            codecs=arguments.codecs(decode, decoders, allow_pickle, max_member_size, max_pixels),
+            codecs=arguments.codecs(decode, decoders, parts, allow_pickle, max_member_size, max_pixels),
             decode=decode if callable(decode) else None,
             maps={None: () if map is None else (checks.function("map", map),)},
             transforms=arguments.per_field("transforms", transforms, parts),
         )
-        access = Access(cache_dir=None if cache_dir is None else os.path.expanduser(cache_dir))
-        given, needed = Source(urls, key=key), None if recipe.reshapes else parts.fields  # type: ignore[arg-type]
-        (source,) = arguments.source_plans({"": given}, None, needed, recipe.codecs.max_member_size, access)
+        access = arguments.access(DEFAULT_TIMEOUT, None, cache_dir, DEFAULT_CACHE_SIZE)
+        given = Source(urls, key=key)  # type: ignore[arg-type]
+        (source,) = arguments.source_plans({"": given}, None, recipe, access, sorts=False)
+        arguments.named_members(recipe, None, [source])
         index = indexed(source, arguments.manifest(given), access, default_processes(), raise_on_error=True).index
         assert index is not None
         self._index, self._tables = index, IndexedTables(index, source.selection)

@@ -17,6 +17,8 @@ from ..engine.stats import Tally
 from ..engine.workers import CancelToken
 from ..state.positions import EpochPosition
 
+UNKNOWN_ORIGIN = "The pipeline reads ahead and gives samples without their __key__, so their origin is unknown."
+
 _MOST_IN_STAGES = 1 << 16  # steps that `multi_pipe` may hold before they are no longer told apart
 _MOST_IN_A_THREAD = 64  # a stage's own thread fills its queue gradually, so only more than this is a drift
 
@@ -56,6 +58,7 @@ class Delivery:
 
     def __init__(self, start: EpochPosition) -> None:
         self.restart(start)
+        self.length: int | None = None  # what len() said
         self.drifted = False  # whether the stages were seen to break that rule
         self._in_stages: deque[tuple[Step, bool]] = deque(maxlen=_MOST_IN_STAGES)
         self._entering_thread = 0
@@ -73,7 +76,7 @@ class Delivery:
             if options.stages:
                 self._check_drift()
             if self._in_stages:
-                self._advance(*self._in_stages.popleft(), tally)
+                self._advance(*self._in_stages.popleft(), options, tally)
             tally.batches += 1
             given = time.perf_counter()
             tally.inside += given - asked
@@ -91,13 +94,21 @@ class Delivery:
             self._in_stages.append((step, last))
             yield options.converters(step.hand_over())
 
-    def _advance(self, step: Step, last: bool, tally: Tally) -> None:
+    def _advance(self, step: Step, last: bool, options: Options, tally: Tally) -> None:
         self.previous = self.position
         self.position = LoopPosition(self.previous.start, self.previous.steps + 1, last, step)
         tally.samples += step.size - step.padding
         tally.padded += step.padding
         if step.outputs.sources:
             tally.sources.update(step.outputs.sources)
+            if "" in step.outputs.sources:
+                options.warn_once(f"{UNKNOWN_ORIGIN} stats().sources leaves them out.")
+        # This is the last moment at which a trainer that trusts the length still asks for a batch.
+        if self.position.start.step + self.position.steps == self.length and not last and not options.mode.exact:
+            options.warn_once(
+                f"The epoch has more than the {self.length:,} steps that len() estimated, so a trainer that stops "
+                "there leaves samples out. Name the shards instead of a manifest, or make the samples with expand."
+            )
 
     def _check_drift(self) -> None:
         held = len(self._in_stages)

@@ -21,10 +21,11 @@ from ..engine.stats import Stats
 from ..order.plan import Plan
 from ..sources.source import Source
 from ..state.schedule import BatchSchedule
-from ..storage.access import DEFAULT_TIMEOUT, Access
+from ..storage.access import DEFAULT_CACHE_SIZE, DEFAULT_TIMEOUT
 from ..storage.specs import Urls
 from . import arguments
 from .dataloader_compat import DataLoaderHabits
+from .delivery import UNKNOWN_ORIGIN
 from .run import Run
 
 _Entry = Function | Sequence[Function] | None  # a sequence is a chain
@@ -42,6 +43,7 @@ class WebLoader(DataLoaderHabits):
         batches: int | None = None,
         *,
         epochs: int | None = 1,
+        rewind: bool = True,
         select: Callable[[Any], object] | None = None,
         map: Function | None = None,
         fields: str | Iterable[str] | Mapping[str, str] | None = None,
@@ -77,10 +79,16 @@ class WebLoader(DataLoaderHabits):
         group: Any = None,
         uneven: Literal["pad", "drop", "allow"] = "pad",
         cache_dir: str | os.PathLike[str] | None = None,
-        cache_size: int = 100 << 30,
+        cache_size: int = DEFAULT_CACHE_SIZE,
         storage_options: Mapping[str, Any] | None = None,
         allow_pickle: bool = False,
     ) -> None:
+        flags = {"rewind": rewind, "tensor_batches": tensor_batches, "partial_batches": partial_batches}
+        flags |= {"verbose": verbose, "split": split, "use_torch_mp": use_torch_mp}
+        for name, flag in flags.items():
+            checks.flag(name, flag)
+        if not rewind and epochs is not None:
+            raise ValueError("rewind=False goes on through an endless stream. Pass epochs=None with it, and batches.")
         parts, sources = arguments.item_fields(fields), arguments.sources(urls)
         mode = choose_mode(
             batching,
@@ -88,7 +96,7 @@ class WebLoader(DataLoaderHabits):
             checks.one_of("errors", errors, ("raise", "skip", "replace")),
             has_pipeline=bool(checks.as_list(pipeline)),
         )
-        mode.check(parts.fields)
+        mode.check(parts.fields, partial_batches=bool(partial_batches))
         if not mode.batched and (collate or batch_transforms):
             raise ValueError("collate and batch_transforms work on batches. Pass a batch_size.")
         if group is not None and not (hasattr(group, "rank") and hasattr(group, "size")):
@@ -103,7 +111,7 @@ class WebLoader(DataLoaderHabits):
         )
         recipe = Recipe(
             *parts,
-            codecs=arguments.codecs(decode, decoders, allow_pickle, max_member_size, max_pixels),
+            codecs=arguments.codecs(decode, decoders, parts, allow_pickle, max_member_size, max_pixels),
             decode=decode if callable(decode) else None,
             maps={name or None: tuple(f for f in (s.map, map) if f is not None) for name, s in sources.items()},
             pipeline=tuple(checks.function("pipeline", stage) for stage in checks.as_list(pipeline)),
@@ -115,14 +123,8 @@ class WebLoader(DataLoaderHabits):
             raise_on_error=errors == "raise",
             joins=any(source.join is not None for source in sources.values()),
         )
-        access = Access(
-            timeout=checks.seconds("timeout", timeout),
-            storage_options=dict(storage_options or {}),
-            cache_dir=None if cache_dir is None else os.path.expanduser(cache_dir),
-            cache_size=checks.whole("cache_size", cache_size),
-        )
-        needed = None if recipe.reshapes or mode.sorts else parts.fields
-        source_plans = arguments.source_plans(sources, select, needed, recipe.codecs.max_member_size, access)
+        access = arguments.access(timeout, storage_options, cache_dir, cache_size)
+        source_plans = arguments.source_plans(sources, select, recipe, access, sorts=mode.sorts)
         order = arguments.shuffle(shuffle)
         plan = Plan(
             sources=source_plans,
@@ -130,7 +132,7 @@ class WebLoader(DataLoaderHabits):
             codecs=recipe.codecs,
             passes=checks.whole_or_none("epochs", epochs),
             shuffle=order,
-            shardshuffle=bool(shuffle if shardshuffle is None else shardshuffle),
+            shardshuffle=bool(shuffle) if shardshuffle is None else checks.flag("shardshuffle", shardshuffle),
             seed=checks.whole("seed", seed, -(1 << 63)),
             schedule=BatchSchedule(1, mode.batch_size),
             max_memory=checks.whole("max_memory", max_memory, 1 << 12),
@@ -138,7 +140,8 @@ class WebLoader(DataLoaderHabits):
             raise_on_error=recipe.raise_on_error,
             keeps_lost_places=mode.replaces and not mode.sorts,
             seekable=order.seekable and mode.seekable and not any(source.filters for source in source_plans),
-            verbose=verbose,
+            verbose=bool(verbose),
+            named_members=arguments.named_members(recipe, convert, source_plans),
         )
         processes = checks.whole_or_none("processes", processes, 0)
         options = Options(
@@ -148,6 +151,7 @@ class WebLoader(DataLoaderHabits):
             converters=convert,
             stages=tuple(arguments.pipe_stage(stage) for stage in checks.as_list(multi_pipe)),
             batches=checks.whole_or_none("batches", batches, 0),
+            rewind=bool(rewind),
             partial_batches=bool(partial_batches),
             max_errors=arguments.max_errors(max_errors),
             uneven=checks.one_of("uneven", uneven, ("pad", "drop", "allow")),
@@ -188,10 +192,13 @@ class WebLoader(DataLoaderHabits):
         return step.padding if step else 0
 
     @property
-    def origins(self) -> list[tuple[str, str]]:
+    def origins(self) -> list[tuple[str, str] | tuple[None, None]]:
         """The `(url, key)` of each sample in the batch just received, its padding included."""
         step = self._run.loop_position.step
-        return origins(step.outputs.names) if step else []
+        found = origins(step.outputs.names) if step else []
+        if (None, None) in found:
+            self._run.options.warn_once(f"{UNKNOWN_ORIGIN} origins gives (None, None) for them.")
+        return found
 
     @property
     def sampler(self) -> Any:

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
+from ..common import first_use
 from ..common.iterators import Guarded
 from ..engine.counting import check_countable, counted_length, uncounted_length, with_counted_step
 from ..engine.epoch import Epoch
 from ..engine.options import Options
-from ..engine.setup import setup_of, shards_in_version_1, with_indexes
+from ..engine.setup import setup_of, upgraded, with_saved_members
 from ..engine.stats import Stats, Tally
-from ..engine.workers import Cancelled, WorkerGroup
+from ..engine.turns import RankTurns
+from ..engine.workers import Cancelled, CancelToken, WorkerGroup
 from ..errors import LoaderError, StateError
 from ..index.store import check_local
 from ..order.plan import Plan
@@ -26,7 +28,7 @@ from ..sources.indexes import indexed
 from ..sources.plan import SourcePlan
 from ..state import formats
 from ..state.positions import EpochPosition
-from ..state.resume import resume
+from ..state.resume import resume, resume_unrewound
 from ..workers.cores import default_processes
 from . import warnings
 from .delivery import Delivery, Iteration, LoopPosition
@@ -41,14 +43,19 @@ class Run:
         self._workers: WorkerGroup | None = None
         self._iteration: weakref.ref[Iteration] | None = None
         self._next = EpochPosition()  # where the next iteration starts
+        self._goes_on = False  # whether it starts where the loop is instead, so that only the epoch above counts
+        self._last_epoch: Epoch | None = None
         self._epoch_named = False  # whether set_epoch() has chosen that
         self.delivery = Delivery(self._next)  # where the loop is
         self.in_use: LoopPosition | None = None  # set by a trainer that has taken batches ahead of the one it works on
         self._ranks: tuple[int, int] | None = None  # for which those positions hold
+        self.trainer_ranks: tuple[int, int] | None = None  # the data-parallel rank and size, if a trainer says
+        self._setup: tuple[object, dict[str, Any]] = None, {}  # with the sources that it is of
         self._tally = Tally()
         self._promised_length: int | None = None
         self._home_thread = threading.get_ident()
 
+        first_use.announce()
         if options.rank is not None and options.world_size is not None:
             self.find_rank()
         for source in self._sources:
@@ -57,8 +64,18 @@ class Run:
             if source.table_join:
                 weakref.finalize(self, source.table_join.forget)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        first_use.announce()  # a trainer that spawns its ranks sends each a copy
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_workers": None, "_iteration": None}
+        return {
+            **self.__dict__,
+            "_workers": None,
+            "_iteration": None,
+            "_last_epoch": None,
+            "_tally": copy.copy(self._tally),
+        }
 
     @property
     def loop_position(self) -> LoopPosition:
@@ -71,7 +88,10 @@ class Run:
         return self.delivery.position.last or self.delivery.position.start.finished
 
     def find_rank(self) -> tuple[int, int]:
-        return find_rank(self.options.rank, self.options.world_size, self.options.group)
+        options = self.options
+        if self.trainer_ranks and not options.names_ranks:
+            return self.trainer_ranks
+        return find_rank(options.rank, options.world_size, options.group)
 
     def length(self) -> int:
         options = self.options
@@ -85,27 +105,33 @@ class Run:
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self._next.epoch:
-            self._next = EpochPosition(epoch, self._next.streams)
-        self.delivery, self._epoch_named = Delivery(self._next), True
+            self._next = self._after(self._next, epoch)
+        if not self._goes_on:
+            self.delivery = Delivery(self._next)
+        self._epoch_named = True
 
     def save(self) -> dict[str, Any]:
         self.delivery.warn_of_drift()
         rank, world_size = self._ranks or self.find_rank()
         position = self.loop_position.in_epoch
         position = replace(position, streams=self.options.streams_for(position, world_size))
-        return formats.encode(formats.State(with_indexes(self._setup, self._sources), rank, world_size, position))
+        return formats.encode(formats.State(self._setup_of(self._sources), rank, world_size, position))
 
-    def load(self, documents: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+    def load(self, documents: Mapping[str, Any] | Sequence[Mapping[str, Any]], *, ended: bool = False) -> None:
+        """`ended` says that a trainer has ended the states' epoch, though the loader may have had more."""
         options = self.options
-        rank, world_size = ranks = self.find_rank()
-        setup = with_indexes(self._setup, self._indexed_sources())
-        states = [self._in_todays_terms(state) for state in formats.decode_all(documents)]
-        position = resume(states, setup, rank, world_size, None if options.plan.seekable else options.streams)
-        plan = options.plan_for(position, self._sources, world_size)
-        position = with_counted_step(options, plan, position, rank, world_size)
+        _, world_size = ranks = self.find_rank()
+        states = upgraded(formats.decode_all(documents), self._sources)
+        if ended:
+            states = [state._replace(position=replace(state.position, finished=True)) for state in states]
+        sources = with_saved_members(self._indexed_sources(), states[0])
+        streams = None if options.plan.seekable else options.streams
+        position = (resume if options.rewind else resume_unrewound)(states, self._setup_of(sources), *ranks, streams)
+        position = with_counted_step(options, options.plan_for(position, sources, world_size), position, *ranks)
         self._end_iteration()
+        self._sources, self._ranks, self._last_epoch = sources, ranks, None
         self._next, self.delivery = position, Delivery(position)
-        self._ranks, self._epoch_named = ranks, False
+        self._goes_on = self._epoch_named = False
 
     def stats(self) -> Stats:
         workers, names = self._workers, [source.name for source in self._sources]
@@ -115,6 +141,7 @@ class Run:
         if self._workers is not None:
             self._workers.close()
         self._end_iteration()
+        self._last_epoch = None
 
     def plan(self, position: EpochPosition, world_size: int) -> Plan:
         return self.options.plan_for(position, self._indexed_sources(), world_size)
@@ -135,23 +162,27 @@ class Run:
         this = weakref.ref(iteration)
         return iteration
 
-    @cached_property
-    def _setup(self) -> dict[str, Any]:
-        return setup_of(self.options)
+    def _setup_of(self, sources: tuple[SourcePlan, ...]) -> dict[str, Any]:
+        if self._setup[0] is not sources:
+            self._setup = sources, setup_of(self.options, sources)
+        return self._setup[1]
 
-    def _in_todays_terms(self, state: formats.State) -> formats.State:
-        if state.position.rules.version == 1 and state.setup.get("shards") == shards_in_version_1(self.options):
-            return state._replace(setup={**state.setup, "shards": self._setup["shards"]})
-        return state
+    def _after(self, position: EpochPosition, epoch: int) -> EpochPosition:
+        """The start of the epoch that follows a position."""
+        if self.options.rewind or not position.begun or self._ranks is None:
+            return EpochPosition(epoch, position.streams)
+        return position.continued(epoch, self._ranks[0])
 
     def _indexed_sources(self) -> tuple[SourcePlan, ...]:
         options, plan = self.options, self.options.plan
         if plan.shuffle.needs_index:
             processes = default_processes() if options.processes is None else options.processes
-            self._sources = tuple(
+            sources = tuple(
                 indexed(source, manifest, plan.access, processes, raise_on_error=plan.raise_on_error)
                 for source, manifest in zip(self._sources, options.manifests, strict=True)
             )
+            if any(new is not old for new, old in zip(sources, self._sources, strict=True)):
+                self._sources = sources
         return self._sources
 
     def _end_iteration(self) -> None:
@@ -160,15 +191,22 @@ class Run:
 
     def _next_epoch(self) -> Iterator[Any]:
         options, start, named = self.options, self._next, self._epoch_named
-        if start.finished and not named:
-            start = EpochPosition(start.epoch + 1, start.streams)
+        if self._goes_on:
+            start = self._after(self.delivery.position.in_epoch, start.epoch)
+        elif start.finished and not named:
+            start = self._after(start, start.epoch + 1)
         self._ranks = _, world_size = self._ranks_for(start)
         self._next, self._epoch_named = EpochPosition(start.epoch + 1, start.streams), False
-        self._tally, self.delivery = tally, delivery = Tally(), Delivery(start)
+        self._goes_on = not options.rewind
+        warnings.before_iteration(options, self._tally)
+        tally, delivery = self._tally, Delivery(start)
+        self.delivery = delivery
+        tally.reset()
         if start.finished:
             return
         plan = self.plan(start, world_size)
         delivery.restart(replace(start, streams=plan.schedule.streams))
+        delivery.length = self._promised_length
         warnings.before_epoch(options, plan, world_size)
         yield from self._items(plan, start, self._ranks, delivery)
         if not delivery.position.last:
@@ -185,17 +223,26 @@ class Run:
                 f"The state was loaded for (rank, world size) {self._ranks}, but now they are {ranks}. "
                 "Load it after the process group has started."
             )
-        if ranks[1] == 1 and options.rank is None and options.world_size is None and options.group is None:
+        if ranks[1] == 1 and not options.names_ranks:
             warn_if_unranked()
         return ranks
+
+    def _still_open(self, workers: WorkerGroup, start: EpochPosition) -> tuple[CancelToken, RankTurns] | None:
+        """What the last epoch left open, if its loop received every batch. Otherwise this one resumes from `start`."""
+        last = self._last_epoch
+        if last and last.open_turns and last.open_turns.next_turn == start.turn:
+            return (last.token, last.open_turns) if workers.can_go_on(last.token, self.options) else None
+        return None
 
     def _items(self, plan: Plan, start: EpochPosition, ranks: tuple[int, int], delivery: Delivery) -> Iterator[Any]:
         options = self.options
         if self._workers is None or self._workers.pid != os.getpid():
             self._workers = WorkerGroup(options.processes, options.queue_size, plan.access.timeout)
             weakref.finalize(self, self._workers.close)
-        workers, token = self._workers, self._workers.claim()
-        epoch = Epoch(options, plan, start, ranks, workers, token, self._tally).steps()
+        workers = self._workers
+        token, turns = self._still_open(workers, start) or (workers.claim(), None)
+        this = Epoch(options, plan, start, ranks, workers, token, self._tally, turns)
+        self._last_epoch, epoch = None if options.rewind else this, this.steps()
         steps = Guarded(epoch if workers.size else warnings.in_this_process(epoch, options, self._home_thread))
         failure = None
         try:

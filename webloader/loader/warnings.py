@@ -13,6 +13,16 @@ from ..order.plan import Plan
 _MANY_STREAMS = 8  # for one rank
 
 
+def before_iteration(options: Options, tally: Tally) -> None:
+    """`tally` is that of the iteration before."""
+    cut_off = tally.batches > 0 and tally.batches == options.batches
+    if options.rewind and cut_off and tally.at_heads:
+        options.warn_once(
+            f"Each iteration starts the shards afresh and ends after {options.batches:,} batches, so only their first "
+            'samples ever come. Pass rewind=False with epochs=None, or shuffle="all".'
+        )
+
+
 def before_epoch(options: Options, plan: Plan, world_size: int) -> None:
     streams, held = plan.schedule.streams, plan.streams_per_rank
     sharers = plan.schedule.ranks_per_stream(world_size)

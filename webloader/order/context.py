@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,8 @@ from ..errors import LoaderError, restated
 from ..sources.plan import SourcePlan
 from ..storage.files import OpenFiles
 from ..tar.table import Table
-from .plan import Plan
-
-IDLE_PASSES = 32  # an endless stream that is this many passes without a sample has none to give
+from .members import NamedMembers
+from .plan import IDLE_PASSES, Plan
 
 _ERRORS_PER_TASK = 1000  # it decides the order; past it the parent gets to say whether to give up
 
@@ -24,6 +23,7 @@ class ReaderContext:
     def __init__(self, plan: Plan, files: OpenFiles, progress: Callable[[int], None]) -> None:
         self.plan, self.files = plan, files
         self.members = Members(plan.codecs, files)
+        self.named_members = NamedMembers(plan.named_members)
         self.replaying = False  # whether samples are being drawn again after a resume
         self.diverged = False  # whether such samples differ from a state's key sum
         self._mark, self._shard = progress, -1
@@ -34,6 +34,7 @@ class ReaderContext:
         """The notes are about the task that is being cut."""
         self.errors: list[LoaderError] = []
         self.filtered = 0
+        self.unmatched = 0
         self.dropped = 0
         self.warning: str | None = None
 
@@ -54,21 +55,27 @@ class ReaderContext:
             return True
         return self.halted
 
-    def apply_filters(self, table: Table, source: SourcePlan, join: Callable[[Table], Table] | None = None) -> Table:
-        """Apply `subset`, `join` and `select`. A sample on which `select` fails becomes a faulty row."""
+    def apply_filters(
+        self, table: Table, source: SourcePlan, join: Callable[[Table], Table] | None = None
+    ) -> tuple[Table, int]:
+        """Apply `subset`, `join` and `select`. Also return how many samples a join had nothing for.
+
+        A sample on which `select` fails becomes a faulty row.
+        """
         if source.subset:
             low, high = source.subset
             table = table[np.array([not key or low <= _fraction(key) < high for key in table.keys], bool)]
         if source.table_join:
-            table = source.table_join.load(self.plan.access, self.progress).joined(table)
+            table = source.table_join.load(self.plan.access, self.progress).joined(table, self.plan.codecs.has_decoder)
         if join:
             table = join(table)
+        unmatched = sum(getattr(layout, "matches", 1) == 0 for layout in table.layouts) if source.joins else 0
         if source.selects:
-            answers = self.call(lambda sample: all(select(sample) for select in source.selects), table, "select")
+            answers = self.call(lambda sample: all(_truth(f(sample)) for f in source.selects), table, "select")
             table = table[np.array([answer is not False for answer in answers], bool)]
         if table.faulty and self.plan.raise_on_error and not (sound := table.sound_rows).all():
             table = table[: sound.argmin() + 1]  # up to the first error
-        return table
+        return table, unmatched
 
     def call(self, function: Callable[[Sample], Any], table: Table, argument: str) -> list[Any]:
         """A user's function's answer for each row. Where it fails the row becomes faulty, and the answer is None."""
@@ -106,7 +113,7 @@ class ReaderContext:
         for source in self.plan.sources:
             if source.table_join and (mismatch := source.table_join.mismatch(ended=read_whole)):
                 return mismatch
-        return None
+        return self.named_members.warning(ended=read_whole)
 
     def gives_up_on(self, source: SourcePlan, empty_passes: int, *, ever_gave: bool) -> bool:
         """Judge so many whole passes without a sample. Only padding does without a source: otherwise this raises."""
@@ -116,7 +123,7 @@ class ReaderContext:
             return empty_passes > IDLE_PASSES or (gave_no_samples and (plan.is_mix or streams == 1))
         if gave_no_samples and streams == 1 and (plan.is_mix or plan.passes is None):
             raise nothing_to_give(self._first_error, source.name)
-        if empty_passes > IDLE_PASSES and plan.passes is None:
+        if empty_passes > plan.idle_passes and plan.passes is None:
             raise nothing_to_give(self._first_error, source.name, streams)
         if gave_no_samples and plan.is_mix and plan.passes:  # other streams may have some
             self.warning = f"Source {source.name!r} gave stream {plan.stream} no sample. Check its select and subset."
@@ -130,6 +137,12 @@ def nothing_to_give(error: LoaderError | None, source: str = "", streams: int = 
     problem = f"Source {source!r} gives no sample." if source else "No pass gives a sample, so epochs=None would spin."
     enough = f" Each of the {streams} streams needs one." if streams > 1 else ""
     return LoaderError(f"{problem}{enough} Check the shards, select, subset and pipeline.")
+
+
+def _truth(answer: object) -> bool:
+    if isinstance(answer, Iterator | Awaitable) or callable(answer):  # these are true, whatever they would give
+        raise TypeError(f"it must return True or False, not a {type(answer).__name__}")
+    return bool(answer)
 
 
 def _fraction(key: bytes) -> float:

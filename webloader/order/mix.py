@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +9,7 @@ import numpy as np
 
 from ..tar.table import Table
 from .context import ReaderContext
-
-SOURCE = np.uint16  # a source's number
+from .shares import SOURCE, Shares, whole_weights
 
 
 class Mix:
@@ -20,16 +18,18 @@ class Mix:
     def __init__(self, context: ReaderContext, positions: Mapping[str, Any], served: Mapping[str, int] | None) -> None:
         plan, self._context, self._first_positions = context.plan, context, positions
         self.names = tuple(source.name for source in plan.sources)
-        self._weights = [source.weight for source in plan.sources]
+        weights = whole_weights([source.weight for source in plan.sources], plan.rules)
         # Half of the window goes by weight and half evenly, so that a light source is still shuffled.
-        total = sum(self._weights)
-        shares = [(weight / total + 1 / len(self.names)) / 2 for weight in self._weights]
+        total = sum(weights)
+        shares = [(weight / total + 1 / len(self.names)) / 2 for weight in weights]
         self._orders = [
             plan.shuffle.order(source, context, positions.get(source.name), share)
             for source, share in zip(plan.sources, shares, strict=True)
         ]
         counts = dict.fromkeys(self.names, 0) if served is None else served
-        self._served = {n: counts[name] for n, name in enumerate(self.names) if name in counts}
+        self._shares = Shares(
+            weights, {n: counts[name] for n, name in enumerate(self.names) if name in counts}, plan.rules
+        )
 
     @property
     def positions(self) -> dict[str, Any]:
@@ -38,7 +38,7 @@ class Mix:
 
     @property
     def served(self) -> dict[str, int]:
-        return {self.names[source]: count for source, count in self._served.items()}
+        return {self.names[source]: count for source, count in self._shares.served.items()}
 
     @property
     def pass_numbers(self) -> list[int]:
@@ -46,13 +46,17 @@ class Mix:
 
     @property
     def ended(self) -> bool:
-        return not self._served
+        return not self._shares.served
+
+    @property
+    def at_heads(self) -> bool:
+        return any(order.at_heads for order in self._orders)
 
     def take(self, count: int) -> tuple[Table, np.ndarray]:
         """The next rows, and the source of each."""
         tables, sources = [], [np.zeros(0, SOURCE)]
-        while count and self._served and not self._context.interrupted:
-            draws = _schedule(self._weights, self._served, count)
+        while count and self._shares.served and not self._context.interrupted:
+            draws = self._shares.draw(count)
             table, given = self.gather(draws)
             tables.append(table)
             sources.append(given)
@@ -60,7 +64,8 @@ class Mix:
             # An error cuts a take short too, and a run that resumes past it still needs the source.
             if len(given) < len(draws) and not self._context.halted:
                 short = np.bincount(given, minlength=len(self.names)) < np.bincount(draws, minlength=len(self.names))
-                self._served = {n: 0 for n in self._served if not (short[n] and self._orders[n].ended)}
+                left = {n: 0 for n in self._shares.served if not (short[n] and self._orders[n].ended)}
+                self._shares = Shares(self._shares.weights, left, self._context.plan.rules)
         return Table.joined(tables), np.concatenate(sources)
 
     def gather(self, draws: np.ndarray) -> tuple[Table, np.ndarray]:
@@ -80,13 +85,11 @@ class Mix:
 
     def jump(self, count: int) -> bool:
         """Pass over unfiltered permutations' samples by arithmetic. False if a source might end among them."""
-        served, orders = dict(self._served), list[Any](self._orders)
-        cycles, rest = divmod(count, sum(self._weights[source] for source in served) or 1)
-        taken = np.bincount(_schedule(self._weights, served, rest), minlength=len(orders)).tolist()
-        steps = {source: taken[source] + cycles * self._weights[source] for source in served}
+        shares, orders = self._shares.copy(), list[Any](self._orders)
+        steps = shares.skip(count)
         if not steps or any(orders[source].remaining < step for source, step in steps.items()):
             return False
-        self._served = served
+        self._shares = shares
         for source, step in steps.items():
             orders[source].position += step
         return True
@@ -94,28 +97,3 @@ class Mix:
     def close(self) -> None:
         for order in self._orders:
             order.close()
-
-
-def _schedule(weights: list[int], served: dict[int, int], count: int) -> np.ndarray:
-    """The sources of the next draws, which are added to `served`.
-
-    Each draw goes to the source whose next sample is due first, among those that are not ahead of their share.
-    That keeps each within one sample of it. After as many draws as the weights sum to, the cycle begins again.
-    """
-    if len(served) < 2:
-        return np.full(count, next(iter(served), 0), SOURCE)
-    cycle, draws = sum(weights[source] for source in served), list[int]()
-    while len(draws) < count:
-        now = sum(served.values())
-        early = sorted((done * cycle // weights[source], source) for source, done in served.items())
-        ready: list[tuple[float, int]] = []
-        for draw in range(now, min(now + count - len(draws), cycle)):
-            while early and early[0][0] <= draw:
-                source = heapq.heappop(early)[1]
-                heapq.heappush(ready, ((served[source] + 1) / weights[source], source))
-            draws.append(source := heapq.heappop(ready)[1])
-            served[source] = done = served[source] + 1
-            heapq.heappush(early, (done * cycle // weights[source], source))
-        if sum(served.values()) == cycle:
-            served.update(dict.fromkeys(served, 0))
-    return np.array(draws, SOURCE)

@@ -53,6 +53,8 @@ def _scrambled(values: np.ndarray) -> np.ndarray:
 class PermutationOrder:
     """The passes lie end to end, and the streams take their samples in turn."""
 
+    at_heads = False
+
     def __init__(self, source: SourcePlan, context: ReaderContext, position: int | None) -> None:
         assert source.index is not None
         self._source, self._context, self._index = source, context, source.index
@@ -87,8 +89,9 @@ class PermutationOrder:
         while count and not self.ended and not context.interrupted:
             context.progress()
             pass_number, numbers = self.pass_number, self._next(count)
-            table = context.apply_filters(self._tables[numbers], self._source, self._join)
+            table, unmatched = context.apply_filters(self._tables[numbers], self._source, self._join)
             context.filtered += len(numbers) - len(table)
+            context.unmatched += unmatched
             parts.append(part := context.drop_errors(table))
             self.position += len(numbers)
             count -= len(part)
@@ -105,7 +108,11 @@ class PermutationOrder:
 
     def _next(self, count: int) -> np.ndarray:
         if not 0 <= self.position - self._block_start < len(self._block):
-            places = self._places[self.position : self.position + min(_BLOCK, max(len(self._index), 256))]
+            jumped = self.position != self._block_start + len(
+                self._block
+            )  # as it will again, past other ranks' batches
+            length = count if jumped else max(len(self._index), 256)
+            places = self._places[self.position : self.position + min(_BLOCK, length)]
             pass_numbers, within = np.divmod(np.arange(places.start, places.stop, places.step), len(self._index))
             keys = _scrambled(pass_numbers.astype(np.uint64) * _GOLDEN + self._key)
             self._block, self._block_start = permuted(within, len(self._index), keys), self.position
@@ -118,7 +125,7 @@ class PermutationOrder:
         for layout, key in zip(table.layouts, table.keys, strict=True):
             found = np.array(index.find(key) if type(layout) is Layout else [], int)
             found = found[[self._index.files[shard] == layout.file for shard in index.shards(found)]]
-            members.append(read_members(next(partners[found].rows()), self._context.files) if len(found) else {})
+            members.append(read_members(next(partners[found].rows()), self._context.files) if len(found) else None)
         return table.extended(members)
 
     def _read_ahead(self, table: Table) -> None:

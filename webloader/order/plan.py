@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ..decode.members import Codecs
@@ -11,6 +12,7 @@ from ..state.schedule import BatchSchedule
 from ..storage.access import Access
 from .shuffles import Shuffle
 
+IDLE_PASSES = 32  # an endless stream that is this many passes without a sample has none to give
 UNBATCHED_TASK = 16  # samples; it decides the order, like a batch size
 
 
@@ -30,6 +32,7 @@ class Plan:
     keeps_lost_places: bool  # whether a sample that the reader finds bad keeps its place in a batch
     seekable: bool  # whether any task is reached by arithmetic, so that all ranks can share one stream at no cost
     verbose: bool
+    named_members: Mapping[str, str]  # that should turn up in the samples, each with the argument that names it
     keeps_short: bool = True  # whether a batch that is not full is delivered
     epoch: int = 0
     rules: Rules = CURRENT
@@ -48,6 +51,12 @@ class Plan:
     @property
     def task_size(self) -> int:
         return self.schedule.first_size or UNBATCHED_TASK
+
+    @property
+    def idle_passes(self) -> int:
+        """If each pass is dealt anew, a stream has to wait its turn for the few samples that a source may have."""
+        dealt_anew = self.shardshuffle or self.shuffle.needs_index
+        return IDLE_PASSES * (self.schedule.streams if dealt_anew else 1)
 
     def url(self, shard: int) -> str:
         source = next(source for source in reversed(self.sources) if source.first_shard <= shard)

@@ -34,6 +34,7 @@ class _Window:
     count: int = 0
     footprint: int = 0
     filtered: int = 0
+    unmatched: int = 0
     full: bool = False
     faulty: bool = False
 
@@ -62,7 +63,11 @@ class WindowOrder:
         at_once = min(self._width + self._shards_ahead, len(source.urls))
         self._reading = Reading(
             plan.access,
-            replace(source.selection, keep_last_sample=plan.rules.keep_last_sample and not plan.raise_on_error),
+            replace(
+                source.selection,
+                keep_last_sample=plan.rules.keep_last_sample and not plan.raise_on_error,
+                wildcards_fail_early=plan.rules.wildcards_fail_early,
+            ),
             context.files,
             max_held=memory // 8 // min(self._width, at_once),
             read_ahead=memory // 4 // at_once // plan.streams_per_rank // (2 if source.partners else 1),
@@ -96,11 +101,17 @@ class WindowOrder:
     def ended(self) -> bool:
         return self._draining is None and self._filling is None
 
+    @property
+    def at_heads(self) -> bool:
+        finished = self._opened - len(self._open_now)
+        return (self._shuffles or self._plan.shardshuffle) and not self._pass_number and finished < len(self._open_now)
+
     def take(self, count: int) -> Table:
         context, parts = self._context, []
         while count and not context.interrupted and (window := self._drainable()):
             if not self._taken:
                 context.filtered += window.filtered
+                context.unmatched += window.unmatched
             rows = self._rows[self._taken : self._taken + count]
             parts.append(part := context.drop_errors(taken := self._table[rows]))
             if self._source.selects:
@@ -175,9 +186,13 @@ class WindowOrder:
             table, footprint = reader.take(
                 min(self._run, self._size - window.count), self._max_footprint // self._width
             )
+            if self._source.filters or self._source.joins:
+                read = len(table)
+                table, unmatched = self._context.apply_filters(table, self._source)
+                window.filtered += read - len(table)
+                window.unmatched += unmatched
             if self._source.filters or self._source.table_join:
-                read, table = len(table), self._context.apply_filters(table, self._source)
-                window.filtered, footprint = window.filtered + read - len(table), int(table.footprints.sum())
+                footprint = int(table.footprints.sum())
             if table:
                 window.parts.append(table)
             window.count, window.footprint = window.count + len(table), window.footprint + footprint

@@ -9,6 +9,7 @@ from typing import Any
 
 # Each launcher's variables for a task's number and for how many tasks there are.
 _LAUNCHERS = (
+    ("the node's number, LOCAL_RANK", "WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -44,7 +45,7 @@ def find_rank(rank: int | None, world_size: int | None, group: Any) -> tuple[int
 
 def warn_if_unranked() -> None:
     """For a loader that was given no rank and found none."""
-    if find_group(None) is not None or "WORLD_SIZE" in os.environ:
+    if find_group(None) is not None or {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         return
     rank, size = next(((rank, size) for rank, size in _LAUNCHERS if size in os.environ), ("", ""))
     if (tasks := os.environ.get(size, "")).isdecimal() and int(tasks) > 1:

@@ -28,7 +28,7 @@ def indexed(
     damaged = {error.url for error in index.damage}
     for url, claimed, found in zip(source.urls, source.counts or (), index.counts, strict=False):
         if claimed != found and url not in damaged and source.index is None:
-            raise miscount(url, claimed, found)
+            raise miscount(url, claimed, found, last_dot=source.selection.last_dot)
     if partners is not None:
         theirs, numbers = partners.fingerprints()
         for number in np.sort(numbers[~np.isin(theirs, index.fingerprints()[0])])[:1, None]:

@@ -1,4 +1,4 @@
-"""Manifests: JSON files that list shards, usually with their sample counts."""
+"""Manifests: JSON or text files that list shards, usually with their sample counts."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from ..errors import ShardError, raise_if_shortage
 from ..storage import hub
 from ..storage.access import Access, Transfer, Unreadable
 from ..storage.compression import decompressed
+from ..storage.drafts import write_whole
 from ..storage.fetch import fetch
 from ..storage.specs import Urls, expand, has_wildcard, matches
 from ..storage.urls import is_archive, is_web, label, origin, scheme
@@ -28,12 +29,13 @@ MAX_COUNT = 10**12  # a shard of half a petabyte; with ten million of them the s
 
 _READ_AT_ONCE = 16  # img2dataset leaves a small file for each shard, and a store takes a round trip for each
 _EXPECTED = "Expected a list of shards, or their counts by name; `webloader index` writes one."
-_SPLIT = re.compile(r"(.*\.json(?:\?.*)?)#([^/]+)", re.DOTALL)
+_MANIFEST = re.compile(r"\.(?:jsonl?|txt|list)", re.IGNORECASE)
+_SPLIT = re.compile(r"(.*\.json(?:\?.*)?)#([^/]+)", re.DOTALL | re.IGNORECASE)
 _PLAIN_NAME = re.compile(r"(?:\w[\w.-]*/)*\w[\w.-]*", re.ASCII)
 # S3, GCS and Azure sign one object this way, and would refuse the signature even for a public shard.
 _FOR_ONE_OBJECT = re.compile(r"(?:^|&)(?:X-(?:Amz|Goog)-Credential=|AWSAccessKeyId=|GoogleAccessId=|sr=b)", re.I)
 _NAME_KEYS = ("url", "path", "filename", "name", "shard")
-_COUNT_KEYS = ("nsamples", "num_samples", "samples", "count")
+_COUNT_KEYS = ("nsamples", "num_samples", "samples", "count", "num_sequences")
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,19 @@ class _Manifest:
 
 
 def _matches(url: str, access: Access) -> Iterable[str | _Manifest]:
-    if ".json" not in url or scheme(url) == "pipe":
+    if not _MANIFEST.search(url) or scheme(url) == "pipe":
         return matches(url, access)
     file, split = _file_and_split(url)
-    if not (urlsplit(file).path if is_web(file) else file).endswith(".json"):
+    if not _suffix(file):
         return matches(url, access)
     files = matches(file, access) if has_wildcard(file) else [file]
     return [_Manifest(f"{file}#{split}" if split else file) for file in files]
+
+
+def _suffix(url: str) -> str:
+    """That of a manifest, or else nothing."""
+    suffix = posixpath.splitext(urlsplit(url).path if is_web(url) else url)[1].lower()
+    return suffix if _MANIFEST.fullmatch(suffix) and not os.path.isdir(url) else ""
 
 
 def _file_and_split(url: str) -> tuple[str, str | None]:
@@ -92,7 +100,7 @@ def read_manifest(url: str, access: Access) -> list[tuple[str, int | None]]:
     file, split = _file_and_split(url)
     try:
         locate = _locator(file)
-        entries = _entries(json.loads(_download(file, access)), file, split)
+        entries = _parsed(_download(file, access), file, split)
         if listed := [(locate(_name(name)), _count(count, name)) for name, count in entries]:
             return listed
         raise ValueError("it lists no shard")
@@ -107,18 +115,19 @@ def read_manifest(url: str, access: Access) -> list[tuple[str, int | None]]:
     raise ShardError(label(file), problem)
 
 
-def write_manifest(path: str, shards: Iterable[tuple[str, int]]) -> None:
-    """Write wids's format. Local shards are named relative to it, so the folder can be moved."""
-    folder = os.path.dirname(os.path.abspath(path))
-    shardlist = [
-        {"url": url, "nsamples": count}
-        if scheme(url)
-        else {"url": os.path.relpath(url, folder), "nsamples": count, "filesize": os.path.getsize(url)}
-        for url, count in shards
-    ]
+def write_manifest(url: str, shards: Iterable[tuple[str, int]], access: Access) -> None:
+    """Write wids's format. Shards that lie near it are named relative to it, so the folder can be moved."""
+    shardlist = [_written_entry(url, shard, count) for shard, count in shards]
     document = {"__kind__": "wids-shard-index-v1", "wids_version": WIDS_VERSION, "shardlist": shardlist}
-    with open(path, "w", encoding="utf-8") as file:
-        print(json.dumps(document, indent=1), file=file)
+    write_whole(url, f"{json.dumps(document, indent=1)}\n".encode(), access)
+
+
+def _written_entry(manifest: str, shard: str, count: int) -> dict[str, Any]:
+    if scheme(shard):
+        folder = f"{manifest.rpartition('/')[0]}/" if scheme(manifest) else ""
+        return {"url": shard.removeprefix(folder), "nsamples": count}
+    name = os.path.relpath(shard, os.path.dirname(os.path.abspath(manifest)))
+    return {"url": name, "nsamples": count, "filesize": os.path.getsize(shard)}
 
 
 def _download(url: str, access: Access) -> bytearray:
@@ -129,6 +138,36 @@ def _download(url: str, access: Access) -> bytearray:
             if max(len(data), transfer.size or 0) > MAX_MANIFEST_SIZE:
                 raise Unreadable(f"a manifest may hold at most {MAX_MANIFEST_SIZE:,} bytes. Split it.")
     return data
+
+
+def _parsed(data: bytearray, file: str, split: str | None) -> Iterable[tuple[Any, Any]]:
+    if _suffix(file) == ".json":
+        return _entries(json.loads(data), file, split)
+    lines = [line for line in map(str.strip, _lines(data)) if line and not line.startswith("#")]
+    if _suffix(file) == ".jsonl":
+        return map(_open_lm_entry, map(json.loads, lines))
+    if lines and not scheme(file) and not scheme(lines[0]) and _from_working_folder(lines[0], file):
+        lines = [line if scheme(line) else os.path.abspath(line) for line in lines]
+    return map(_list_entry, lines)
+
+
+def _lines(data: bytearray) -> list[str]:
+    try:
+        return data.decode("utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise Unreadable("a list of shards must be UTF-8 text, with a shard on each line. Save it so.") from None
+
+
+def _from_working_folder(name: str, file: str) -> bool:
+    """Lists that `ls` or `find` wrote name shards from where they ran, and not from the list's own folder."""
+    return os.path.exists(name) and not os.path.exists(os.path.join(os.path.dirname(file), name))
+
+
+def _open_lm_entry(item: Any) -> tuple[Any, Any]:
+    """open_lm leaves out each shard's suffix."""
+    name, count = _list_entry(item)
+    bare = isinstance(item, dict) and "num_sequences" in item and isinstance(name, str) and not is_archive(name)
+    return f"{name}.tar" if bare else name, count
 
 
 def _entries(document: Any, file: str, split: str | None) -> Iterable[tuple[Any, Any]]:

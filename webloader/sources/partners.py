@@ -26,14 +26,14 @@ def with_partners(
     reading = replace(reading, keeps_lost_places=False)
     waiting: OrderedDict[bytes | None, Row] = OrderedDict()
 
-    def members(key: bytes) -> dict[str, bytes]:
+    def members(key: bytes) -> dict[str, bytes] | None:
         while len(waiting) < _AHEAD and not reader.done:
             table, _ = reader.take(1 if waiting else _AHEAD, reading.read_ahead + 1)
             for error in table.errors():
                 raise Unreadable(f"the shard that is joined to it cannot be read: {error}")
             waiting.update((row[1], row) for row in table.rows())
         if key not in waiting:
-            return {}
+            return None
         first, row = waiting.popitem(last=False)
         if first != key:
             raise out_of_line(partner, first, url)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ..tar.fields import Selection
+from ..tar.fields import Field, Selection
 
 if TYPE_CHECKING:
     from ..index.format import Index
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class SourcePlan:
     name: str  # empty outside a mix
-    weight: int
+    weight: float
     urls: Sequence[str]
     counts: Sequence[int] | None  # known from a manifest or an index
     selection: Selection
@@ -25,6 +25,7 @@ class SourcePlan:
     selects: tuple[Callable[[Any], object], ...] = ()
     table_join: TableJoin | None = None
     partners: Sequence[str] | None = None  # for each shard, the one that is joined to it
+    own_fields: tuple[Field, ...] | None = None  # that it would read if no other source had a `map`
     index: Index | None = None
     partner_index: Index | None = None
 

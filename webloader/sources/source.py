@@ -29,7 +29,13 @@ class Source:
     key: Literal["first_dot", "last_dot"] = "first_dot"
 
     def __post_init__(self) -> None:
-        if not isinstance(self.weight, Real) or not 0 < self.weight < math.inf:
+        if isinstance(self.urls, Mapping):
+            raise TypeError(
+                'A Source takes shards, not a dict. For weights, write {"web": Source("web/", weight=2), ...}.'
+            )
+        if self.join is not None and not self.join:
+            raise ValueError(f"join={self.join!r} names nothing. Pass a table or shards, or None.")
+        if isinstance(self.weight, bool) or not isinstance(self.weight, Real) or not 0 < self.weight < math.inf:
             raise ValueError(f"weight={self.weight!r} must be a number above zero. To stop a source, leave it out.")
         for name in "select", "map":
             if getattr(self, name) is not None:

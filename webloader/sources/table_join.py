@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import pickle
+import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,12 +13,16 @@ import numpy as np
 from ..errors import ShardError, raise_if_shortage
 from ..storage.access import Access
 from ..storage.urls import label
-from ..tar.table import Table, encoded, text
-from .tables import Record, read_rows
+from ..tar.fields import member_type
+from ..tar.table import Layout, Table, encoded, text
+from .keys import Keys
+from .tables import Record, Rows, Text, read_rows
 
 KeyOf = str | Callable[[Record], Any]
 
 _PATIENCE = 1000  # samples without a row, after which the keys are likely to be written differently
+_LABELS = ("cls", "cls2", "class")
+_WHOLE_NUMBER = re.compile(r"\s*(-?\d+)(?:\.0*)?\s*", re.ASCII).fullmatch
 _loaded: dict[object, Columns] = {}  # a reader process keeps its tables from one epoch to the next
 
 
@@ -34,69 +40,130 @@ class TableJoin(NamedTuple):
         _loaded.pop(self.token, None)
 
     def mismatch(self, *, ended: bool) -> str | None:
-        """A warning if no sample has had a row. `ended` says that no more will come."""
-        columns = _loaded.get(self.token)
-        if columns is None or columns.matched or columns.asked < (1 if ended else _PATIENCE):
-            return None
-        return (
-            f"None of the first {columns.asked:,} samples has a row in {label(self.urls[0])}. Their keys are like "
-            f"{text(columns.last_asked)!r}, and its keys are like {[*map(text, columns.keys[:2])]}. "
-            "If they should match, pass a function that gives the key as on=."
-        )
+        """A warning if the keys of samples and rows do not fit. `ended` says that no more samples will come."""
+        return _loaded[self.token].mismatch(ended=ended) if self.token in _loaded else None
 
 
 class Columns:
     def __init__(self, join: TableJoin, access: Access, progress: Callable[[], None]) -> None:
-        self._files, keys = [], []
-        self._key_column = join.on if isinstance(join.on, str) else None
+        self._name = label(join.urls[0])
+        self._key_column = join.on.lower() if isinstance(join.on, str) else None
+        self._files: list[Rows] = []
+        self._starts = [0]  # each file's first row
+        self.keys = Keys(self._read(join, access, progress), progress)
+        if (row := self.keys.repeated()) is not None:
+            problem = f"key {text(self.keys[row])!r} is repeated. Keep one row for each key."
+            raise ShardError(label(join.urls[self._file_of(row)]), problem)
+        self._served = np.zeros(len(self.keys), np.uint32)  # for each row, a checksum of the shard that took it
+        self._asked, self._first_asked, self._matched = 0, b"", False
+        self._warning: str | None = None
+
+    def _read(self, join: TableJoin, access: Access, progress: Callable[[], None]) -> Iterator[bytes]:
         for url in join.urls:
+            self._starts.append(self._starts[-1])
             try:
                 self._files.append(rows := read_rows(url, access, progress))
-                keys.append(np.array(list(_keys(rows.scan(self._key_column), join.on, progress)), "S"))
+                for key in _keys(rows.scan(self._key_column), join.on, progress):
+                    self._starts[-1] += 1
+                    yield key
             except Exception as error:
                 raise_if_shortage(error)
                 raise ShardError(label(url), f"it cannot be joined: {error}") from error
-        every, self._starts = np.concatenate(keys), np.cumsum([0, *map(len, keys)])
-        self._rows = np.argsort(every, kind="stable")
-        self.keys = every[self._rows]
-        for place in np.flatnonzero(self.keys[1:] == self.keys[:-1])[:1]:
-            url = join.urls[self._file_of(self._rows[place + 1])]
-            raise ShardError(label(url), f"key {text(self.keys[place])!r} is repeated. Keep one row for each key.")
-        self.asked, self.last_asked, self.matched = 0, b"", False
 
-    def joined(self, table: Table) -> Table:
+    def joined(self, table: Table, has_decoder: Callable[[str], bool]) -> Table:
         """Bytes become members, to be decoded as any are. Other values stay what they are, and nulls are absent."""
-        members: list[dict[str, bytes]] = [{}] * len(table)
+        members: list[dict[str, bytes] | None] = [None] * len(table)
         pickled: list[tuple[str, ...]] = [()] * len(table)
-        for row, record in self._records([key or b"" for key in table.keys]):
-            values = {name.lower(): v for name, v in record.items() if v is not None and name != self._key_column}
-            members[row] = {name: v if isinstance(v, bytes) else pickle.dumps(v) for name, v in values.items()}
-            pickled[row] = tuple(name for name, value in values.items() if not isinstance(value, bytes))
-            self.matched = True
-        return table.extended(members, pickled) if any(members) else table
+        for place, record in self._records(self._rows_of(table)):
+            layout = table.layouts[place]
+            values = {
+                field: _as_value(field, value, layout, has_decoder)
+                for name, value in record.items()
+                if value is not None and (field := name.lower()) != self._key_column
+            }
+            members[place] = {name: v if isinstance(v, bytes) else pickle.dumps(v) for name, v in values.items()}
+            pickled[place] = tuple(name for name, value in values.items() if not isinstance(value, bytes))
+        return table.extended(members, pickled) if members.count(None) < len(table) else table
 
-    def _records(self, wanted: list[bytes]) -> Iterator[tuple[int, Record]]:
-        """The row of each key that has one, with that key's place in the list."""
-        self.asked, self.last_asked = self.asked + len(wanted), wanted[-1] if wanted else self.last_asked
-        if not len(self.keys):
-            return
-        keys = np.array(wanted, "S")
-        places = np.minimum(np.searchsorted(self.keys, keys.astype(self.keys.dtype)), len(self.keys) - 1)
-        found = np.flatnonzero(self.keys[places] == keys)
-        files = self._file_of(rows := self._rows[places[found]])
+    def mismatch(self, *, ended: bool) -> str | None:
+        if self._warning or self._matched or self._asked < (1 if ended else _PATIENCE):
+            return self._warning
+        examples = [text(self.keys[row]) for row in range(min(len(self.keys), 2))]
+        return (
+            f"None of the first {self._asked:,} samples has a row in {self._name}. Their keys are like "
+            f"{text(self._first_asked)!r}, and its keys are like {examples}. "
+            "If they should match, pass a function that gives the key as on=."
+        )
+
+    def _rows_of(self, table: Table) -> dict[int, int]:
+        """By the place of each sample that has one, its row."""
+        places = np.flatnonzero(table.sound_rows).tolist() if table.faulty else range(len(table))
+        wanted = [table.keys[place] for place in places]
+        found = self.keys.find(wanted)
+        self._first_asked = self._first_asked or next(iter(wanted), b"")
+        self._asked, self._matched = self._asked + len(wanted), self._matched or bool(found)
+        rows = {places[number]: row for number, row in found.items()}
+        if not self._warning:
+            missed = [key for number, key in enumerate(wanted) if number not in found]
+            self._warning = self._near_miss(missed) or self._served_twice(table, rows)
+        return rows
+
+    def _near_miss(self, missed: list[bytes]) -> str | None:
+        if not missed or (pair := self.keys.near_miss(missed)) is None:
+            return None
+        return (
+            f"Sample {text(pair[0])!a} has no row in {self._name}, which has one for {text(pair[1])!a}. Keys must be "
+            "the same text: save them so, or pass a function that gives the key as on=. stats().unmatched counts them."
+        )
+
+    def _served_twice(self, table: Table, rows: dict[int, int]) -> str | None:
+        for place, row in rows.items():
+            url = table.layouts[place].url
+            shard = zlib.crc32(encoded(url)) or 1
+            if self._served[row] not in (0, shard):
+                return (
+                    f"The row {text(self.keys[row])!r} of {self._name} serves a sample of {url} and one of another "
+                    "shard. If keys start again in each shard, join partner shards instead, or make the keys unique."
+                )
+            self._served[row] = shard
+        return None
+
+    def _records(self, rows: dict[int, int]) -> Iterator[tuple[int, Record]]:
+        places, numbers = np.array(list(rows), int), np.array(list(rows.values()), int)
+        files = self._file_of(numbers)
         for file in set(files.tolist()):
-            records = self._files[file].take((rows[files == file] - self._starts[file]).tolist())
-            yield from zip(found[files == file].tolist(), records, strict=True)
+            records = self._files[file].take((numbers[files == file] - self._starts[file]).tolist())
+            yield from zip(places[files == file].tolist(), records, strict=True)
 
     def _file_of(self, rows: Any) -> Any:
         return np.searchsorted(self._starts, rows, "right") - 1
 
 
+def _as_value(field: str, value: Any, layout: Layout, has_decoder: Callable[[str], bool]) -> Any:
+    """Bytes for what is to be decoded as a member: a CSV's cell, or a label that was saved as text or as a float."""
+    is_cell = isinstance(value, Text)
+    if member_type(field) == "integer" and isinstance(value, str | float):
+        is_label = is_cell or field in _LABELS or field in layout.fields
+        if is_label and (number := _WHOLE_NUMBER(str(value))):
+            return number[1].encode()
+    if is_cell:
+        return value.encode() if has_decoder(field) else str(value)
+    return value
+
+
 def _keys(records: Iterable[Record], on: KeyOf, progress: Callable[[], None]) -> Iterator[bytes]:
     for number, record in enumerate(records, 1):
         progress()
-        if isinstance(on, str) and on not in record:
-            raise ValueError(f"row {number} has no key column {on!r}, only {list(record)}. Name one with on=.")
-        if not isinstance(key := record[on] if isinstance(on, str) else on(record), str | int):
+        key = _key_in(record, on, number) if isinstance(on, str) else on(record)
+        if isinstance(key, bool) or not isinstance(key, str | int):
             raise ValueError(f"a row's key is {key!r:.100} (row {number}). Keys must be text or whole numbers.")
         yield encoded(str(key))
+
+
+def _key_in(record: Record, column: str, number: int) -> Any:
+    if column in record:
+        return record[column]
+    for name, value in record.items():
+        if name.lower() == column.lower():
+            return value
+    raise ValueError(f"row {number} has no key column {column!r}, only {list(record)}. Name one with on=.")

@@ -1,50 +1,90 @@
-"""Read the rows of a Parquet or JSON Lines file."""
+"""Read the rows of a Parquet, JSON Lines, CSV or TSV file."""
 
 from __future__ import annotations
 
+import csv
 import importlib.util
+import io
 import json
 import os
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, suppress
+from itertools import zip_longest
+from typing import Any, Protocol
 
-from ..errors import missing_extra
-from ..storage.access import Access, Transfer
+from ..common.codec import from_msgpack, to_msgpack
+from ..errors import ShardError, missing_extra
+from ..storage.access import Access, Transfer, Unreadable
 from ..storage.urls import label, scheme
 
 Record = dict[str, Any]
 
-SUFFIXES = (".parquet", ".jsonl", ".jsonl.gz", ".ndjson")
-OTHER_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".arrow", ".feather")  # tables that are not read
+SUFFIXES = (".parquet", ".jsonl", ".ndjson", ".csv", ".tsv")  # also with .gz after them
+OTHER_SUFFIXES = tuple(  # of tables that are not read
+    f".{name}" for name in "xlsx xls ods arrow feather npy npz pt pth pkl pickle h5 hdf5 db sqlite safetensors".split()
+)
 
+_QUOTES = "A cell that holds a quote or the separator must be in quotes, with its own quotes doubled."
 _ROWS_AT_A_TIME = 1 << 14
+
+
+class Rows(Protocol):
+    def scan(self, column: str | None) -> Iterator[Record]:
+        """Every row. It may leave out all but the `column`, whose name is in lower case."""
+
+    def take(self, numbers: list[int]) -> list[Record]: ...
+
+
+def has_suffix(url: str, suffixes: str | tuple[str, ...]) -> bool:
+    return label(url).lower().removesuffix(".gz").endswith(suffixes)
+
+
+def is_table(name: str, access: Access) -> bool:
+    """A .json file may be JSON Lines, as NeMo names them, or else a manifest of partner shards."""
+    if not has_suffix(name, ".json"):
+        return has_suffix(name, SUFFIXES)
+    from ..storage.specs import matches
+    from .manifest import read_manifest
+
+    url, head = matches(name, access)[0], b""
+    with suppress(Unreadable, ValueError, IndexError), closing(_chunks(url, access)) as chunks:
+        while head.lstrip().count(b"\n") < 2 and (chunk := next(chunks, b"")):
+            head += chunk
+        first, *others = head.strip().splitlines()
+        if not isinstance(json.loads(first), dict):
+            return False
+        try:
+            return bool(others) or not read_manifest(url, access)
+        except ShardError:
+            return True
+    return False
 
 
 def check_readable(url: str) -> None:
     """Without importing pyarrow, since only the reader needs it."""
-    if _is_parquet(url) and importlib.util.find_spec("pyarrow") is None:
+    if has_suffix(url, ".parquet") and importlib.util.find_spec("pyarrow") is None:
         raise missing_extra("Joining a Parquet table", "parquet")
 
 
-def read_rows(url: str, access: Access, progress: Callable[[], None]) -> ParquetRows | JsonRows:
-    if not _is_parquet(url):
-        return JsonRows(_contents(url, access, progress))
-    return ParquetRows(_contents(url, access, progress) if scheme(url) else os.path.join(access.folder, url))
+def read_rows(url: str, access: Access, progress: Callable[[], None]) -> Rows:
+    if has_suffix(url, ".parquet") and not scheme(url):
+        return ParquetRows(os.path.join(access.folder, url))
+    chunks = []
+    for chunk in _chunks(url, access):
+        chunks.append(chunk)
+        progress()
+    stored = b"".join(chunks)
+    if has_suffix(url, (".csv", ".tsv")):
+        return DelimitedRows(stored, "," if has_suffix(url, ".csv") else "\t", progress)
+    return ParquetRows(stored) if has_suffix(url, ".parquet") else JsonRows(stored)
 
 
-def _is_parquet(url: str) -> bool:
-    return label(url).lower().endswith(".parquet")
-
-
-def _contents(url: str, access: Access, progress: Callable[[], None]) -> bytes:
+def _chunks(url: str, access: Access) -> Generator[bytes, None, None]:
     from ..storage.compression import decompressed
     from ..storage.fetch import fetch
 
-    chunks = []
-    for chunk in decompressed(fetch(url, 0, access, Transfer()))[1]:
-        chunks.append(chunk)
-        progress()
-    return b"".join(chunks)
+    with closing(fetch(url, 0, access, Transfer())) as stored:
+        yield from decompressed(stored)[1]
 
 
 class ParquetRows:
@@ -56,8 +96,8 @@ class ParquetRows:
         _check_names(self._table.column_names)
 
     def scan(self, column: str | None) -> Iterator[Record]:
-        """Every row. If there is such a column, the others are left out."""
-        table = self._table.select([column]) if column in self._table.column_names else self._table
+        named = [name for name in self._table.column_names if name.lower() == column]
+        table = self._table.select(named) if named else self._table
         for batch in table.to_batches(_ROWS_AT_A_TIME):
             yield from batch.to_pylist()
 
@@ -91,6 +131,65 @@ class JsonRows:
 
     def take(self, numbers: list[int]) -> list[Record]:
         return [json.loads(self._filled[number]) for number in numbers]
+
+
+class Text(str):
+    """A cell of a CSV or TSV file. It has no type, so its column's name decides, as a member's does."""
+
+
+class DelimitedRows:
+    """The first row names the columns. An empty cell is a null."""
+
+    def __init__(self, stored: bytes, delimiter: str, progress: Callable[[], None]) -> None:
+        self._names: list[str] = []
+        self._rows: list[bytes] = []  # packed, which takes a fraction of the memory
+        reader = csv.reader(io.StringIO(_utf8(stored), newline=""), delimiter=delimiter, strict=True)
+        limit = csv.field_size_limit(max(len(stored), csv.field_size_limit()))
+        try:
+            for cells in reader:
+                progress()
+                if any(cell.strip() for cell in cells):
+                    self._add(cells, delimiter, reader.line_num)
+        except csv.Error as error:
+            raise ValueError(f"line {reader.line_num}: {error}. {_QUOTES}") from None
+        finally:
+            csv.field_size_limit(limit)
+
+    def _add(self, cells: list[str], delimiter: str, line: int) -> None:
+        if not self._names:
+            self._names = [cell.strip() for cell in cells]
+            _check_names([name for name in self._names if name])
+            if len(cells) == 1 and (other := next((mark for mark in ";\t,|" if mark in cells[0]), None)):
+                raise ValueError(
+                    f"its columns are separated by {other!r}. Save it as .csv with commas, or .tsv with tabs."
+                )
+        elif any(cell.strip() for cell in cells[len(self._names) :]):
+            raise ValueError(f"line {line} has {len(cells)} cells, but there are {len(self._names)} columns. {_QUOTES}")
+        elif delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+            raise ValueError(f"a quote that ends on line {line} holds whole rows. {_QUOTES}")
+        else:
+            self._rows.append(to_msgpack(cells))
+
+    def scan(self, column: str | None) -> Iterator[Record]:
+        return map(self._record, self._rows)
+
+    def take(self, numbers: list[int]) -> list[Record]:
+        return [self._record(self._rows[number]) for number in numbers]
+
+    def _record(self, row: bytes) -> Record:
+        cells = zip_longest(self._names, from_msgpack(row))
+        return {name: Text(cell) if cell else None for name, cell in cells if name}
+
+
+def _utf8(stored: bytes) -> str:
+    try:
+        if b"\0" not in stored[:100]:
+            return stored.decode("utf-8-sig")
+        cause = "it looks like UTF-16"
+    except UnicodeDecodeError as error:
+        line = stored.count(b"\n", 0, error.start) + 1
+        cause = f"line {line} is not UTF-8"
+    raise ValueError(f'{cause}. Save it as UTF-8, which a spreadsheet calls "CSV UTF-8".')
 
 
 def _check_names(names: list[str]) -> None:

@@ -12,10 +12,11 @@ from .formats import State
 Setup = Mapping[str, Any]
 
 _COMPARED_BY_SOURCE = {"sources", "weights", "indexed"}
+_DATA = {"shards", "counts", "join", "select", "every_member"}  # these may differ between epochs
 
 
 def check_setup(saved: State, setup: Setup, *, between_epochs: bool) -> None:
-    for name in {**setup, **saved.setup}:
+    for name in _in_telling_order(setup, saved.setup):
         before, now = saved.setup.get(name), setup.get(name)
         if before != now and not _may_change(name, before, setup, between_epochs=between_epochs):
             raise differs(name, before, now)
@@ -31,7 +32,12 @@ def _may_change(name: str, before: Any, setup: Setup, *, between_epochs: bool) -
     if name == "batch_size":
         still_batched = "batching" in setup or None not in (before, setup.get(name))
         return between_epochs or still_batched
-    return name in _COMPARED_BY_SOURCE
+    return name in _COMPARED_BY_SOURCE or (between_epochs and name in _DATA)
+
+
+def _in_telling_order(now: Setup, before: Setup) -> list[str]:
+    """Last comes the one that only follows from other arguments."""
+    return sorted({**now, **before}, key=lambda name: name == "every_member")
 
 
 def _check_indexes(saved: State, setup: Setup) -> None:
@@ -48,7 +54,7 @@ def _check_indexes(saved: State, setup: Setup) -> None:
 def _check_source(name: str, saved: State, setup: Setup) -> None:
     source, former_sources, retired = setup["sources"][name], saved.setup["sources"], saved.position.retired
     before = former_sources.get(name) or retired.get(name, source)
-    for argument in {**source, **before}:
+    for argument in _in_telling_order(source, before):
         if before.get(argument) != source.get(argument):
             raise differs(f"source {name!r}'s {argument}", before.get(argument), source.get(argument))
     renamed_from = [old for old, was in former_sources.items() if was == source and old not in setup["sources"]]
@@ -63,6 +69,16 @@ def warn(message: str) -> None:
 
 
 def differs(name: str, saved: Any, now: Any) -> StateError:
+    if name.endswith("select"):
+        return StateError(
+            f"The state was saved with {saved or 0} functions as {name}, but this loader has {now or 0}. "
+            "Change select between epochs. To leave samples out from a checkpoint on, pass their keys as exclude."
+        )
+    if name.endswith("every_member"):
+        return StateError(
+            f"When the state was saved, no map or decode function saw {name.removesuffix('every_member')}whole "
+            "samples, and now one does. That changes which members are read, so add it between epochs."
+        )
     return StateError(
         f"The state was saved with {name}={saved!r}, but this loader has {name}={now!r}. "
         "Use the saved value, or leave the state out and call set_epoch()."

@@ -24,6 +24,7 @@ class State(NamedTuple):
     rank: int
     world_size: int
     position: EpochPosition
+    version: int = CURRENT.version  # of the format that it was read from
 
 
 def digest(value: Any) -> str:
@@ -31,25 +32,30 @@ def digest(value: Any) -> str:
 
 
 def encode(state: State) -> dict[str, Any]:
+    """The keys are the same at every step and hold no containers, as `torch.distributed.checkpoint` needs."""
     position = state.position
-    document = {
-        "version": CURRENT.version,
-        "setup": state.setup,
-        "rank": state.rank,
-        "world_size": state.world_size,
-        "epoch": position.epoch,
-        "step": position.step,
-        "finished": position.finished,
-        "streams": position.streams,
+    details = {
         "slot": position.turn,
         "places": [_encode_stream(number, stream) for number, stream in position.positions.items()],
         "stops": [{"slots": point.next_turns, "batch_size": point.batch_size} for point in position.resize_points],
         "rules": position.rules.version,
         "replayable": position.replayable,
         "retired": position.retired,
+        "order_epoch": position.order_epoch,
+        "first_turn": position.first_turn,
     }
-    plain: dict[str, Any] = json.loads(json.dumps(document))
-    return {**plain, "checksum": digest(plain)}
+    document = {
+        "version": CURRENT.version,
+        "rank": state.rank,
+        "world_size": state.world_size,
+        "epoch": position.epoch,
+        "step": position.step,
+        "finished": bool(position.finished),
+        "streams": position.streams,
+        "setup": json.dumps(state.setup, separators=(",", ":")),
+        "position": json.dumps(details, separators=(",", ":")),
+    }
+    return {**document, "checksum": digest(document)}
 
 
 def decode_all(documents: Any) -> list[State]:
@@ -69,17 +75,20 @@ def decode(document: Any) -> State:
         return _checked(document)
     except (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError):
         raise StateError(
-            "The state is damaged: its checksum or its form is wrong. Use an earlier checkpoint."
+            "The state is damaged: its checksum or its form is wrong. Use an earlier checkpoint. "
+            "With torch.distributed.checkpoint on several ranks, save webloader.stateful(loader)."
         ) from None
 
 
 def _checked(document: Json) -> State:
     if digest({name: value for name, value in document.items() if name != "checksum"}) != document["checksum"]:
         raise ValueError("wrong checksum")
-    position = _decode_1(document) if document["version"] == 1 else _decode_2(document)
+    if document["version"] >= 3:
+        document = {**json.loads(document["position"]), **document, "setup": json.loads(document["setup"])}
+    position = _decode_1(document) if document["version"] == 1 else _decode_position(document)
     if not 0 <= document["rank"] < document["world_size"] or (position.begun and (position.streams or 0) <= 0):
         raise ValueError("impossible ranks or streams")
-    return State(dict(document["setup"]), document["rank"], document["world_size"], position)
+    return State(dict(document["setup"]), document["rank"], document["world_size"], position, document["version"])
 
 
 def _encode_stream(number: int, stream: StreamPosition) -> Json:
@@ -119,7 +128,7 @@ def _encode_window(window: WindowPosition) -> Json:
     }
 
 
-def _decode_2(document: Json) -> EpochPosition:
+def _decode_position(document: Json) -> EpochPosition:
     return EpochPosition(
         epoch=document["epoch"],
         streams=document["streams"],
@@ -131,6 +140,8 @@ def _decode_2(document: Json) -> EpochPosition:
         rules=RULES[document["rules"]],
         replayable=document["replayable"],
         retired=document["retired"],
+        order_epoch=document.get("order_epoch"),
+        first_turn=document.get("first_turn", 0),
     )
 
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..common.codec import from_msgpack, to_msgpack
@@ -92,7 +92,19 @@ class EpochPosition:
     replayable: bool = True  # whether reading a stream from its start would give what was consumed
     retired: Mapping[str, Any] = field(default_factory=dict)  # the setups of sources that were left out of the mix
     maybe_finished: bool = False  # it comes from another rank that had ended, so this one may have too
+    order_epoch: int | None = None  # with `rewind=False`, the earlier epoch whose order goes on
+    first_turn: int = 0  # and rank 0's turn when this one began
 
     @property
     def begun(self) -> bool:
         return self.turn is not None
+
+    @property
+    def seeding_epoch(self) -> int:
+        return self.epoch if self.order_epoch is None else self.order_epoch
+
+    def continued(self, epoch: int, rank: int) -> EpochPosition:
+        """The start of an epoch that goes on from here."""
+        assert self.turn is not None
+        start = replace(self, epoch=epoch, step=0, finished=False, maybe_finished=False)
+        return replace(start, order_epoch=self.seeding_epoch, first_turn=self.turn - rank)

@@ -14,8 +14,17 @@ from .schedule import BatchSchedule, ResizePoint
 
 _GATHER = (
     "Save the list of every rank's state_dict(), as torch.distributed.all_gather_object gives it, "
-    "and pass that list to each rank."
+    "and pass that list to each rank. With torch.distributed.checkpoint, save webloader.stateful(loader)."
 )
+
+
+def resume_unrewound(
+    states: Sequence[State], setup: Setup, rank: int, world_size: int, streams: int | None
+) -> EpochPosition:
+    """With `rewind=False` the next epoch goes on from this one's end, so that is a position like any other."""
+    unfinished = [state._replace(position=replace(state.position, finished=False)) for state in states]
+    position = resume(unfinished, setup, rank, world_size, streams)
+    return replace(position, finished=all(state.position.finished for state in states))
 
 
 def resume(states: Sequence[State], setup: Setup, rank: int, world_size: int, streams: int | None) -> EpochPosition:
@@ -42,7 +51,8 @@ def resume(states: Sequence[State], setup: Setup, rank: int, world_size: int, st
         position = replace(begun, turn=next_turns[rank], step=saved.position.step)
         position = replace(position, finished=False, maybe_finished=saved.position.finished)
     else:
-        position = replace(begun, turn=min(next_turns) + rank, step=min(next_turns) // world_size, finished=False)
+        step = (min(next_turns) - begun.first_turn) // world_size
+        position = replace(begun, turn=min(next_turns) + rank, step=step, finished=False)
     return _with_streams(position, states, _resize_point(next_turns, saved.setup["batch_size"]), setup, world_size)
 
 
@@ -136,7 +146,10 @@ def _with_streams(
         needs_replay = start.batch < batch and start.total is None
         if needs_replay and (ends_replay or not (known or replayable)):
             raise StateError(f"The place of stream {stream} does not follow from the states given. {_GATHER}")
-        positions[stream] = _in_new_mix(start, batch, set(setup["weights"])) if remixed else start
+        if remixed:
+            names = set(setup["weights"])
+            start = _in_new_mix(start, batch, names, has_lost_source=not names.issuperset(before["weights"]))
+        positions[stream] = start
 
     former_sources = {**position.retired, **before.get("sources", {})}
     return replace(
@@ -178,10 +191,15 @@ def _latest(states: Sequence[State], stream: int, batch: int) -> StreamPosition 
     return max((position for position in saved if position.batch <= batch), key=lambda p: p.batch, default=None)
 
 
-def _in_new_mix(position: StreamPosition, batch: int, names: set[str]) -> StreamPosition:
+def _in_new_mix(position: StreamPosition, batch: int, names: set[str], *, has_lost_source: bool) -> StreamPosition:
     """The new weights count from here. What a source that is left out gave to a task in progress no longer counts."""
     consumed = position.consumed_by_source()
-    kept = {name: count for name, count in consumed.items() if name in names}
+    if None in consumed and has_lost_source:
+        raise StateError(
+            "A source cannot leave the mix here, since it is unknown which samples it gave to the task in progress. "
+            "Have the pipeline keep each sample's __key__, or change the sources between epochs."
+        )
+    kept = {name: count for name, count in consumed.items() if name in names or name is None}
     gone = consumed.total() - sum(kept.values())
     reader, task = ReaderPosition.decode(position.reader)._replace(served=None), position.task
     if position.total is not None:  # a new source may revive a stream that had ended

@@ -12,12 +12,14 @@ class Rules(NamedTuple):
     keep_last_sample: bool = True  # of a shard that lacks only its end mark, if errors are skipped
     vary_padding: bool = True  # each batch after a stream's end repeats other samples
     streams_outlive_epoch: bool = True  # otherwise the next epoch has one for each rank
+    exact_shares: bool = True  # a mix's weights are rounded to a cycle that whole numbers can hold
+    one_stream_keeps_buckets: bool = True  # short ones, under "drop", on several ranks as on one
+    wildcards_fail_early: bool = True  # in a sorted shard, a sample that lacks a `*` field does not wait for its end
 
 
-RULES = {
-    1: Rules(
-        1, all_streams_read_leftovers=True, keep_last_sample=False, vary_padding=False, streams_outlive_epoch=False
-    ),
-    2: Rules(2),
-}
+_SECOND = Rules(2, exact_shares=False, one_stream_keeps_buckets=False, wildcards_fail_early=False)
+_FIRST = _SECOND._replace(
+    version=1, all_streams_read_leftovers=True, keep_last_sample=False, vary_padding=False, streams_outlive_epoch=False
+)
+RULES = {1: _FIRST, 2: _SECOND, 3: Rules(3)}
 CURRENT = RULES[max(RULES)]

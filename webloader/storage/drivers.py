@@ -9,6 +9,7 @@ from ..errors import missing_extra
 from .access import Access, Unreadable
 from .remote import Interrupted, changed, raise_any_shortage
 from .retry import retry_after
+from .server import MOST_REQUESTS
 from .urls import scheme, scrub
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "abfs": "az", "abfss": "az", "hf": "hf"}
@@ -22,6 +23,10 @@ def driver_of(url: str) -> str | None:
 def connect(url: str, access: Access) -> tuple[Any, str]:
     """The file system, and the path in it."""
     options = {name: value for name, value in access.storage_options.items() if name != "headers"}
+    if driver_of(url) == "s3":
+        # botocore keeps ten connections, and some servers ignore If-Match, so the ETag is compared here.
+        config = {"max_pool_connections": MOST_REQUESTS, **options.get("config_kwargs", {})}
+        options = {"local_expiry_check": True, **options, "config_kwargs": config}
     try:
         from fsspec.core import url_to_fs
 

@@ -24,6 +24,8 @@ _SPECIAL = re.compile(r"[*?[{@]|^~|^file:")
 def expand(urls: Urls) -> list[str]:
     """The names that braces and counts stand for. Globs and folders are left to `matches`."""
     specs = list(urls) if isinstance(urls, Iterable) and not isinstance(urls, str) else [urls]
+    if isinstance(urls, set | frozenset):  # its order would differ between processes
+        specs.sort(key=str)
     if not specs:
         raise ValueError("urls is empty. Pass a path, URL, glob, directory or manifest.")
     for spec in specs:

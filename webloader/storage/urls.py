@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 import shlex
-from urllib.parse import urlsplit
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from urllib.parse import parse_qsl, urlsplit
 
 PIPE = "pipe:"
 ARCHIVE_SUFFIXES = tuple(
@@ -59,6 +61,20 @@ def label(url: str) -> str:
 def without_account(url: str) -> str:
     """`abfs://container@account/path` as `abfs://container/path`. Other URLs stay as they are."""
     return _AZURE_ACCOUNT.sub(r"\1", url)
+
+
+def signature_expiry(url: str) -> datetime | None:
+    """When a URL that S3, CloudFront, GCS or Azure signed stops working."""
+    query = {name.lower(): value for name, value in parse_qsl(urlsplit(url).query)}
+    with suppress(ValueError, KeyError, OverflowError, OSError):
+        for store in "x-amz", "x-goog":
+            if f"{store}-date" in query:
+                signed = datetime.fromisoformat(query[f"{store}-date"]).replace(tzinfo=UTC)
+                return signed + timedelta(seconds=int(query[f"{store}-expires"]))
+        if "se" in query:
+            return datetime.fromisoformat(query["se"]).replace(tzinfo=UTC)
+        return datetime.fromtimestamp(int(query["expires"]), UTC)
+    return None
 
 
 def scrub(text: str) -> str:

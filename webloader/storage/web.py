@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import ssl
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from functools import partial
 from http.client import HTTPException, IncompleteRead, InvalidURL
 from urllib.parse import urlsplit
@@ -18,6 +19,7 @@ from .connections import Target, close_idle, get, release, skip_body
 from .readahead import Chunks
 from .remote import Interrupted, Range, RemoteObject, causes, changed, raise_any_shortage
 from .retry import retry_after
+from .urls import signature_expiry
 
 _FIRST_SILENCE = 20.0  # after this, a new connection is a better bet than more waiting
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,20})-\d+|\*)/(?:(\d{1,20})|\*)", re.IGNORECASE)
@@ -148,6 +150,10 @@ class WebObject(RemoteObject):
         return Interrupted("the body ended early" if isinstance(cause, IncompleteRead) else cause)
 
     def _remedy(self, status: int) -> str:
+        if status in (400, 401, 403) and (expiry := signature_expiry(self.url)) and expiry < datetime.now(UTC):
+            return (
+                f"Its signature expired on {expiry:%Y-%m-%d at %H:%M} UTC. Sign it again, for as long as the job runs."
+            )
         if status in (401, 403):
             return self.how_to_log_in
         if status == 404 and "*" in urlsplit(self.url).path:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, KeysView, Set
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -89,6 +89,10 @@ class Field(NamedTuple):
 
 
 def parse_fields(fields: str | Iterable[str]) -> tuple[Field, ...]:
+    if isinstance(fields, Set) and not isinstance(fields, KeysView):
+        raise TypeError(f"fields={fields!r} is a set, which has no order. Pass a list.")
+    if not isinstance(fields, Iterable):
+        raise TypeError(f'fields={fields!r} must name members, as in "jpg;png cls".')
     specs = fields.split() if isinstance(fields, str) else list(fields)
     if not specs or not all(isinstance(spec, str) for spec in specs) or (isinstance(fields, str) and "," in fields):
         raise ValueError(f'fields={fields!r} must name members, as in "jpg;png cls" or ["png", "txt?"].')
@@ -111,6 +115,7 @@ class Selection:
     source: str | None = None
     inline: int = 1024  # up to here a file's member is cheaper to send than to read again
     keep_last_sample: bool = False  # whether the last sample is kept when only the end mark is missing
+    wildcards_fail_early: bool = False  # whether a sorted shard's sample is lost at once if it lacks a `*` field
     scattered: bool = False  # whether every sample waits for the archive's end, since more members may come
 
     def wants(self, name: str) -> bool:

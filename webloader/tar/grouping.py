@@ -20,6 +20,7 @@ from .table import EMPTY, OVERHEAD, Cell, Layout, Row, Table, objects, text
 from .walk import Link, Member, MissingEnd, walk
 
 _KEYS_REMEMBERED = 1 << 17
+_PROOF_OF_SORTING = 3  # samples in a row whose members are adjacent; it decides the order
 _WORTH_BULK = 12  # samples; for fewer, NumPy's fixed costs exceed the loop's
 _MOST_ROWS, _MOST_BYTES = 32, 1 << 20  # that are gathered singly before they are passed on
 _SORT = "If the shard was packed unsorted, pack it again with `tar --sort=name`"
@@ -65,6 +66,7 @@ class Grouper:
         self._held_bytes = 0
         self._gone: dict[bytes, bool] = {}  # keys that have left, and whether as a whole sample
         self._gone_earlier: dict[bytes, bool] = {}
+        self._whole_in_a_row = 0
         self._from_the_middle = False
         self._rows: list[Row] = []
         self._ends: list[int | None] = []
@@ -107,6 +109,9 @@ class Grouper:
                     if selection.scattered or self._lacking(sample):
                         yield from self._hold(key, sample)
                     else:
+                        self._whole_in_a_row += 1
+                        if held and self._whole_in_a_row == _PROOF_OF_SORTING:
+                            yield from self._let_go_without_wildcard()
                         yield from self._leave(key, sample, None if held or name is None else self.offset)
                         least -= 1
                         room = buffer.buffered(self.offset) >= _WORTH_BULK * (self.offset - start)
@@ -116,7 +121,10 @@ class Grouper:
                 if len(self._gone) > _KEYS_REMEMBERED:
                     self._gone_earlier, self._gone = self._gone, {}
                 gone = key in self._gone or key in self._gone_earlier
-                sample = self._release(key) if key and key in held else _Partial({}, {})
+                if key and key in held:
+                    sample, self._whole_in_a_row = self._release(key), -1
+                else:
+                    sample = _Partial({}, {})
             if name is None or key is None:
                 yield from self._end_archive()
                 continue
@@ -159,6 +167,7 @@ class Grouper:
         places = zip(starts[inline].tolist(), (starts + sizes)[inline].tolist(), strict=True)
         data[inline] = objects([buffer[a:b] for a, b in places])
         self._gone.update(zip(keys, repeat(True)))
+        self._whole_in_a_row += len(keys)
         layouts = np.full(len(keys), self._layout(tuple(fields[column][0] for column in columns)), object)
         return Run(Table(layouts, objects(keys), starts + base, sizes, data), (stretch.ends + base).tolist())
 
@@ -228,8 +237,18 @@ class Grouper:
             raise NeedsHistory
         self._held[key] = sample
         self._held_bytes += sample.in_memory
+        if self._whole_in_a_row >= _PROOF_OF_SORTING:
+            yield from self._let_go_without_wildcard()
+        if self._held:
+            self._whole_in_a_row = 0
         while self._held_bytes > self._max_held:
             yield from self._let_go(next(iter(self._held)), f" {_SORT}, or raise max_memory.")
+
+    def _let_go_without_wildcard(self) -> Iterator[Run]:
+        """Waiting is of little use to a `*` field, whose later members would come after the sample has left."""
+        for key, sample in list(self._held.items()) if self._selection.wildcards_fail_early else ():
+            if (field := self._lacking(sample)) and field.is_list:
+                yield from self._let_go(key)
 
     def _release(self, key: bytes) -> _Partial:
         self._held_bytes -= self._held[key].in_memory

@@ -172,7 +172,8 @@ class ShardReader:
         if not self._beyond or piece.stop is None:
             if self._beyond or counted not in (None, self._samples):
                 self._buffer.judge(sound=False)
-                raise miscount(self._url, counted, "more" if self._beyond else self._samples)
+                found = "more" if self._beyond else self._samples
+                raise miscount(self._url, counted, found, last_dot=self._reading.selection.last_dot)
             self._buffer.judge(sound=self._sound)
         self.close()
         return False
@@ -232,5 +233,6 @@ def _after(count: int, runs: Iterator[Run]) -> Iterator[Run]:
         count = max(count - (len(run.ends) or 1), 0)
 
 
-def miscount(url: str, counted: int | None, found: object) -> ShardError:
-    return ShardError(url, f"the manifest counts {counted} samples, but it has {found}. Run `webloader index`.")
+def miscount(url: str, counted: int | None, found: object, *, last_dot: bool) -> ShardError:
+    command = "webloader index --key last_dot" if last_dot else "webloader index"
+    return ShardError(url, f"the manifest counts {counted} samples, but it has {found}. Run `{command}`.")

@@ -28,6 +28,7 @@ class Layout:
     fields: tuple[str, ...]
     source: str | None = None  # its name in a mix
     pickled: tuple[str, ...] = ()  # the fields that hold a joined table's values
+    matches: int = 0  # how many joins had something for it
 
 
 Cell = tuple[int, int, bytes | None]  # a member's offset, its size, and its bytes unless they are left in the file
@@ -107,17 +108,17 @@ class Table:
     def errors(self) -> list[LoaderError]:
         return [kind for kind in dict.fromkeys(self.layouts) if isinstance(kind, LoaderError)] if self.faulty else []
 
-    def extended(self, members: Sequence[Mapping[str, bytes]], pickled: Sequence[tuple[str, ...]] = ()) -> Table:
-        """With these members added to each row, or in place of its own."""
+    def extended(self, members: Sequence[Mapping[str, bytes] | None], pickled: Sequence[tuple[str, ...]] = ()) -> Table:
+        """With what a join has for each row, if anything, added to its members or in their place."""
         layouts: dict[Any, Layout] = {}
         rows: list[Row] = []
         for number, ((layout, key, cells), extra) in enumerate(zip(self.rows(), members, strict=True)):
-            if extra and type(layout) is Layout:
+            if extra is not None and type(layout) is Layout:
                 merged = dict(zip(layout.fields, cells, strict=False))
                 merged.update((field, (0, len(data), data)) for field, data in extra.items())
                 kind = layout, tuple(merged), pickled[number] if pickled else ()
                 if kind not in layouts:
-                    layouts[kind] = replace(layout, fields=kind[1], pickled=kind[2])
+                    layouts[kind] = replace(layout, fields=kind[1], pickled=kind[2], matches=layout.matches + 1)
                 layout, cells = layouts[kind], list(merged.values())
             rows.append((layout, key, cells))
         return Table.of(rows)

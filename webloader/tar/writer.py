@@ -8,7 +8,6 @@ import hashlib
 import lzma
 import os
 import tarfile
-import uuid
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -16,6 +15,7 @@ from typing import IO, Any, Self
 
 from ..common import checks
 from ..storage.compression import zstd
+from ..storage.drafts import Draft
 from ..storage.urls import label, scheme
 from .encoders import encode
 from .fields import KEY, URL
@@ -63,13 +63,10 @@ class TarWriter(_Writer):
         self._path = os.fspath(path)
         if scheme(self._path):
             raise ValueError(f"path={label(self._path)!r} must be local. Write the shard, then upload it.")
-        folder = os.path.dirname(os.path.abspath(self._path))
-        os.makedirs(folder, exist_ok=True)
+        self._draft = Draft(os.path.dirname(os.path.abspath(self._path)))
         self._replaced = _version(self._path)
-        self._partial = os.path.join(folder, f".{uuid.uuid4().hex}.part")
         self._files = ExitStack()
-        file: Any = self._files.enter_context(open(self._partial, "xb"))  # noqa: SIM115
-        self._files.callback(_flush_to_disk, file)
+        file: Any = self._draft.file
         for suffixes, compressor in _COMPRESSORS.items():
             if self._path.lower().endswith(suffixes):
                 file = self._files.enter_context(compressor(file))
@@ -96,7 +93,7 @@ class TarWriter(_Writer):
             try:
                 self._file.write(bytes(2 * BLOCK + -(self._size + 2 * BLOCK) % tarfile.RECORDSIZE))
                 self._files.close()
-                _publish(self._partial, self._path, self._replaced)
+                _publish(self._draft.finish(), self._path, self._replaced)
             finally:
                 self._discard()
 
@@ -104,8 +101,7 @@ class TarWriter(_Writer):
         self._closed = True
         with suppress(OSError):
             self._files.close()
-        with suppress(FileNotFoundError):
-            os.unlink(self._partial)
+        self._draft.close()
 
 
 class ShardWriter(_Writer):
@@ -188,11 +184,6 @@ def _publish(finished: str, path: str, replaced: tuple[int, int] | None) -> None
         os.replace(finished, path)
     finally:
         os.rmdir(claim)
-
-
-def _flush_to_disk(file: IO[bytes]) -> None:
-    file.flush()
-    os.fsync(file.fileno())
 
 
 def _encoded(sample: Mapping[str, Any]) -> tuple[str, Members]:

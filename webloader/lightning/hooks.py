@@ -1,80 +1,66 @@
-"""Exact resume and exact `padding` under Lightning, which finds this module through an entry point.
-
-It is loaded into every Trainer in the environment, and leaves those without one of our loaders as they are.
-"""
+"""What the callback does in a program that has one of our loaders."""
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import math
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from .device.nested import leaves
-from .loader.dataloader_compat import LoaderWrapper
-from .loader.loaders import WebLoader, run_of
-
-_KEY = "webloader"  # in a checkpoint
+from ..loader.dataloader_compat import LoaderWrapper
+from ..loader.loaders import WebLoader, run_of
+from . import CHECKPOINT_KEY
 
 
-def _callback(package: str = "lightning.pytorch") -> Any:
-    return _callback_class(package)()
+class Hooks:
+    def __init__(self) -> None:
+        self._epoch, self._begun = 0, False  # the training epoch, and whether it has had a batch
+        self._saved: dict[str, Any] | None = None  # our part of the checkpoint that is being resumed
+        self._replaced: list[Any] | None = (
+            None  # while attached, the strategy's own `process_dataloader`, if it had one
+        )
 
+    def attach(self, trainer: Any) -> None:
+        # Lightning takes its first batch before any callback sees the loader. Only this method comes earlier.
+        if self._replaced is None:
+            strategy, own = trainer.strategy, vars(trainer.strategy).get("process_dataloader")
+            self._replaced = [own] if own else []
+            strategy.process_dataloader = partial(self._process_dataloader, trainer, strategy.process_dataloader)
 
-def _legacy_callback() -> Any:
-    return _callback("pytorch_lightning")
+    def detach(self, trainer: Any) -> None:
+        if self._replaced:
+            trainer.strategy.process_dataloader = self._replaced[0]
+        elif self._replaced is not None:
+            vars(trainer.strategy).pop("process_dataloader", None)
+        self._replaced = None
 
-
-@cache
-def _callback_class(package: str) -> type:
-    """Lightning is published under two names, each with a Callback class of its own."""
-    members = {"__module__": __name__, "__reduce__": lambda self: (_callback, (package,))}
-    return type("WebLoaderCallback", (_Hooks, importlib.import_module(package).Callback), members)
-
-
-class _Hooks:
-    _epoch, _begun = 0, False  # the training epoch, and whether it has had a batch
-    _saved: dict[str, Any] | None = None  # our part of the checkpoint that is being resumed
-
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        # Lightning takes its first batch before any callback sees the loader. Only this hook comes earlier.
-        trainer.strategy.process_dataloader = partial(self._process_dataloader, trainer)
-
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        vars(trainer.strategy).pop("process_dataloader", None)
-
-    def _process_dataloader(self, trainer: Any, loader: Any) -> Any:
+    def _process_dataloader(self, trainer: Any, process: Any, loader: Any) -> Any:
         if isinstance(loader, _Adapter):  # a CombinedLoader keeps them from one run to the next
             loader = loader.loader
         if isinstance(loader, WebLoader):
+            run_of(loader).trainer_ranks = _data_parallel_ranks(trainer)
             loader = _Adapter(loader, trainer)
             if trainer.training:
                 self._restore(loader)
-        return type(trainer.strategy).process_dataloader(trainer.strategy, loader)
+        return process(loader)
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._epoch, self._begun = trainer.current_epoch, False
+    def note_progress(self, epoch: int, *, begun: bool) -> None:
+        self._epoch, self._begun = epoch, begun
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._epoch, self._begun = trainer.current_epoch, True
-
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def save(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
         if states := [adapter.state_dict() for adapter in _training_adapters(trainer)]:
             ranks = _gathered(trainer, states)
             ended = self._begun and (trainer.is_last_batch or all(state["finished"] for state in states))
-            checkpoint[_KEY] = {
+            checkpoint[CHECKPOINT_KEY] = {
                 "epoch": self._epoch + ended,
                 "begun": self._begun and not ended,
                 "states": [list(of_loader) for of_loader in zip(*ranks, strict=True)],
             }
 
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn != "fit" or _KEY not in checkpoint or "loops" not in checkpoint:
-            return
-        saved = checkpoint[_KEY]
+    def load(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoint[CHECKPOINT_KEY]
         self._epoch, self._begun, self._saved = saved["epoch"], saved["begun"], {**saved, "states": [*saved["states"]]}
         _set_epoch_progress(checkpoint["loops"]["fit_loop"], self._epoch, self._begun)
         for adapter in _training_adapters(trainer):  # `estimated_stepping_batches` may have asked for them already
@@ -84,7 +70,7 @@ class _Hooks:
         if self._saved and self._saved["states"]:
             adapter.restore(self._saved["states"].pop(0), self._epoch, self._begun)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def start_training(self, trainer: Any) -> None:
         saved, self._saved = self._saved, None
         if saved is None or not (adapters := _training_adapters(trainer)):
             return
@@ -143,14 +129,25 @@ class _Adapter(LoaderWrapper):
             self.restore(state_dict, self._trainer.current_epoch, begun=True)
 
     def restore(self, states: Any, epoch: int, begun: bool) -> None:
-        self.loader.load_state_dict(states)
+        first = states[0] if isinstance(states, list) else states
+        run_of(self.loader).load(states, ended=first["epoch"] < epoch)
         self._restored, self._resumed_epoch, self._left_at = True, epoch if begun else None, None
         self._name_epoch(epoch)
         self.first_step = self.loader.state_dict()["step"]
 
 
 def _training_adapters(trainer: Any) -> list[_Adapter]:
-    return [leaf for leaf in leaves(trainer.train_dataloader) if isinstance(leaf, _Adapter)]
+    """From Lightning's own list, so that no object of the user's is looked into."""
+    combined = trainer.fit_loop._combined_loader
+    return [loader for loader in combined.flattened if isinstance(loader, _Adapter)] if combined is not None else []
+
+
+def _data_parallel_ranks(trainer: Any) -> tuple[int, int] | None:
+    """What Lightning would give a DistributedSampler, if several processes are to get the same batches."""
+    sampler = getattr(trainer.strategy, "distributed_sampler_kwargs", None)
+    return (
+        (sampler["rank"], sampler["num_replicas"]) if sampler and sampler["num_replicas"] < trainer.world_size else None
+    )
 
 
 def _takes_ahead(trainer: Any) -> bool:
