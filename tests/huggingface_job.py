@@ -36,7 +36,7 @@ class Recorder(torch.nn.Module):
     def forward(self, labels):
         if self.training:
             self.seen.append(labels.tolist())
-        return {"loss": (self.weight * labels - 3).square().mean(), "logits": labels[:, None] * torch.ones(2)}
+        return {"loss": (self.weight * labels - 3).square().mean(), "logits": labels[..., None] * torch.ones(2)}
 
 
 def inputs_for(counted, **options):

@@ -48,7 +48,7 @@ class Model(lightning.LightningModule):
         sharded(self.layers, self.device_mesh["data_parallel"], self.device_mesh["tensor_parallel"])
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
+        return torch.optim.Adam(self.parameters())
 
     def training_step(self, batch):
         self.seen.append(batch[0].tolist())

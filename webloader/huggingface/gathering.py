@@ -34,7 +34,7 @@ class Gatherer:
         if isinstance(data, np.ndarray) and not self._as_objects:
             return np.concatenate(gather_object([self._real(np.atleast_1d(data))]))
         if isinstance(data, list | tuple | np.ndarray | torch.Tensor):
-            return gather_object(self._real(data))
+            return gather_object(list(self._real(data)))
         return data if data is None else gather_object([data])
 
     def _holds_columns(self, data: Any) -> bool:
