@@ -3,13 +3,13 @@
 Whatever the bytes, reading must end with samples or a refusal, and no short cut may change anything.
 """
 
-import io
+import gzip
 import json
-import os
 import sys
 import tarfile
 import tempfile
 import warnings
+import zlib
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -20,11 +20,18 @@ with atheris.instrument_imports(include=["webloader"]):
     from walking import groups, with_checksums
 
     from webloader import Buckets, LoaderError, StateError, WebLoader
-    from webloader.index.format import Index, IndexedTables, write_index
+    from webloader.index.part import decode_head, decode_page, head_size, section_offsets
     from webloader.index.shards import index_shard
+    from webloader.index.summary import Index, Summary
+    from webloader.index.tables import IndexedTables
     from webloader.sources.partners import read_members
     from webloader.state.formats import digest
-    from webloader.storage.files import File, OpenFiles
+    from webloader.storage.access import Access
+    from webloader.storage.compression import Corrupt
+    from webloader.storage.deflate import likely_blocks
+    from webloader.storage.excerpts import Fetcher
+    from webloader.storage.files import OpenFiles
+    from webloader.storage.seeking import inflate_from_block
     from webloader.tar.fields import Selection
 
 from helpers import described, entry, make_shards, tar_bytes
@@ -38,26 +45,45 @@ def check_walker(data):
         assert groups(variant, fields) == groups(variant, fields, bulk=False)
 
 
+MAGIC = b"webloader index part\n"
+
+
+def part_of(data):
+    (path := Path(SCRATCH.name, "fuzzed")).write_bytes(data)
+    return str(path), index_shard(str(path), str(path.stat().st_mtime_ns), Access(), int, last_dot=False, portable=True)
+
+
 def check_index(data):
-    """It gives the members that a walk of a sound shard gives, and a changed byte in it is noticed."""
-    (path := Path(SCRATCH.name, "fuzzed")).write_bytes(data := with_checksums(data))
-    file, stored = File.of(str(path), os.stat(path)), io.BytesIO()
+    """It gives the members that a walk of a sound shard gives, plain or compressed."""
+    data = with_checksums(data)
+    path, part = part_of(gzip.compress(data, 1) if len(data) % 3 else data)
     with suppress(LoaderError), closing(OpenFiles()) as files:
-        write_index(stored, [file], [index_shard("x", file, False, int)])
-        index = Index(stored.getvalue(), ["x"], [file])
-        table = IndexedTables(index, Selection(None, 1 << 12))[np.arange(len(index))]
-        walked = groups(data)
+        index = Index([path], [Summary.of(part, part)])
+        tables = IndexedTables(index, Selection(None, 1 << 12), Fetcher(Access()), 1 << 30, int)
+        table, walked = tables.fetched(tables[np.arange(len(index))]), groups(data)
         if all(len(group) == 2 and isinstance(group[0], tuple) and isinstance(group[0][0], tuple) for group in walked):
             expected = [
                 (key, dict(zip(fields, [cell[2] for cell in cells], strict=True))) for (fields, key, cells), _ in walked
             ]
             assert [(row[1], read_members(row, files)) for row in table.rows()] == expected
-            assert all(number in index.find(key) for number, key in enumerate(table.keys))
-        damaged = bytearray(stored.getvalue())
-        damaged[sum(data) % len(damaged)] ^= 1 + len(data) % 255
-        with suppress(ValueError):
-            Index(bytes(damaged), ["x"], [file])
-            raise AssertionError("the damage passed")
+            assert all(number in tables.find(key) for number, key in enumerate(table.keys))
+
+
+def check_part(data):
+    """As if its checksums were right. The head comes as text, since few changes to a compressed one would get far."""
+    text, _, sections = data[1:].partition(b"\n")
+    packed = zlib.compress(text)
+    with suppress(ValueError):
+        head = decode_head(MAGIC + len(packed).to_bytes(4, "little") + packed)
+        for number, offset in enumerate(section_offsets(head, 0)[:-2]):
+            decode_page(sections[offset : offset + head.sizes[number]], head, number)
+
+
+def check_deflate(data):
+    for bit in likely_blocks(data)[:8]:
+        with suppress(Corrupt):
+            next(inflate_from_block(bit % 8, bytes(1 << 15), iter([data[bit // 8 :]])), None)
+    part_of(data)
 
 
 def loader(**ranks):
@@ -85,6 +111,10 @@ def check_state(data):
 def check(data):
     if data[:1] in b"{[":
         check_state(data)
+    elif data[:1] == b"#":
+        check_part(data)
+    elif data[:2] == b"\x1f\x8b":
+        check_deflate(data)
     else:
         check_walker(data), check_index(data)
 
@@ -93,6 +123,11 @@ def seed(folder):
     folder.mkdir(exist_ok=True)
     (folder / "seed-state").write_text(json.dumps(STATE))
     regular = [(f"./{n}.{field}", b"1") for n in range(5) for field in ("cls", "txt")]
+    for number, stored in enumerate([tar_bytes(regular), gzip.compress(tar_bytes(regular))]):
+        part = part_of(stored)[1]
+        text = zlib.decompress(part[len(MAGIC) + 4 : head_size(part)])
+        (folder / f"seed-part-{number}").write_bytes(b"#" + text + b"\n" + part[head_size(part) :])
+    (folder / "seed-gzip").write_bytes(stored)
     odd = [("é" * 60 + ".cls", b"1"), entry("d", tarfile.DIRTYPE), entry("1.cls", tarfile.SYMTYPE, "x" * 120)]
     for format in tarfile.GNU_FORMAT, tarfile.PAX_FORMAT:
         for number, members in enumerate([regular, odd, regular[::2] + regular[1::2]]):

@@ -95,8 +95,7 @@ def jobs(draw, epochs=(1, 2, None)):
         "uneven": ["pad", "drop", "allow"],
         "max_memory": [1 << 32, 1 << 32, 1 << 16],
     }
-    job = {name: draw(st.sampled_from(values)) for name, values in choices.items()}
-    return job | {"suffix": ".tar"} if job["shuffle"] == "all" else job
+    return {name: draw(st.sampled_from(values)) for name, values in choices.items()}
 
 
 def noisy(value):

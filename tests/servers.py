@@ -120,6 +120,7 @@ class Web(Loopback):
         super().__init__(Handler)
         self.folder, self.faults = Path(folder), iter(())
         self.ranges, self.latency, self.bandwidth = True, 0, None
+        self.sent = []  # the size of each body
 
 
 class Handler(Quiet):
@@ -148,6 +149,7 @@ class Handler(Quiet):
         extent = f"bytes {start}-{stop - 1}/{size}" if asked else None
         self.answer(206 if asked else 200, Content_Length=stop - start, ETag=f'"{tag}"', Content_Range=extent)
         end = stop if fault is None else min(stop, start + (3000 if fault == "stall" else fault))
+        self.server.sent.append(end - start)
         due, step = time.monotonic(), 1 << 20
         with open(path, "rb") as file:
             for offset in range(start, end, step):

@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from itertools import permutations
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -38,7 +39,7 @@ ALL = {"fields": "png cls", "shuffle": "all", "batch_size": 8}
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "cache/webloader/index-v1"
+    return tmp_path / "cache/webloader/index-v2"
 
 
 def test_each_pass_is_a_new_permutation_of_everything(shards):
@@ -125,31 +126,48 @@ def test_bad_samples_and_shards_are_raised_or_listed(tmp_path):
         assert losses == ["00004", "00005", "b.tar", "c.tar", "x"]
 
 
-def test_compressed_or_remote_shards_name_repack(tmp_path):
-    for urls in make_shards(tmp_path, [3], ".tgz"), "https://me:SECRET@localhost/x.tar":
-        with pytest.raises(ShardError, match="webloader repack") as caught:
-            list(WebLoader(urls, errors="skip", **ALL))
-        assert "SECRET" not in str(caught.value)
-
-
 def test_a_wrong_manifest_is_noticed(tmp_path):
     with pytest.raises(ShardError, match="counts 4 samples, but it has 3"):
         len(WebLoader(make_manifest(make_shards(tmp_path, [3]), [4]), **ALL))
 
 
-def test_the_index_is_cached_small_and_rebuilt_when_stale_or_damaged(tmp_path, cache, caplog):
-    shards = make_shards(tmp_path / "data", [200, 100])
+@pytest.mark.filterwarnings("ignore:.*times over")
+def test_the_index_is_cached_small_and_rebuilt_when_stale_or_damaged(tmp_path, cache, caplog, suffix):
+    shards = make_shards(tmp_path / "data", [200, 100], suffix)
     loader = WebLoader(shards, **ALL)
-    expected, (path,) = labels(loader), cache.glob("*.index")
-    assert len(os.listdir(tmp_path / "data")) == 2 and path.stat().st_size < 300 * (62 + 5) + 400
+    expected, (_, path) = labels(loader), sorted(cache.glob("*.index"), key=lambda path: path.stat().st_size)
+    assert len(os.listdir(tmp_path / "data")) == 2 and path.stat().st_size < 200 * 64 + 400
     sound, built = path.read_bytes(), path.stat().st_ino
     assert labels(WebLoader(shards, **ALL)) == expected and path.stat().st_ino == built
-    for damaged in b"", sound[:-1], sound[:99] + b"\xff" + sound[100:]:
-        path.unlink(), path.write_bytes(damaged)
-        assert labels(WebLoader(shards, **ALL)) == expected and path.read_bytes() == sound
+    for at in 0, 99, len(sound) // 2:
+        for damaged in sound[:at], sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :]:
+            path.unlink(), path.write_bytes(damaged), caplog.clear()
+            assert labels(WebLoader(shards, **ALL)) == expected and path.read_bytes() == sound
+            assert "is built again" in caplog.text
     write_tar(shards[1], numbered(range(500, 600)))
-    assert sorted(labels(loader)) == [*range(200), *range(500, 600)]
-    assert "is stale" in caplog.text and "is damaged" in caplog.text
+    assert sorted(labels(loader)) == [*range(200), *range(500, 600)] and len(list(cache.glob("*.index"))) == 3
+
+
+def test_len_looks_at_the_shards_once(shards):
+    loader = WebLoader(shards, **ALL)
+    assert len(loader) == 13
+    with mock.patch("os.stat", side_effect=AssertionError):
+        assert len(loader) == 13
+
+
+def test_nodes_with_copies_of_other_times_share_a_cache_with_no_lock(tmp_path, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=OSError("no locks here")))
+    shards, running = make_shards(tmp_path, [300, 300]), []
+    for node in range(3):
+        for shard in shards:
+            os.utime(shard, (node, node))
+        running.append(WebLoader(shards, **ALL))
+        assert len(running[-1]) == 75
+    for node, loader in enumerate(running):
+        for shard in shards:
+            os.utime(shard, (node, node))
+        with mock.patch.object(store, "index_shard", side_effect=AssertionError):
+            assert sorted(labels(loader)) == list(range(600))
 
 
 def test_with_nowhere_to_write_the_index_stays_in_memory(shards, tmp_path, caplog):
@@ -163,25 +181,26 @@ def test_processes_that_share_a_disk_build_it_once(shards, tmp_path, cache):
         import time
         from webloader import WebLoader
         from webloader.index import store
-        write = store.write_index
-        store.write_index = lambda *arguments: (print("built"), time.sleep(1), write(*arguments))
+        write = store.write_whole
+        store.write_whole = lambda *arguments: (print("built"), time.sleep(0.2), write(*arguments))
         print(len(WebLoader({shards}, shuffle="all")))
     """
     ranks = [subprocess.Popen(script(tmp_path, code), stdout=subprocess.PIPE, text=True) for _ in range(3)]
-    assert sorted(word for rank in ranks for word in rank.communicate(timeout=60)[0].split()) == ["100"] * 3 + ["built"]
+    assert (
+        sorted(word for rank in ranks for word in rank.communicate(timeout=60)[0].split())
+        == ["100"] * 3 + ["built"] * 5
+    )
 
 
 def test_workers_build_the_same_index_with_progress_on_a_terminal(shards, cache, monkeypatch, capsys):
     len(WebLoader(shards, **ALL))
-    (path,) = cache.glob("*.index")
-    alone = path.read_bytes()
-    (
-        path.unlink(),
-        monkeypatch.setattr(store, "_WORTH_PROCESSES", 0),
-        monkeypatch.setattr(sys.stderr, "isatty", lambda: True),
-    )
+    alone = {path: path.read_bytes() for path in cache.glob("*.index")}
+    shutil.rmtree(cache)
+    monkeypatch.setattr(store, "_WORTH_PROCESSES", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     len(MultiWebLoader(shards, processes=2, **ALL))
-    assert path.read_bytes() == alone and capsys.readouterr().err.endswith("5 of 5\n")
+    assert {path: path.read_bytes() for path in cache.glob("*.index")} == alone
+    assert capsys.readouterr().err.endswith("5 of 5\n")
 
 
 def test_an_index_beside_a_manifest_is_used_after_a_move(tmp_path, cache):

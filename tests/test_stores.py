@@ -1,13 +1,16 @@
 """The real drivers of the Hub, GCS and Azure, against stand-ins that count requests. S3 is in test_remote.py."""
 
+import gzip
 import json
 import os
 import pickle
 import random
+from pathlib import Path
 
 import fsspec
 import pytest
-from helpers import ROOT, labels, tar_bytes
+from commands import facts
+from helpers import ROOT, labels, stream, tar_bytes
 from servers import serving
 from standins import Azure, Gcs, Hub, Store, commit
 
@@ -199,3 +202,15 @@ def test_a_driver_that_is_not_asynchronous():
     assert b"".join(fetch("memory://stores/0.tar", 0, Access(), Transfer())) == FILES["big/0.tar"]
     assert labels(WebLoader("memory://stores/*.tar", fields="cls", batch_size=5)) == list(range(12))
     fsspec.filesystem("memory").rm("/stores/0.tar")
+
+
+@pytest.mark.parametrize("name", ["0.tar", "0.tgz"])
+def test_a_true_shuffle_reads_ranges_of_any_store(store, tmp_path, name):
+    data = shard(range(12), 1 << 18)
+    (tmp_path / name).write_bytes(gzip.compress(data, 1) if name.endswith("gz") else data)
+    facts("index", tmp_path / name, "-o", tmp_path / "all.json", "--offsets")
+    for path in filter(Path.is_file, tmp_path.rglob("*")):
+        store.replace(f"indexed/{path.relative_to(tmp_path)}", path.read_bytes())
+    options = {"fields": "bin cls", "shuffle": "all", "batch_size": 3}
+    remote = WebLoader(f"{store.root}/indexed/all.json", storage_options=store.options, **options)
+    assert stream(remote) == stream(WebLoader(tmp_path / name, **options))

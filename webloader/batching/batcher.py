@@ -94,6 +94,7 @@ class SortingBatcher(Batcher):
         """The function's answer with each sample's number. A sample on which it fails is lost."""
         table = self.pending[numbers]
         answers = self.context.call(function, table, argument)
+        self.pending.keep_fetched(numbers, table)
         sound = table.sound_rows
         if not sound.all():
             self.context.drop_errors(table)

@@ -91,6 +91,10 @@ class PendingSamples:
     def __getitem__(self, numbers: np.ndarray) -> Table:
         return self._table[np.searchsorted(self._numbers, numbers)]
 
+    def keep_fetched(self, numbers: np.ndarray, table: Table) -> None:
+        """Take over the members that were fetched into a copy of these rows, so that no worker fetches them again."""
+        self._table.data[np.searchsorted(self._numbers, numbers)] = table.data
+
     def remove(self, numbers: np.ndarray) -> Table:
         rows = np.searchsorted(self._numbers, numbers)
         table = self._table[rows]

@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from ..sources.manifest import write_manifest
+from ..sources.manifest import Listed, write_manifest
 from ..storage.access import Access
 from ..storage.drafts import write_whole
 from ..storage.urls import label, scheme
@@ -107,7 +107,7 @@ class Destination(ShardWriter):
             stale.unlink(missing_ok=True)
         if classes:
             write_whole(str(self._class_list), encoded("".join(f"{name}\n" for name in classes)), Access())
-        write_manifest(str(self.manifest), self.counts.items(), Access())
+        write_manifest(str(self.manifest), itertools.starmap(Listed, self.counts.items()), Access())
 
     def _open(self, path: str) -> TarWriter:
         if Path(path) not in self.earlier and os.path.lexists(path):

@@ -1,75 +1,107 @@
-"""`webloader index`: count samples and write a manifest."""
+"""`webloader index`: count samples and write a manifest, and on request an index."""
 
 from __future__ import annotations
 
-import os
-import sys
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator
 from contextlib import closing
-from functools import partial
+from typing import Any
 
 import click
 
-from ..index.store import beside, store_index
-from ..sources.manifest import find_shards, write_manifest
-from ..storage.access import CHUNK, Access
+from ..errors import ShardError, restated
+from ..index.summary import Summary
+from ..sources.manifest import Listed, find_shards, write_manifest
+from ..storage.access import Access
 from ..storage.drafts import check_writable, exists
-from ..storage.files import OpenFiles
 from ..storage.urls import label, scheme
-from ..tar.fields import Selection
-from ..tar.piece import Piece
-from ..tar.reader import Cursor, Reading, Shard, ShardReader
 from ..workers.cores import default_processes
 from ..workers.processes import ProcessPool
+from .indexing import CountJob, IndexJob, ShardJob, parts_folder
 from .output import counted, json_option, key_option, progress, report, urls_argument
+
+_MOST_FAILURES = 20  # so many mean that something is wrong with all of them
 
 
 @click.command()
 @urls_argument
 @click.option("-o", "--output", required=True, type=click.Path(dir_okay=False), help="The manifest, ending in .json.")
-@click.option("--processes", type=click.IntRange(1), help="How many shards to count at a time.")
-@click.option("--offsets", is_flag=True, help='Also write the index of shuffle="all" beside the manifest.')
+@click.option("--processes", type=click.IntRange(1), help="How many shards to read at a time.")
+@click.option("--offsets", is_flag=True, help='Also write the index that shuffle="all" and Blocks need.')
+@click.option("--part", metavar="I/N", help="Do only part I of N, counted from 0, and write no manifest.")
 @click.option("--overwrite", is_flag=True, help="Replace the manifest if it exists.")
 @key_option
 @json_option
 def index(
-    urls: tuple[str, ...], output: str, processes: int | None, offsets: bool, overwrite: bool, key: str, as_json: bool
+    urls: tuple[str, ...],
+    output: str,
+    processes: int | None,
+    offsets: bool,
+    part: str | None,
+    overwrite: bool,
+    key: str,
+    as_json: bool,
 ) -> None:
-    """Count samples and write the manifest that gives len()."""
+    """Count samples and write the manifest that gives len().
+
+    A run reads only the shards that no earlier run has done, or that have changed since.
+    """
     if not output.lower().endswith(".json"):
         raise ValueError(f"{label(output)} must end in .json, which is how the loader knows a manifest.")
     check_writable(output)
-    access = Access()
-    if exists(output, access) and not overwrite:
+    access, own = Access(), _own_shards(part)
+    if not part and not overwrite and exists(output, access):
         raise ValueError(f"{label(output)} exists. Pass --overwrite, or choose another name.")
-    shards = find_shards(urls, access).urls
+    shards = find_shards(urls, access).urls[own]
     if any(scheme(url) == "pipe" for url in shards):
         raise ValueError("A manifest cannot list pipe: commands. Index the shards under their URLs.")
     if scheme(output) and not all(map(scheme, shards)):
         raise ValueError("A manifest in a bucket cannot list local shards. Write it beside them, and upload both.")
-    processes = processes or default_processes()
-    if offsets:
-        os.makedirs(os.path.dirname(output) or ".", exist_ok=True)
-        counts = store_index(beside(output), shards, access, processes).counts
+
+    settings = output, access, key == "last_dot"
+    job = IndexJob(*settings) if offsets else CountJob(*settings, shared=bool(part))
+    listed, done_before = _done(shards, _results(job, shards, processes or default_processes()))
+    samples = sum(shard.samples or 0 for shard in listed)
+    facts: dict[str, Any] = {"samples": samples, "shards": len(shards), "done_before": done_before}
+    line = f"{counted(samples, 'sample')} in {counted(len(shards), 'shard')}"
+    line += f" ({done_before:,} done before)" if done_before else ""
+    if part:
+        line += ". When all parts are done, run the command without --part."
     else:
-        counts = list(progress(_counts(shards, access, key == "last_dot", processes), "Counting", len(shards)))
-    write_manifest(output, zip(shards, counts, strict=True), access)
-    facts = {"samples": sum(counts), "shards": len(shards), "manifest": output}
-    facts |= {"index": str(beside(output))} if offsets else {}
-    report(as_json, facts, [f"{counted(sum(counts), 'sample')} in {counted(len(shards), 'shard')}, listed in {output}"])
+        write_manifest(output, listed, access)
+        facts["manifest"], line = label(output), f"{line}, listed in {label(output)}"
+    report(as_json, facts | ({"index": label(parts_folder(output))} if offsets else {}), [line])
 
 
-def _counts(shards: list[str], access: Access, last_dot: bool, processes: int) -> Iterator[int]:
-    with closing(ProcessPool(min(processes, len(shards)), access.timeout, None, 0)) as pool:
-        pool.begin(partial(_count, access, last_dot))
-        yield from pool.in_order(shards, len(shards))
+def _own_shards(part: str | None) -> slice:
+    if part is None:
+        return slice(None)
+    if not (match := re.fullmatch(r"(\d{1,9})/(\d{1,9})", part)) or int(match[1]) >= int(match[2]):
+        raise ValueError(f"--part {part} must be I/N with I below N, such as 0/4 to 3/4.")
+    return slice(int(match[1]), None, int(match[2]))
 
 
-def _count(access: Access, last_dot: bool, url: str, allocate: object, progress: Callable[[int], None]) -> int:
-    with closing(OpenFiles()) as files:
-        reading = Reading(access, Selection((), sys.maxsize, last_dot), files, max_held=0, read_ahead=8 * CHUNK)
-        with closing(ShardReader(Shard(url), Piece(0), Cursor(), reading, partial(progress, 0))) as reader:
-            while not reader.done:
-                for error in reader.take(4096, sys.maxsize)[0].errors():
-                    raise error
-            return reader.cursor.samples
+def _results(job: ShardJob, shards: list[str], processes: int) -> Iterator[Any]:
+    with closing(ProcessPool(min(processes, len(shards)), job.access.timeout, None, 0)) as pool:
+        pool.begin(job)
+        yield from progress(pool.in_order(shards, 4 * processes), "Reading", len(shards))
+
+
+def _done(shards: list[str], results: Iterator[Any]) -> tuple[list[Listed], int]:
+    """The shards for the manifest, and how many were done before. A failure is raised after the others are done."""
+    listed, failures, done_before = [], [], 0
+    with closing(results):  # type: ignore[type-var]
+        for url, result in zip(shards, results, strict=True):
+            if isinstance(result, ShardError):
+                failures.append(result)
+            else:
+                done, samples, summary = result
+                listed.append(Listed(url, samples, summary and Summary(*summary)))
+                done_before += done
+            if len(failures) == _MOST_FAILURES:
+                break
+    if failures:
+        others = f" {counted(len(failures) - 1, 'more shard')} failed." * (len(failures) > 1)
+        kept = f" The work on {counted(len(listed), 'shard')} is kept for the next run." * bool(listed)
+        raise restated(failures[0], f"{{}}{others}{kept}")
+    return listed, done_before

@@ -110,7 +110,7 @@ def _shards(urls: tuple[str, ...]) -> tuple[str, str]:
     manifests = {}
     for path in map(str, files):
         with suppress(ShardError):
-            manifests[path] = {os.path.abspath(shard) for shard, _ in read_manifest(path, Access())}
+            manifests[path] = {os.path.abspath(shard.url) for shard in read_manifest(path, Access())}
     if not manifests:
         return repr(label(urls[0])), ""
     if list(manifests.values()) == [set(map(os.path.abspath, find_shards(urls, Access()).urls))]:

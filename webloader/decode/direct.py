@@ -68,7 +68,7 @@ def _columns(recipe: Recipe, table: Table, members: Members) -> Iterator[tuple[s
             yield name, data, None
             continue
         if not descriptors:
-            opened = members.files.descriptors(layout.file for layout in distinct)
+            opened = members.files.descriptors(layout.file for layout in distinct)  # it fails unless all are plain
             descriptors = list(map(dict(zip(distinct, opened, strict=True)).__getitem__, layouts))
         yield name, data, (descriptors, table.sizes[:, column].tolist(), table.offsets[:, column].tolist())
 

@@ -5,19 +5,24 @@ from __future__ import annotations
 import pickle
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
-from contextlib import suppress
-from typing import Any, NamedTuple
+from contextlib import closing, contextmanager, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..errors import LoaderError, SampleError, ShardError, raise_if_shortage
-from ..storage.access import Unreadable
+from ..storage.access import Access, Unreadable
 from ..storage.files import OpenFiles
 from ..tar.fields import KEY, LABELS, SOURCE, URL, is_image
 from ..tar.table import Layout, Table, text
 from .collate import for_user
 from .functions import Chain, through
 from .members import Codecs, Decoder
+
+if TYPE_CHECKING:
+    from ..storage.excerpts import Fetcher
+    from ..tar.fetching import TableFetch
 
 Name = tuple[Layout, bytes]  # a sample's shard and key
 
@@ -32,18 +37,41 @@ class _Cells(NamedTuple):
     offsets: list[int]
     sizes: list[int]
     data: list[Any]
+    fetch: TableFetch | None
 
 
 class Members:
     """Reads and decodes the members of tables."""
 
-    def __init__(self, codecs: Codecs, files: OpenFiles) -> None:
-        self.codecs, self.files = codecs, files
+    def __init__(self, codecs: Codecs, files: OpenFiles, access: Access) -> None:
+        self.codecs, self.files, self._access = codecs, files, access
         self._decoders: dict[str, Decoder] = {}
+        self._fetch: TableFetch | None = None
+
+    @cached_property
+    def fetcher(self) -> Fetcher:
+        from ..storage.excerpts import Fetcher  # most workers never need the network's code
+
+        return Fetcher(self._access)
+
+    @contextmanager
+    def fetching(self, table: Table, waiting: Callable[[], None]) -> Iterator[TableFetch | None]:
+        """Within this, the table's samples fetch what they lack from remote and compressed shards."""
+        if not table.needs_fetching:
+            yield None
+            return
+        from ..tar.fetching import TableFetch
+
+        with closing(TableFetch(table, self.fetcher, waiting)) as self._fetch:
+            try:
+                yield self._fetch
+            finally:
+                self._fetch = None
 
     def samples(self, table: Table) -> list[Sample | None]:
         """None for a faulty row."""
-        cells = _Cells(self, *(column.ravel().tolist() for column in (table.offsets, table.sizes, table.data)))
+        offsets, sizes, data = (column.ravel().tolist() for column in (table.offsets, table.sizes, table.data))
+        cells = _Cells(self, offsets, sizes, data, self._fetch)
         names, width = zip(table.layouts.tolist(), table.keys.tolist(), strict=True), table.data.shape[1]
         return [Sample(cells, row * width, name) if type(name[0]) is Layout else None for row, name in enumerate(names)]
 
@@ -173,12 +201,12 @@ def getter(codecs: Codecs, field: str, chain: Chain) -> Callable[[Sample], Any]:
 
 
 def _bytes(sample: Sample, field: str, most: int | None = None) -> bytes:
-    (members, offsets, sizes, data), layout = sample._cells, sample._name[0]
+    (members, offsets, sizes, data, fetch), layout = sample._cells, sample._name[0]
     cell = sample._first + layout.fields.index(field)
-    if data[cell] is not None:
-        return bytes(data[cell])
     try:
-        return members.files.read(layout.file, most or sizes[cell], offsets[cell])  # type: ignore[arg-type]
+        if data[cell] is None:
+            return members.files.read(layout.file, most or sizes[cell], offsets[cell])  # type: ignore[arg-type]
+        return fetch.get(cell) if fetch and type(data[cell]) is tuple else bytes(data[cell])
     except Unreadable as error:
         raise ShardError(layout.url, str(error), offsets[cell]) from None
 

@@ -19,6 +19,7 @@ from ..decode.rows import RowBuilder
 from ..decode.sample import Members
 from ..errors import LoaderError
 from ..order.seeds import Identity, seeded, with_seeded_crops
+from ..storage.access import Access
 from ..storage.files import OpenFiles
 from ..tar.table import Layout, Table
 from ..workers.parcels import unwrap
@@ -51,6 +52,7 @@ class DecodeJob:
     identity: Identity  # the seed and the epoch
     is_mix: bool
     own_process: bool
+    access: Access
     _direct_pause = 0
 
     def __call__(self, requests: list[list[Any]], allocate: Allocate, mark: Mark) -> list[Any]:
@@ -75,14 +77,20 @@ class DecodeJob:
         task.size = len(table)
         self._members.files.check_again()
         ordinary = not (task.is_padding or task.excluded or table.faulty)
-        if ordinary and self.mode.suits_direct(len(table)) and (outputs := self._directly(table, worker)):
-            return outputs
+        tries_direct = ordinary and self._direct_applies and self.mode.suits_direct(len(table))
         identity = (task.stream, "padding", task.number) if task.is_padding else (task.stream, task.number)
-        return self._seeded(identity, partial(self._by_rows, task, table, worker))
+        mark = _RepeatableMark(worker.mark)
+        with self._members.fetching(table, mark.again) as fetch:
+            if fetch:  # rows are decoded as they arrive, but the short cut needs them all
+                fetch.start()
+                worker.mark, tries_direct = mark, tries_direct and not fetch.finish()
+            if tries_direct and (outputs := self._directly(table, worker)):
+                return outputs
+            return self._seeded(identity, partial(self._by_rows, task, table, worker))
 
     def _directly(self, table: Table, worker: WorkerContext) -> Outputs | None:
         self._direct_pause -= 1
-        if not self._direct_applies or self._direct_pause >= 0:
+        if self._direct_pause >= 0:
             return None
         if (outputs := self.mode.direct_outputs(table, worker)) is None:
             self._direct_pause = _DIRECT_PAUSE
@@ -116,7 +124,7 @@ class DecodeJob:
 
     @cached_property
     def _members(self) -> Members:
-        return Members(self.recipe.codecs, OpenFiles(own_process=self.own_process))
+        return Members(self.recipe.codecs, OpenFiles(own_process=self.own_process), self.access)
 
     @cached_property
     def _builder(self) -> RowBuilder:
@@ -129,6 +137,20 @@ class DecodeJob:
     @cached_property
     def _direct_applies(self) -> bool:
         return direct.applies(self.recipe)
+
+
+class _RepeatableMark:
+    """Shows that a worker is alive while it waits for the network, and still says which row it is at."""
+
+    def __init__(self, mark: Mark) -> None:
+        self._mark, self._row = mark, -1
+
+    def __call__(self, row: int) -> None:
+        self._row = row
+        self._mark(row)
+
+    def again(self) -> None:
+        self._mark(self._row)
 
 
 def _mark_after(mark: Mark, first: int, row: int) -> None:

@@ -34,7 +34,6 @@ class Options:
     group: Any
     processes: int | None
     queue_size: int | None
-    manifests: tuple[str | None, ...]  # by source, beside which an index may lie
     warned: set[str] = field(default_factory=set)
 
     def warn_once(self, message: str) -> None:

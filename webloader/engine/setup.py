@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..index.format import Index
+from ..index.summary import Index
 from ..order.plan import Plan
 from ..order.shares import whole_weights
 from ..sources.plan import SourcePlan
@@ -133,7 +133,7 @@ def _weights(sources: Sequence[SourcePlan], rules: Rules) -> dict[str, int]:
 
 
 def _contents(index: Index) -> str:
-    return f"{len(index)} samples ({digest([index.counts, [file.size for file in index.files]])})"
+    return f"{len(index)} samples ({digest([index.counts, [summary.size for summary in index.summaries]])})"
 
 
 def _names(urls: Iterable[str]) -> str:

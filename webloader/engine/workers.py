@@ -77,8 +77,8 @@ class WorkerGroup:
                 self._functions = _checksum(options.functions())
             reader, decoders = self._pools = self._pools or self._start()
             reader.begin(ReadJob(plan, mode, own_process=own_process))
-            identity = plan.seed, plan.epoch
-            decoders.begin(DecodeJob(options.recipe, mode.for_workers(), identity, plan.is_mix, own_process))
+            identity, access = (plan.seed, plan.epoch), plan.access
+            decoders.begin(DecodeJob(options.recipe, mode.for_workers(), identity, plan.is_mix, own_process, access))
             limits = FlowLimits(self.size, self._queue_size, plan.max_memory, mode.copies_in_flight)
             return Dispatcher(reader, decoders, plan, mode, limits)
 

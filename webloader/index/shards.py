@@ -3,76 +3,135 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
-from zlib_ng.zlib_ng import crc32
 
 from ..errors import SampleError, ShardError
-from ..storage.access import Unreadable
-from ..storage.compression import MAGIC_SIZE, detect
-from ..storage.files import File, FileBuffer, OpenFiles
+from ..storage.access import CHUNK, Access, Transfer, Unreadable
+from ..storage.buffers import Buffer, ChunkBuffer
+from ..storage.compression import Corrupt
+from ..storage.excerpts import TINY, checksum
+from ..storage.fetch import fetch
+from ..storage.files import FileBuffer, OpenFiles
+from ..storage.readahead import ReadAhead
+from ..storage.seeking import SeekPoint, wants_point
+from ..storage.urls import label
 from ..tar.fields import Selection
 from ..tar.grouping import Grouper
-from ..tar.table import Table
+from ..tar.reader import plain_file
+from ..tar.table import Table, objects
 from ..tar.walk import Damaged
-from .format import RECORD, TINY, ShardIndex
+from .part import Head, Samples, encode_part
+from .points import Inflater
+
+_READ_AHEAD = 4 * CHUNK
 
 
-def not_plain(url: str, what: str) -> ShardError:
-    return ShardError(
-        url,
-        f'it is {what}, and shuffle="all" and ShardDataset need local plain tars. '
-        "Make those with `webloader repack`, or shuffle in a window, as with shuffle=10_000.",
-    )
-
-
-def index_shard(url: str, file: File, last_dot: bool, progress: Callable[[], None]) -> ShardIndex:
-    if file.size < 0:
-        return ShardIndex(b"", b"", b"", b"", [], [], ["No such file or directory. Check the path.", None])
+def index_shard(
+    url: str, stamp: str, access: Access, progress: Callable[[], None], *, last_dot: bool, portable: bool
+) -> bytes:
+    """A `portable` part has checksums even of a local plain tar, of which otherwise only the headers are read."""
+    selection = Selection(None, sys.maxsize, last_dot, inline=sys.maxsize if portable else TINY, keep_last_sample=True)
     try:
-        with closing(OpenFiles()) as files:
-            if kind := detect(files.read(file, min(MAGIC_SIZE, file.size), 0)):
-                raise not_plain(url, f"compressed with {kind}")
-        return _indexed(file, last_dot, progress)
-    except Unreadable as error:  # it may pass, so it is not stored
-        raise ShardError(url, str(error)) from None
+        walk = _Walk(url, access, selection, progress)
+        if walk.table.faulty or len(set(walk.table.keys)) < len(walk.table):  # it may be unsorted: a slower walk
+            walk = _Walk(url, access, replace(selection, scattered=True), progress)
+    except Unreadable as error:  # unlike damage it may pass, so it is not stored
+        raise ShardError(label(url), str(error)) from None
+    return walk.part(stamp)
 
 
-def _indexed(file: File, last_dot: bool, progress: Callable[[], None]) -> ShardIndex:
-    selection = Selection(None, sys.maxsize, last_dot, inline=TINY, keep_last_sample=True)
-    table, damage = _samples(file, selection, progress)
-    if table.faulty or len(set(table.keys)) < len(table):  # it may be unsorted, which takes a slower walk
-        table, damage = _samples(file, replace(selection, scattered=True), progress)
-    layouts, keys = table.layouts.tolist(), table.keys.tolist()
-    faults = [[n, error.field, error.args[3]] for n, error in enumerate(layouts) if isinstance(error, SampleError)]
-    fields = [getattr(layout, "fields", ()) for layout in layouts]
-    kinds = {kind: number for number, kind in enumerate(dict.fromkeys(fields))}
-    widths, records = np.array(list(map(len, fields)), int), np.zeros(len(table), RECORD)
-    records["kind"], records["key_size"] = list(map(kinds.__getitem__, fields)), list(map(len, keys))
-    records["member"] = widths.cumsum() - widths
-    records["key"] = records["key_size"].cumsum(dtype=np.int64) - records["key_size"]
-    for row, column in np.argwhere((table.sizes > 0) & (table.sizes <= TINY)).tolist():
-        if (data := table.data[row, column]) and data[-1]:  # zeros at its end would pass for padding
-            table.offsets[row, column], table.sizes[row, column] = (
-                int.from_bytes(data, "little", signed=len(data) == TINY),
-                -len(data),
-            )
-    members = np.stack([table.offsets, table.sizes], 2)[np.arange(table.sizes.shape[1]) < widths[:, None]]
-    hashes = np.array(list(map(crc32, keys)), "<u4")
-    parts = records.tobytes(), members.astype("<i8").tobytes(), b"".join(keys), hashes.tobytes()
-    return ShardIndex(*parts, list(map(list, kinds)), faults, damage)
+class _SummingGrouper(Grouper):
+    """Keeps checksums in place of bytes, so that a sample which waits for the shard's end takes no room."""
+
+    def _member(self, offset: int, size: int) -> Any:
+        return checksum(super()._member(offset, size))
 
 
-def _samples(file: File, selection: Selection, progress: Callable[[], None]) -> tuple[Table, list[object] | None]:
-    tables: list[Table] = []
-    with closing(OpenFiles()) as files:
-        grouper = Grouper(file.path, FileBuffer(file, files, progress), selection, sys.maxsize, progress)
-        try:
+class _Walk:
+    def __init__(self, url: str, access: Access, selection: Selection, progress: Callable[[], None]) -> None:
+        self._selection = selection
+        self._inflater: Inflater | None = None
+        self._damage: list[Any] | None = None
+        tables: list[Table] = []
+        with ExitStack() as stack:
+            self._files = stack.enter_context(closing(OpenFiles()))
+            self._file = plain_file(url, access, self._files)
+            try:
+                if self._file:
+                    buffer: Buffer = FileBuffer(self._file, self._files, progress)
+                else:
+                    self._inflater = Inflater(stack.enter_context(closing(_stored(url, access, progress))))
+                    buffer = ChunkBuffer(self._inflater.chunks(), 0)
+                tables.extend(self._tables(_SummingGrouper(label(url), buffer, selection, sys.maxsize, progress)))
+            except (Damaged, Corrupt) as error:
+                self._damage = [str(error), getattr(error, "offset", None)]
+        self.table = Table.joined(tables)
+
+    def _tables(self, grouper: Grouper) -> Iterator[Table]:
+        samples, inflater = 0, self._inflater
+        for run in grouper.runs(0):
             # In the slower walk, only a sample that is already refused can have a stray.
-            tables.extend(run.table for run in grouper.runs(0) if not (run.stray and selection.scattered))
-        except Damaged as error:
-            return Table.joined(tables), [str(error), error.offset]
-    return Table.joined(tables), None
+            if run.stray and self._selection.scattered:
+                continue
+            for end in run.ends if inflater and inflater.compression else ():
+                samples += 1
+                if end and wants_point(samples, end):
+                    inflater.want_point(end)  # type: ignore[union-attr]
+            yield self._summed(run.table)
+
+    def _summed(self, table: Table) -> Table:
+        cells = [checksum(data) if type(data) is bytes else data for data in table.data.ravel().tolist()]
+        table.data = objects(cells).reshape(table.data.shape)
+        unread = np.equal(table.data, None)  # type: ignore[call-overload]
+        if self._file:  # these are links
+            for place in map(tuple, np.argwhere(unread & (table.sizes > 0) & (table.sizes <= self._selection.inline))):
+                table.data[place] = checksum(self._files.read(self._file, table.sizes[place], table.offsets[place]))
+        return table
+
+    def part(self, stamp: str) -> bytes:
+        table, inflater = self.table, self._inflater
+        layouts = table.layouts.tolist()
+        faults = [[n, error.field, error.args[3]] for n, error in enumerate(layouts) if isinstance(error, SampleError)]
+        fields = [getattr(layout, "fields", ()) for layout in layouts]
+        kinds = {kind: number for number, kind in enumerate(dict.fromkeys(fields))}
+        checksums = np.where(table.data.astype(bool), table.data, 0)
+        members = np.stack([column.astype(np.uint64) for column in (table.offsets, table.sizes, checksums)], 2)
+        if inflater:
+            inflater.finish()
+            sizes, points = (inflater.stored_size, inflater.archive_size), inflater.points
+        else:
+            sizes, points = (self._file.size, self._file.size), [SeekPoint()]  # type: ignore[union-attr]
+        starts = table.offsets.min(1, initial=sizes[1], where=table.offsets > 0)
+        ends = (table.offsets + table.sizes).max(1, initial=0)
+        samples = Samples(
+            np.array(list(map(kinds.__getitem__, fields)), int),
+            table.keys.tolist(),
+            members,
+            inflater.stored_ends(ends) if inflater else ends,
+        )
+        head = Head(
+            size=sizes[0],
+            stamp=stamp,
+            last_dot=self._selection.last_dot,
+            compression=inflater.compression if inflater else None,
+            archive_size=sizes[1],
+            points=len(points),
+            kinds=list(map(list, kinds)),
+            faults=faults,
+            damage=self._damage,
+        )
+        return encode_part(head, samples, points, np.searchsorted([p.offset for p in points], starts, "right") - 1)
+
+
+def _stored(url: str, access: Access, progress: Callable[[], None]) -> Any:
+    transfer = Transfer()
+    with closing(ReadAhead(fetch(url, 0, access, transfer), _READ_AHEAD, transfer, access.timeout)) as ahead:
+        for chunk in iter(partial(ahead.take, progress), b""):
+            progress()
+            yield chunk

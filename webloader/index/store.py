@@ -1,136 +1,176 @@
-"""Find a source's index, or build it: in parallel, and once for all processes that share a folder."""
+"""Find a source's index. What local shards lack of it is built in parallel, once for all who share a cache."""
 
 from __future__ import annotations
 
 import fcntl
 import hashlib
-import io
 import json
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from ..errors import raise_if_shortage
 from ..storage.access import Access
+from ..storage.drafts import write_whole
 from ..storage.files import File
-from ..storage.urls import label, scheme
+from ..storage.urls import scheme
 from ..workers.inline import InlinePool
 from ..workers.processes import ProcessPool
-from .format import VERSION, Index, ShardIndex, write_index
-from .shards import index_shard, not_plain
+from .format1 import FirstFormat
+from .part import PREFIX_SIZE, VERSION, head_size
+from .shards import index_shard
+from .summary import Index, Summary
 
 log = logging.getLogger("webloader")
 
 _WORTH_PROCESSES = 1 << 25  # bytes; less is walked before workers would have started
+_MISSING = ["No such file or directory. Check the path.", None]
 
 
-def check_local(urls: Sequence[str]) -> None:
-    for url in urls:
-        if scheme(url):
-            raise not_plain(label(url), "not local")
+def cache_folder(access: Access) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "webloader")
+    return Path(access.folder, access.cache_dir or default)
 
 
-def beside(manifest: str) -> Path:
-    return Path(manifest).with_suffix(".index")
+class IndexStore:
+    def __init__(self, access: Access, *, last_dot: bool, processes: int = 0) -> None:
+        self._access, self._last_dot, self._processes = access, last_dot, processes
+        self._folder = cache_folder(access) / f"index-v{VERSION}"
 
+    def find(
+        self, urls: Sequence[str], given: Mapping[str, Summary], known: Index | None, manifest: str | None
+    ) -> Index:
+        """`given` are a manifest's summaries, which every remote shard must have. `known` is kept if it is current."""
+        files = [self._file(url) for url in urls]
+        offered = known.summaries if known is not None else [given.get(url) for url in urls]
+        found = [summary if self._fits(summary, file) else None for summary, file in zip(offered, files, strict=True)]
+        if known is not None and None not in found:
+            return known
+        if not any(found) and None not in files and (whole := self._of_first_format(files, manifest)):  # type: ignore[arg-type]
+            return Index(urls, whole)
+        lacking = {url: file for url, file, summary in zip(urls, files, found, strict=True) if summary is None}
+        if stale := [url for url in lacking if url in given]:
+            log.warning("The index of %s is stale, as are %d more: its size or time differs.", stale[0], len(stale) - 1)
+        made = self._cached_or_built(lacking)
+        return Index(urls, [summary or made[url] for url, summary in zip(urls, found, strict=True)])
 
-def find_index(
-    urls: Sequence[str], known: Index | None, given: Path | None, *, access: Access, last_dot: bool, processes: int
-) -> Index:
-    files = _files(urls, access)
-    if known is not None and known.files == files:
-        return known
-    if given and not last_dot and (index := _opened(Path(access.folder, given), urls, files)) is not None:
-        return index
-    name = hashlib.sha256(json.dumps([[os.path.normpath(file.path) for file in files], last_dot]).encode()).hexdigest()
-    folder = access.cache_dir or Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "webloader")
-    path = Path(access.folder, folder, f"index-v{VERSION}", f"{name}.index")
-    build = partial(_build, urls, files, last_dot, processes, access.timeout)
-    try:
-        with suppress(OSError, ValueError):  # the cause is told once, under the lock
-            return Index(str(path), urls, files)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with open(path.with_suffix(".lock"), "a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                if (index := _opened(path, urls, files)) is None:
-                    _store(path, build)
-            finally:
-                fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if the process has forked
-        return Index(str(path), urls, files) if index is None else index
-    except OSError as error:
-        raise_if_shortage(error)
-        log.warning("The index is kept in memory, since it cannot be stored: %s. Set cache_dir.", error)
-    build(memory := io.BytesIO())
-    return Index(memory.getvalue(), urls, files)
+    def replacement(self, url: str, damaged: Summary, progress: Callable[[], None]) -> Summary:
+        """For a local shard's part that turned out to be damaged."""
+        file = self._file(url)
+        cached = self._cached(file)
+        return cached if cached and cached.place != damaged.place else self.build(url, file, progress)
 
-
-def store_index(path: Path, urls: Sequence[str], access: Access, processes: int) -> Index:
-    files = _files(urls, access)
-    _store(path, partial(_build, urls, files, False, processes, access.timeout))
-    for error in (index := Index(str(path), urls, files)).damage:
-        path.unlink()
-        raise error
-    return index
-
-
-def _files(urls: Sequence[str], access: Access) -> list[File]:
-    check_local(urls)
-    files = []
-    for path in (os.path.join(access.folder, url) for url in urls):
+    def build(self, url: str, file: File | None, progress: Callable[[], None]) -> Summary:
+        """A command's output has no identity, so its part is not stored."""
+        stamp = str(file.modified) if file else ""
+        part = index_shard(url, stamp, self._access, progress, last_dot=self._last_dot, portable=False)
         try:
-            files.append(File.of(path, os.stat(path)))
+            if file:
+                write_whole(path := self._path(file), part, self._access)
+                return _summary(path, part, file)
+        except OSError as error:
+            raise_if_shortage(error)
+            log.warning("The index of %s is kept in memory, since it cannot be stored: %s. Set cache_dir.", url, error)
+        return _summary(part, part, file)
+
+    def _file(self, url: str) -> File | None:
+        if scheme(url):
+            return None
+        path = os.path.join(self._access.folder, url)
+        try:
+            return File.of(path, os.stat(path))
         except OSError:
-            files.append(File(path, -1, 0))  # it is indexed as a loss, and again if it appears
-    return files
+            return File(path, -1, 0)  # it is indexed as a loss, and again if it appears
+
+    def _fits(self, summary: Summary | None, file: File | None) -> bool:
+        """A remote shard is held against its checksums as it is read, so it may have been copied or moved."""
+        if summary is None or summary.last_dot != self._last_dot:
+            return False
+        return file is None or (summary.size, summary.stamp) == (file.size, str(file.modified))
+
+    def _path(self, file: File) -> str:
+        """Each copy of a shard has its own, so nodes with copies of different times can share a cache."""
+        return str(self._folder / f"{_name([os.path.normpath(file.path), *file[1:], self._last_dot])}.index")
+
+    def _cached(self, file: File | None) -> Summary | None:
+        if file is None:
+            return None
+        if file.size < 0:
+            return Summary(b"", 0, 0, 0, -1, 0, "0", self._last_dot, _MISSING)
+        try:
+            with open(path := self._path(file), "rb") as part:
+                prefix = part.read(PREFIX_SIZE)
+                return _summary(path, prefix + part.read(head_size(prefix) - PREFIX_SIZE), file)
+        except ValueError as error:
+            log.warning("The index of %s is built again, since %s.", file.path, error)
+        except OSError as error:
+            raise_if_shortage(error)
+        return None
+
+    def _cached_or_built(self, files: Mapping[str, File | None]) -> dict[str, Summary]:
+        found = {url: summary for url, file in files.items() if (summary := self._cached(file))}
+        if len(found) < len(files):
+            with self._turn(list(files.values())):
+                found |= {url: made for url in files.keys() - found.keys() if (made := self._cached(files[url]))}
+                lacking = {url: file for url, file in files.items() if url not in found}
+                found |= zip(lacking, self._built(lacking), strict=True)
+        return found
+
+    @contextmanager
+    def _turn(self, files: Sequence[File | None]) -> Iterator[None]:
+        """The lock only saves work. Where it does not reach other nodes, each writes the same parts, whole."""
+        with ExitStack() as stack:
+            with suppress(OSError):
+                self._folder.mkdir(parents=True, exist_ok=True)
+                lock = stack.enter_context(open(self._folder / f"{_name(files)}.lock", "a"))
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # closing is not enough if the process has forked
+            yield
+
+    def _built(self, files: Mapping[str, File | None]) -> Iterator[Summary]:
+        worth_processes = sum(file.size for file in files.values() if file) > _WORTH_PROCESSES
+        count = min(self._processes, len(files)) * worth_processes
+        with closing(ProcessPool(count, self._access.timeout, None, 0) if count > 1 else InlinePool()) as pool:
+            pool.begin(self._job)
+            tasks = ([url, file and list(file)] for url, file in files.items())
+            for done, summary in enumerate(pool.in_order(tasks, 2 * count + 1), 1):
+                if sys.stderr and sys.stderr.isatty():
+                    end = "\n" * (done == len(files))
+                    print(f"\rIndexing shards: {done:,} of {len(files):,}", end=end, file=sys.stderr, flush=True)
+                yield Summary(*summary)
+
+    def _job(self, task: list[Any], allocate: object, progress: Callable[[int], None]) -> list[Any]:
+        url, file = task
+        return list(self.build(url, file and File(*file), partial(progress, 0)))
+
+    def _of_first_format(self, files: Sequence[File], manifest: str | None) -> list[Summary] | None:
+        """One that an earlier release left beside the manifest, or in the cache."""
+        name = _name([[os.path.normpath(file.path) for file in files], self._last_dot])
+        paths = [Path(self._access.folder, manifest).with_suffix(".index")] if manifest and not self._last_dot else []
+        for path in [*paths, self._folder.with_name("index-v1") / f"{name}.index"]:
+            try:
+                whole = FirstFormat(str(path), files)
+            except ValueError as error:
+                log.warning("The index %s is not used, since %s.", path, error)
+            except OSError as error:
+                raise_if_shortage(error)
+            else:
+                heads = map(whole.head, range(len(files)))
+                facts = ((h.samples, h.size, h.archive_size, h.stamp, self._last_dot, h.damage) for h in heads)
+                return [Summary(whole, 0, 0, *own) for own in facts]
+        return None
 
 
-def _opened(path: Path, urls: Sequence[str], files: list[File]) -> Index | None:
-    try:
-        return Index(str(path), urls, files)
-    except ValueError as error:
-        log.warning("The index %s is not used, since %s.", path, error)
-    except OSError as error:
-        raise_if_shortage(error)
-    return None
+def _summary(place: str | bytes, start: bytes, file: File | None) -> Summary:
+    """A damaged shard may not have been read to its end."""
+    summary = Summary.of(place, start)
+    return summary._replace(size=file.size) if file else summary
 
 
-def _store(path: Path, build: Callable[[IO[bytes]], None]) -> None:
-    """It appears only when it is complete. What a killed build left is overwritten by the next."""
-    partial_path = path.with_name(f".{path.name}.part")
-    try:
-        with open(partial_path, "wb") as file:
-            build(file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial_path, path)
-    finally:
-        with suppress(OSError):
-            partial_path.unlink()
-
-
-def _build(
-    urls: Sequence[str], files: list[File], last_dot: bool, processes: int, timeout: float, to: IO[bytes]
-) -> None:
-    count = min(processes, len(files)) if sum(file.size for file in files) > _WORTH_PROCESSES else 0
-    with closing(ProcessPool(count, timeout, None, 0) if count > 1 else InlinePool()) as pool:
-        pool.begin(partial(_index_job, last_dot))
-        tasks = ([url, *file] for url, file in zip(urls, files, strict=True))
-        write_index(to, files, _parts(pool.in_order(tasks, 2 * count + 1), len(files)))
-
-
-def _parts(replies: Iterator[list[Any]], total: int) -> Iterator[ShardIndex]:
-    for done, reply in enumerate(replies, 1):
-        if sys.stderr and sys.stderr.isatty():
-            print(f"\rIndexing shards: {done:,} of {total:,}", end="\n" * (done == total), file=sys.stderr, flush=True)
-        yield ShardIndex(*reply)
-
-
-def _index_job(last_dot: bool, task: list[Any], allocate: object, progress: Callable[[int], None]) -> list[Any]:
-    url, *file = task
-    return list(index_shard(url, File(*file), last_dot, partial(progress, 0)))
+def _name(identity: object) -> str:
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest()

@@ -19,6 +19,7 @@ from ..device.fields import Converters
 from ..device.normalize import is_normalize
 from ..device.transfer import async_gpu_transfer, sync_gpu_transfer
 from ..order.shuffles import Shuffle, TrueShuffle, WindowShuffle
+from ..sources.indexes import check_indexed
 from ..sources.joins import find_join
 from ..sources.manifest import find_shards
 from ..sources.plan import SourcePlan
@@ -206,7 +207,7 @@ def sources(urls: Any) -> dict[str, Source]:
 
 
 def source_plans(
-    given: Mapping[str, Source], select: Any, recipe: Recipe, access: Access, *, sorts: bool
+    given: Mapping[str, Source], select: Any, recipe: Recipe, access: Access, *, sorts: bool, indexed: bool
 ) -> tuple[SourcePlan, ...]:
     plans: list[SourcePlan] = []
     first_shard = 0
@@ -214,6 +215,10 @@ def source_plans(
         shards = find_shards(source.urls, access)
         selects = tuple(function for function in (source.select, select) if function is not None)
         table_join, partners = find_join(source, shards.urls, access)
+        if indexed:
+            check_indexed(shards, source.urls, source.key)
+        if indexed and partners and source.join:
+            check_indexed(partners, source.join, source.key)
         sees_whole_sample = (
             selects or sorts or source.join or recipe.decode or recipe.pipeline or recipe.maps[name or None]
         )
@@ -229,15 +234,17 @@ def source_plans(
             subset=source.subset and (source.subset[0], source.subset[1]),
             selects=selects,
             table_join=table_join,
-            partners=partners,
+            partners=partners.urls if partners else None,
             own_fields=own_fields,
+            manifest=_manifest(source),
+            summaries={**shards.summaries, **(partners.summaries if partners else {})} if indexed else {},
         )
         plans.append(plan)
         first_shard += len(shards.urls)
     return tuple(plans)
 
 
-def manifest(source: Source) -> str | None:
+def _manifest(source: Source) -> str | None:
     """The local manifest that is all of a source's `urls`, if one is."""
     given = source.urls[0] if isinstance(source.urls, list | tuple) and len(source.urls) == 1 else source.urls
     name = os.path.expanduser(given) if isinstance(given, str | os.PathLike) else ""

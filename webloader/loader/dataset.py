@@ -1,4 +1,4 @@
-"""Random access to the samples of local plain tars."""
+"""Random access to samples."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from ..decode.members import MAX_MEMBER_SIZE, MAX_PIXELS
 from ..decode.recipe import Recipe
 from ..decode.rows import RowBuilder
 from ..decode.sample import Members
-from ..index.format import IndexedTables
+from ..index.tables import IndexedTables
 from ..sources.indexes import indexed
 from ..sources.source import Source
 from ..storage.access import DEFAULT_CACHE_SIZE, DEFAULT_TIMEOUT
@@ -27,6 +27,15 @@ from ..storage.specs import Urls
 from ..tar.table import encoded
 from ..workers.cores import default_processes
 from . import arguments
+
+
+class _Reader(NamedTuple):
+    """Open files and connections cannot be shared, so each thread of each process has its own."""
+
+    process: int
+    members: Members
+    tables: IndexedTables
+    builder: RowBuilder
 
 
 class ShardDataset:
@@ -43,6 +52,9 @@ class ShardDataset:
         transforms: Any = None,
         key: str = "first_dot",
         cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: int = DEFAULT_CACHE_SIZE,
+        storage_options: Mapping[str, Any] | None = None,
+        max_memory: int = 4 << 30,
         allow_pickle: bool = False,
         max_member_size: int = MAX_MEMBER_SIZE,
         max_pixels: int = MAX_PIXELS,
@@ -55,43 +67,51 @@ class ShardDataset:
             maps={None: () if map is None else (checks.function("map", map),)},
             transforms=arguments.per_field("transforms", transforms, parts),
         )
-        access = arguments.access(DEFAULT_TIMEOUT, None, cache_dir, DEFAULT_CACHE_SIZE)
+        self._access = access = arguments.access(DEFAULT_TIMEOUT, storage_options, cache_dir, cache_size)
+        self._memory = checks.whole("max_memory", max_memory, 1 << 12)
         given = Source(urls, key=key)  # type: ignore[arg-type]
-        (source,) = arguments.source_plans({"": given}, None, recipe, access, sorts=False)
+        (source,) = arguments.source_plans({"": given}, None, recipe, access, sorts=False, indexed=True)
         arguments.named_members(recipe, None, [source])
-        index = indexed(source, arguments.manifest(given), access, default_processes(), raise_on_error=True).index
+        index = indexed(source, access, default_processes(), raise_on_error=True).index
         assert index is not None
-        self._index, self._tables = index, IndexedTables(index, source.selection)
-        self._local = threading.local()  # open files cannot be shared between threads
+        self._index, self._selection = index, source.selection
+        self._local = threading.local()
 
     def __len__(self) -> int:
         return len(self._index)
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and bool(self._index.find(encoded(key)))
+        return isinstance(key, str) and bool(self._reader.tables.find(encoded(key)))
 
     def __getitem__(self, which: int | str) -> Any:
         return self.__getitems__([which])[0]
 
     def __getitems__(self, several: Iterable[int | str]) -> list[Any]:
         """torch's DataLoader asks for a whole batch this way."""
-        table = self._tables[np.array([self._number(which) for which in several], np.int64)]
-        if not hasattr(self._local, "builder"):
-            self._local.files = OpenFiles()
-            self._local.builder = RowBuilder(self._recipe, Members(self._recipe.codecs, self._local.files))
-            weakref.finalize(self._local.builder, self._local.files.close)
-        self._local.files.check_again()
-        made = self._local.builder.build(table, (), lambda number: None, singly=False)
+        _, members, tables, builder = self._reader
+        table = tables.fetched(tables[np.array([self._number(which) for which in several], np.int64)])
+        members.files.check_again()
+        made = builder.build(table, (), lambda number: None, singly=False)
         for error in [*table.errors(), *made.errors]:
             raise error
         return [as_item(self._recipe, row) for row in made.rows]
+
+    @property
+    def _reader(self) -> _Reader:
+        reader: _Reader | None = getattr(self._local, "reader", None)
+        if reader is None or reader.process != os.getpid():
+            members = Members(self._recipe.codecs, OpenFiles(), self._access)
+            weakref.finalize(members, members.files.close)
+            tables = IndexedTables(self._index, self._selection, members.fetcher, self._memory, lambda: None)
+            reader = self._local.reader = _Reader(os.getpid(), members, tables, RowBuilder(self._recipe, members))
+        return reader
 
     def _number(self, which: int | str) -> int:
         if not isinstance(which, str):
             if not -len(self) <= (number := operator.index(which)) < len(self):
                 raise IndexError(f"There is no sample {number} among {len(self):,}.")
             return number % len(self)
-        if len(found := self._index.find(encoded(which))) != 1:
+        if len(found := self._reader.tables.find(encoded(which))) != 1:
             raise KeyError(f"The samples {found[:4]} all have key {which!r}. Use a number." if found else which)
         return found[0]
 

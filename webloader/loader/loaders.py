@@ -124,8 +124,10 @@ class WebLoader(DataLoaderHabits):
             joins=any(source.join is not None for source in sources.values()),
         )
         access = arguments.access(timeout, storage_options, cache_dir, cache_size)
-        source_plans = arguments.source_plans(sources, select, recipe, access, sorts=mode.sorts)
         order = arguments.shuffle(shuffle)
+        source_plans = arguments.source_plans(
+            sources, select, recipe, access, sorts=mode.sorts, indexed=order.needs_index
+        )
         plan = Plan(
             sources=source_plans,
             access=access,
@@ -161,7 +163,6 @@ class WebLoader(DataLoaderHabits):
             group=group,
             processes=processes if self._has_workers else 0,
             queue_size=checks.whole_or_none("queue_size", queue_size),
-            manifests=tuple(arguments.manifest(source) for source in sources.values()),
         )
         self._run = Run(options)
         if verbose:

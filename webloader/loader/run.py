@@ -21,7 +21,6 @@ from ..engine.stats import Stats, Tally
 from ..engine.turns import RankTurns
 from ..engine.workers import Cancelled, CancelToken, WorkerGroup
 from ..errors import LoaderError, StateError
-from ..index.store import check_local
 from ..order.plan import Plan
 from ..ranks.discovery import find_rank, warn_if_unranked
 from ..sources.indexes import indexed
@@ -59,8 +58,6 @@ class Run:
         if options.rank is not None and options.world_size is not None:
             self.find_rank()
         for source in self._sources:
-            if options.plan.shuffle.needs_index:
-                check_local([*source.urls, *(source.partners or ())])
             if source.table_join:
                 weakref.finalize(self, source.table_join.forget)
 
@@ -99,7 +96,8 @@ class Run:
             return options.batches
         check_countable(options)
         rank, world_size = self.find_rank()
-        plan = self.plan(EpochPosition(streams=self._next.streams), world_size)
+        sources = self._sources if self._sources[0].index is not None else self._indexed_sources()  # it is asked often
+        plan = options.plan_for(EpochPosition(streams=self._next.streams), sources, world_size)
         self._promised_length = counted_length(options, plan, rank, world_size)
         return uncounted_length(options) if self._promised_length is None else self._promised_length
 
@@ -178,8 +176,7 @@ class Run:
         if plan.shuffle.needs_index:
             processes = default_processes() if options.processes is None else options.processes
             sources = tuple(
-                indexed(source, manifest, plan.access, processes, raise_on_error=plan.raise_on_error)
-                for source, manifest in zip(self._sources, options.manifests, strict=True)
+                indexed(source, plan.access, processes, raise_on_error=plan.raise_on_error) for source in self._sources
             )
             if any(new is not old for new, old in zip(sources, self._sources, strict=True)):
                 self._sources = sources

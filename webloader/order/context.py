@@ -22,7 +22,7 @@ _ERRORS_PER_TASK = 1000  # it decides the order; past it the parent gets to say 
 class ReaderContext:
     def __init__(self, plan: Plan, files: OpenFiles, progress: Callable[[int], None]) -> None:
         self.plan, self.files = plan, files
-        self.members = Members(plan.codecs, files)
+        self.members = Members(plan.codecs, files, plan.access)
         self.named_members = NamedMembers(plan.named_members)
         self.replaying = False  # whether samples are being drawn again after a resume
         self.diverged = False  # whether such samples differ from a state's key sum
@@ -80,15 +80,16 @@ class ReaderContext:
     def call(self, function: Callable[[Sample], Any], table: Table, argument: str) -> list[Any]:
         """A user's function's answer for each row. Where it fails the row becomes faulty, and the answer is None."""
         answers: list[Any] = [None] * len(table)
-        for row, sample in enumerate(self.members.samples(table)):
-            self.progress()
-            if sample is None:
-                continue
-            try:
-                answers[row] = function(sample)
-            except Exception as error:
-                table.layouts[row] = blame(name_of(sample), None, error, f"{argument} failed: ")
-                table.faulty = True
+        with self.members.fetching(table, self.progress):
+            for row, sample in enumerate(self.members.samples(table)):
+                self.progress()
+                if sample is None:
+                    continue
+                try:
+                    answers[row] = function(sample)
+                except Exception as error:
+                    table.layouts[row] = blame(name_of(sample), None, error, f"{argument} failed: ")
+                    table.faulty = True
         return answers
 
     def drop_errors(self, table: Table) -> Table:

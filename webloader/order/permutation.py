@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import math
 import sys
-from functools import partial
 
 import numpy as np
 
-from ..index.format import IndexedTables
-from ..sources.partners import read_members
 from ..sources.plan import SourcePlan
-from ..storage.access import Unreadable
-from ..tar.table import Layout, Table
+from ..tar.table import Table
 from .context import ReaderContext
+from .indexed import IndexedSamples
 from .seeds import number
 
 # These decide the order.
@@ -21,7 +18,6 @@ _ROUNDS = 10
 _SHORTEST_SIDE = 16  # on a smaller square, so few rounds would favour some orders
 
 _BLOCK = 8192
-_COLD_TASKS = 16  # after one miss of the page cache, so many tasks are read ahead without asking
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -56,19 +52,15 @@ class PermutationOrder:
     at_heads = False
 
     def __init__(self, source: SourcePlan, context: ReaderContext, position: int | None) -> None:
-        assert source.index is not None
-        self._source, self._context, self._index = source, context, source.index
+        self._samples = IndexedSamples(source, context)
+        self._source, self._context, self._index = source, context, self._samples.index
         self._plan = plan = context.plan
-        self._tables = IndexedTables(source.index, source.selection)
-        partners = source.partner_index
-        self._join = None if partners is None else partial(self._joined, IndexedTables(partners, source.selection))
         self._key = np.uint64(number(("all", plan.seed, plan.epoch, source.name)))
         total = len(self._index) * (plan.passes or sys.maxsize)
         self._places = range(plan.stream, min(total, sys.maxsize), plan.schedule.streams)
         self.position = position or 0
         self._block, self._block_start = np.arange(0), 0
         self._last_pass_with_data = self.pass_number if self.position else -1
-        self._cold = 0
         if not self.position and not plan.stream:
             context.errors += self._index.damage
 
@@ -89,7 +81,7 @@ class PermutationOrder:
         while count and not self.ended and not context.interrupted:
             context.progress()
             pass_number, numbers = self.pass_number, self._next(count)
-            table, unmatched = context.apply_filters(self._tables[numbers], self._source, self._join)
+            table, unmatched = self._samples.filtered(self._samples.scattered(numbers), numbers)
             context.filtered += len(numbers) - len(table)
             context.unmatched += unmatched
             parts.append(part := context.drop_errors(table))
@@ -103,47 +95,19 @@ class PermutationOrder:
         if not self._index:
             context.gives_up_on(self._source, sys.maxsize, ever_gave=False)
         table = Table.joined(parts)
-        self._read_ahead(table)
+        self._samples.read_ahead(table)
         return table
 
     def _next(self, count: int) -> np.ndarray:
         if not 0 <= self.position - self._block_start < len(self._block):
-            jumped = self.position != self._block_start + len(
-                self._block
-            )  # as it will again, past other ranks' batches
+            # One that has jumped will do so again, past other ranks' batches.
+            jumped = self.position != self._block_start + len(self._block)
             length = count if jumped else max(len(self._index), 256)
             places = self._places[self.position : self.position + min(_BLOCK, length)]
             pass_numbers, within = np.divmod(np.arange(places.start, places.stop, places.step), len(self._index))
             keys = _scrambled(pass_numbers.astype(np.uint64) * _GOLDEN + self._key)
             self._block, self._block_start = permuted(within, len(self._index), keys), self.position
         return self._block[self.position - self._block_start :][:count]
-
-    def _joined(self, partners: IndexedTables, table: Table) -> Table:
-        index = self._source.partner_index
-        assert index is not None
-        members = []
-        for layout, key in zip(table.layouts, table.keys, strict=True):
-            found = np.array(index.find(key) if type(layout) is Layout else [], int)
-            found = found[[self._index.files[shard] == layout.file for shard in index.shards(found)]]
-            members.append(read_members(next(partners[found].rows()), self._context.files) if len(found) else None)
-        return table.extended(members)
-
-    def _read_ahead(self, table: Table) -> None:
-        """From a cold disk, a worker would wait for each member in turn."""
-        if not table.sizes.size or table.faulty:
-            return
-        files, largest = self._context.files, table.sizes[0].argmax()
-        try:
-            if not files.is_cached(
-                table.layouts[0].file, int(table.offsets[0, largest] + table.sizes[0, largest] // 2)
-            ):
-                self._cold = _COLD_TASKS
-            for layout, _, cells in table.rows() if self._cold else ():
-                for offset, size, data in cells:
-                    files.advise(layout.file, offset, size * (data is None))
-        except Unreadable:  # the worker will say so
-            pass
-        self._cold = max(self._cold - 1, 0)
 
     def close(self) -> None:
         """It opens nothing of its own."""

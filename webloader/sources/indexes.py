@@ -1,37 +1,47 @@
-"""Give a source its index, and check that against its manifest and its partners."""
+"""Give a source its index, and check that against its manifest."""
 
 from __future__ import annotations
 
+import os
+import shlex
 from dataclasses import replace
-from functools import partial
 
-import numpy as np
-
-from ..index.store import beside, find_index
+from ..errors import ShardError
+from ..index.store import IndexStore
 from ..storage.access import Access
+from ..storage.specs import Urls
+from ..storage.urls import is_web, label, scheme
 from ..tar.reader import miscount
-from .partners import out_of_line
+from .manifest import Shards
 from .plan import SourcePlan
 
 
-def indexed(
-    source: SourcePlan, manifest: str | None, access: Access, processes: int, *, raise_on_error: bool
-) -> SourcePlan:
+def check_indexed(shards: Shards, given: Urls, key: str) -> None:
+    """Indexing reads all of a shard, so a remote one is never indexed unasked."""
+    for url in shards.urls:
+        summary = shards.summaries.get(url)
+        if scheme(url) in ("", "pipe") or (summary and summary.last_dot == (key == "last_dot")):
+            continue
+        named = shlex.quote(label(os.fspath(given))) if isinstance(given, str | os.PathLike) else "URLS"
+        output = "indexed.json" if is_web(url) else f"{label(url).rpartition('/')[0]}/indexed.json"
+        raise ShardError(
+            label(url),
+            "it is remote and has no index, which a true shuffle, Blocks and ShardDataset need. Run `webloader index "
+            f"{named} --offsets{' --key last_dot' * (key == 'last_dot')} -o {shlex.quote(output)}`, and pass that "
+            "manifest. Or shuffle in a window, as with shuffle=10_000.",
+        )
+
+
+def indexed(source: SourcePlan, access: Access, processes: int, *, raise_on_error: bool) -> SourcePlan:
     """The source with its index and the counts from that. One that it has is kept, unless the shards have changed."""
-    find = partial(find_index, access=access, last_dot=source.selection.last_dot, processes=processes)
-    index = find(source.urls, source.index, beside(manifest) if manifest else None)
-    partners = find(source.partners, source.partner_index, None) if source.partners else None
+    store = IndexStore(access, last_dot=source.selection.last_dot, processes=processes)
+    index = store.find(source.urls, source.summaries, source.index, source.manifest)
+    partners = store.find(source.partners, source.summaries, source.partner_index, None) if source.partners else None
     if index is source.index and partners is source.partner_index:
         return source
     for error in [*(index.damage if raise_on_error else ()), *(() if partners is None else partners.damage)]:
         raise error
-    damaged = {error.url for error in index.damage}
-    for url, claimed, found in zip(source.urls, source.counts or (), index.counts, strict=False):
-        if claimed != found and url not in damaged and source.index is None:
-            raise miscount(url, claimed, found, last_dot=source.selection.last_dot)
-    if partners is not None:
-        theirs, numbers = partners.fingerprints()
-        for number in np.sort(numbers[~np.isin(theirs, index.fingerprints()[0])])[:1, None]:
-            shard = partners.shards(number)[0]
-            raise out_of_line(partners.urls[shard], partners.keys(number)[0], source.urls[shard])
+    for url, claimed, found in zip(source.urls, source.counts or (), index.summaries, strict=False):
+        if claimed != found.samples and not found.damage and source.index is None:
+            raise miscount(label(url), claimed, found.samples, last_dot=source.selection.last_dot)
     return replace(source, counts=index.counts, index=index, partner_index=partners)

@@ -11,14 +11,14 @@ from ..storage.access import Access
 from ..storage.specs import expand, matches
 from ..storage.urls import label
 from . import tables
-from .manifest import find_shards
+from .manifest import Shards, find_shards
 from .source import Source
 from .table_join import TableJoin
 
 _FORMS = f"join takes shards, or tables whose names end in one of {', '.join(tables.SUFFIXES)}."
 
 
-def find_join(source: Source, urls: list[str], access: Access) -> tuple[TableJoin | None, list[str] | None]:
+def find_join(source: Source, urls: list[str], access: Access) -> tuple[TableJoin | None, Shards | None]:
     """The tables, or else a partner for each of the source's shards."""
     names = [] if source.join is None else expand(source.join)
     if names and all(tables.is_table(name, access) for name in names):
@@ -34,16 +34,16 @@ def find_join(source: Source, urls: list[str], access: Access) -> tuple[TableJoi
         if tables.has_suffix(name, tables.OTHER_SUFFIXES):
             raise ValueError(f"{_FORMS} Convert {label(name)}.")
     try:
-        partners = find_shards(names, access).urls
+        found = find_shards(names, access)
     except ShardError as error:
         raise restated(error, f"{{}} {_FORMS}") from None
-    if len(partners) != len(urls):
+    if len(partners := found.urls) != len(urls):
         raise ValueError(
             f"join has {len(partners)} shards from {label(partners[0])}, but the source has {len(urls)} from "
             f"{label(urls[0])}. Joined shards must line up one to one; otherwise join a .parquet or .jsonl table."
         )
     ordered_by_user = names == partners and expand(source.urls) == urls
-    return None, partners if ordered_by_user else _paired_by_number(urls, partners)
+    return None, Shards(partners if ordered_by_user else _paired_by_number(urls, partners), None, found.summaries)
 
 
 def _paired_by_number(urls: Sequence[str], partners: list[str]) -> list[str]:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import json
+import operator
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 
 from ..errors import ShardError, raise_if_shortage
+from ..index.summary import Summary
 from ..storage import hub
 from ..storage.access import Access, Transfer, Unreadable
 from ..storage.compression import decompressed
@@ -27,6 +29,7 @@ WIDS_VERSION = 1
 MAX_MANIFEST_SIZE = 1 << 28  # over a million shards
 MAX_COUNT = 10**12  # a shard of half a petabyte; with ten million of them the sum is near what an int64 holds
 
+_PART = "offsets_v2"  # the key under which a shard's entry describes its part of the index
 _READ_AT_ONCE = 16  # img2dataset leaves a small file for each shard, and a store takes a round trip for each
 _EXPECTED = "Expected a list of shards, or their counts by name; `webloader index` writes one."
 _MANIFEST = re.compile(r"\.(?:jsonl?|txt|list)", re.IGNORECASE)
@@ -42,6 +45,13 @@ _COUNT_KEYS = ("nsamples", "num_samples", "samples", "count", "num_sequences")
 class Shards:
     urls: list[str]
     counts: list[int] | None  # known only when a manifest gave one for every shard
+    summaries: Mapping[str, Summary]  # of the indexes that manifests name, by shard
+
+
+class Listed(NamedTuple):
+    url: str
+    samples: int | None
+    summary: Summary | None = None
 
 
 def find_shards(urls: Urls, access: Access) -> Shards:
@@ -49,16 +59,18 @@ def find_shards(urls: Urls, access: Access) -> Shards:
     manifests = iter(_read_all([name for name in names if isinstance(name, _Manifest)], access))
     found: list[str] = []
     counts: list[int] = []
+    summaries: dict[str, Summary] = {}
     for name in names:
         if isinstance(name, _Manifest):
             listed = next(manifests)
-            found += [shard for shard, _ in listed]
-            counts += [count for _, count in listed if count is not None]
+            found += [shard.url for shard in listed]
+            counts += [shard.samples for shard in listed if shard.samples is not None]
+            summaries |= {shard.url: shard.summary for shard in listed if shard.summary}
         else:
             found.append(name)
     if access.cache_dir is None:  # a warm cache must serve without the network
         hub.pin(found, access)
-    return Shards(found, counts if len(counts) == len(found) else None)
+    return Shards(found, counts if len(counts) == len(found) else None, summaries)
 
 
 @dataclass(frozen=True)
@@ -87,7 +99,7 @@ def _file_and_split(url: str) -> tuple[str, str | None]:
     return (match[1], match[2]) if match and not is_archive(url) and not os.path.lexists(url) else (url, None)
 
 
-def _read_all(manifests: list[_Manifest], access: Access) -> list[list[tuple[str, int | None]]]:
+def _read_all(manifests: list[_Manifest], access: Access) -> list[list[Listed]]:
     read, urls = partial(read_manifest, access=access), [manifest.url for manifest in manifests]
     if sum(map(bool, map(scheme, urls))) < 2:
         return list(map(read, urls))
@@ -95,13 +107,12 @@ def _read_all(manifests: list[_Manifest], access: Access) -> list[list[tuple[str
         return list(threads.map(read, urls))
 
 
-def read_manifest(url: str, access: Access) -> list[tuple[str, int | None]]:
-    """Each shard's URL, and its count if the manifest gives one."""
+def read_manifest(url: str, access: Access) -> list[Listed]:
     file, split = _file_and_split(url)
     try:
         locate = _locator(file)
         entries = _parsed(_download(file, access), file, split)
-        if listed := [(locate(_name(name)), _count(count, name)) for name, count in entries]:
+        if listed := [_listed(locate, access, *entry) for entry in entries]:
             return listed
         raise ValueError("it lists no shard")
     except Unreadable as error:
@@ -115,19 +126,45 @@ def read_manifest(url: str, access: Access) -> list[tuple[str, int | None]]:
     raise ShardError(label(file), problem)
 
 
-def write_manifest(url: str, shards: Iterable[tuple[str, int]], access: Access) -> None:
+def _listed(locate: Callable[[str], str], access: Access, name: Any, count: Any, entry: Any = None) -> Listed:
+    url, samples = locate(_name(name)), _count(count, name)
+    if entry is None or samples is None or not isinstance(part := entry.get(_PART), dict):
+        return Listed(url, samples)
+    place = locate(_name(part["url"]))
+    numbers = [operator.index(n) for n in (*part["head"], samples, entry["filesize"], part["archive_size"])]
+    if len(numbers) != 5 or min(numbers) < 0 or max(numbers) >= 1 << 63:
+        raise ValueError(f"the entry of {label(url)} is damaged")
+    place = place if scheme(place) else os.path.join(access.folder, place)
+    return Listed(url, samples, Summary(place, *numbers, str(part["stamp"]), part["key"] == "last_dot"))  # type: ignore[call-arg, arg-type]
+
+
+def write_manifest(url: str, shards: Iterable[Listed], access: Access) -> None:
     """Write wids's format. Shards that lie near it are named relative to it, so the folder can be moved."""
-    shardlist = [_written_entry(url, shard, count) for shard, count in shards]
+    shardlist = [_written_entry(url, shard) for shard in shards]
     document = {"__kind__": "wids-shard-index-v1", "wids_version": WIDS_VERSION, "shardlist": shardlist}
     write_whole(url, f"{json.dumps(document, indent=1)}\n".encode(), access)
 
 
-def _written_entry(manifest: str, shard: str, count: int) -> dict[str, Any]:
-    if scheme(shard):
-        folder = f"{manifest.rpartition('/')[0]}/" if scheme(manifest) else ""
-        return {"url": shard.removeprefix(folder), "nsamples": count}
-    name = os.path.relpath(shard, os.path.dirname(os.path.abspath(manifest)))
-    return {"url": name, "nsamples": count, "filesize": os.path.getsize(shard)}
+def name_in(manifest: str, url: str) -> str:
+    if scheme(url):
+        return url.removeprefix(f"{manifest.rpartition('/')[0]}/" if scheme(manifest) else "")
+    return os.path.relpath(url, os.path.dirname(os.path.abspath(manifest)))
+
+
+def _written_entry(manifest: str, shard: Listed) -> dict[str, Any]:
+    entry: dict[str, Any] = {"url": name_in(manifest, shard.url), "nsamples": shard.samples}
+    if summary := shard.summary:
+        entry["filesize"] = summary.size
+        entry[_PART] = {
+            "url": name_in(manifest, str(summary.place)),
+            "head": [summary.head_size, summary.head_checksum],
+            "archive_size": summary.archive_size,
+            "stamp": summary.stamp,
+            "key": "last_dot" if summary.last_dot else "first_dot",
+        }
+    elif not scheme(shard.url):
+        entry["filesize"] = os.path.getsize(shard.url)
+    return entry
 
 
 def _download(url: str, access: Access) -> bytearray:
@@ -140,7 +177,7 @@ def _download(url: str, access: Access) -> bytearray:
     return data
 
 
-def _parsed(data: bytearray, file: str, split: str | None) -> Iterable[tuple[Any, Any]]:
+def _parsed(data: bytearray, file: str, split: str | None) -> Iterable[tuple[Any, ...]]:
     if _suffix(file) == ".json":
         return _entries(json.loads(data), file, split)
     lines = [line for line in map(str.strip, _lines(data)) if line and not line.startswith("#")]
@@ -170,7 +207,7 @@ def _open_lm_entry(item: Any) -> tuple[Any, Any]:
     return f"{name}.tar" if bare else name, count
 
 
-def _entries(document: Any, file: str, split: str | None) -> Iterable[tuple[Any, Any]]:
+def _entries(document: Any, file: str, split: str | None) -> Iterable[tuple[Any, ...]]:
     if isinstance(document, dict) and isinstance(document.get("splits"), dict):
         return _timm_entries(document["splits"], file, split)
     if split is not None:
@@ -188,13 +225,13 @@ def _entries(document: Any, file: str, split: str | None) -> Iterable[tuple[Any,
     return document.items()
 
 
-def _wids_entries(document: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+def _wids_entries(document: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     if document.get("wids_version", WIDS_VERSION) != WIDS_VERSION or document.get("datasets"):
         raise ValueError(f"only a plain shardlist of wids_version {WIDS_VERSION} can be read")
     base = document.get("base") or ""
     for shard in document["shardlist"]:
         name = shard["url"]
-        yield posixpath.join(base, name) if base and not scheme(name) else name, shard["nsamples"]
+        yield posixpath.join(base, name) if base and not scheme(name) else name, shard["nsamples"], shard
 
 
 def _timm_entries(splits: dict[str, Any], file: str, split: str | None) -> Iterable[tuple[Any, Any]]:

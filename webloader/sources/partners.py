@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ..errors import ShardError
 from ..storage.access import Unreadable
-from ..storage.range_reader import RangeReader
+from ..storage.files import OpenFiles
 from ..storage.urls import label
 from ..tar.grouping import Run
 from ..tar.piece import Piece
@@ -51,7 +51,7 @@ def with_partners(
             raise out_of_line(partner, next(iter(waiting)), url)
 
 
-def read_members(row: Row, files: RangeReader) -> dict[str, bytes]:
+def read_members(row: Row, files: OpenFiles) -> dict[str, bytes]:
     layout, _, cells = row
     return {
         field: files.read(layout.file, size, offset) if data is None else data

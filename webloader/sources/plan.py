@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..tar.fields import Field, Selection
 
 if TYPE_CHECKING:
-    from ..index.format import Index
+    from ..index.summary import Index, Summary
     from .table_join import TableJoin
 
 
@@ -26,6 +26,8 @@ class SourcePlan:
     table_join: TableJoin | None = None
     partners: Sequence[str] | None = None  # for each shard, the one that is joined to it
     own_fields: tuple[Field, ...] | None = None  # that it would read if no other source had a `map`
+    manifest: str | None = None  # a local one, beside which an index of format 1 may lie
+    summaries: Mapping[str, Summary] = field(default_factory=dict)  # by shard or partner, from manifests
     index: Index | None = None
     partner_index: Index | None = None
 

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from io import BytesIO
+
+_MOST_RESERVED = 1 << 26  # a damaged header may claim any size, and blocks this large grow without being copied
+
 
 class Buffer:
     """Bytes read at offsets that never decrease."""
@@ -40,3 +45,37 @@ class Buffer:
 
     def close(self) -> None:
         raise NotImplementedError
+
+
+class ChunkBuffer(Buffer):
+    """Over chunks, the first of which begins at `start`."""
+
+    def __init__(self, chunks: Iterator[bytes], start: int) -> None:
+        super().__init__(start)
+        self._chunks, self._taken = chunks, start
+
+    def read(self, offset: int, size: int) -> bytes:
+        if offset + size <= self._taken:
+            return super().read(offset, size)
+        # BytesIO is filled in place and hands its bytes over, where joining chunks would hold them twice.
+        member = BytesIO(bytes(min(size, _MOST_RESERVED)))
+        member.write(memoryview(self._buffer)[offset - self._base :])
+        while (base := self._taken) < offset + size and (chunk := self._take()):
+            self._buffer, self._base = chunk, base  # as it is, which saves copying the stream twice
+            member.write(memoryview(chunk)[max(offset - base, 0) : offset + size - base])
+        member.truncate()
+        return member.getvalue()
+
+    def _load(self, offset: int, need: int) -> bytes:
+        parts = [self._buffer[offset - self._base :]]
+        while (base := self._taken) < offset + need and (chunk := self._take()):
+            parts.append(chunk[max(offset - base, 0) :])
+        return b"".join(filter(None, parts))  # a lone part is not copied
+
+    def _take(self) -> bytes:
+        chunk = next(self._chunks, b"")
+        self._taken += len(chunk)
+        return chunk
+
+    def close(self) -> None:
+        """Whoever made the chunks ends them."""

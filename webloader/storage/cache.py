@@ -31,16 +31,50 @@ log = logging.getLogger("webloader")
 _UNKNOWN_SIZE_STEP = 1 << 20  # the least room reserved at a time for a download of unknown size
 
 
+class CacheFolder:
+    def __init__(self, access: Access) -> None:
+        assert access.cache_dir is not None
+        self._access, self.path = access, Path(access.folder, access.cache_dir, "v1")
+
+    def path_of(self, url: str, suffix: str) -> Path:
+        where = self._access.folder if scheme(url) == "pipe" else None  # a command may name relative paths
+        source = json.dumps([url, self._access.storage_options, where], sort_keys=True, default=lambda _: None)
+        return self.path / (hashlib.sha256(source.encode()).hexdigest() + suffix)
+
+    def make_room(self, extra: int) -> bool:
+        """Remove the entries that were used longest ago. The folder must be locked."""
+        free = self._access.cache_size - extra - sum(map(_live_size, self.path.glob("*.part")))
+        if free < 0:
+            return False
+        entries = []
+        for path in [*self.path.glob("*.shard"), *self.path.glob("*.excerpts")]:
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                size = status.st_size if path.suffix == ".shard" else 512 * status.st_blocks
+                entries.append((status.st_mtime_ns, size, path))
+        for _, size, path in sorted(entries, reverse=True):
+            free -= size
+            if free < 0:
+                path.unlink(missing_ok=True)
+        return True
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with open(self.path / "lock", "a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if the process has forked
+
+
 class CacheEntry:
     """One shard's place in the cache. A failure here costs the copy, never the data."""
 
     def __init__(self, url: str, access: Access) -> None:
-        assert access.cache_dir is not None
-        self._url, self._access = url, access
-        self._folder = Path(access.folder, access.cache_dir, "v1")
-        where = access.folder if scheme(url) == "pipe" else None  # a command may name relative paths
-        source = json.dumps([url, access.storage_options, where], sort_keys=True, default=lambda _: None)
-        self._path = self._folder / f"{hashlib.sha256(source.encode()).hexdigest()}.shard"
+        self._url, self._access, self._folder = url, access, CacheFolder(access)
+        self._path = self._folder.path_of(url, ".shard")
         self._part: FileIO | None = None
         self._part_name = ""
         self._reserved = 0
@@ -53,7 +87,7 @@ class CacheEntry:
             try:
                 with FileIO(self._path) as file:
                     with suppress(OSError):  # a read-only cache still serves
-                        _mark_used(self._path)
+                        mark_used(self._path)
                     for chunk in read_file(file, start, transfer):
                         start += len(chunk)
                         yield chunk
@@ -76,8 +110,8 @@ class CacheEntry:
                 try:
                     self._part.truncate()
                     os.fsync(self._part.fileno())
-                    _mark_used(self._part_name)
-                    with self._folder_lock():
+                    mark_used(self._part_name)
+                    with self._folder.locked():
                         os.replace(self._part_name, self._path)
                 except OSError as error:
                     self._warn(error)
@@ -113,48 +147,23 @@ class CacheEntry:
 
     def _reserve(self, size: int) -> None:
         """Claim room by growing the file, so that every user of the folder counts it."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with self._folder_lock():
-            if not self._make_room(size - self._reserved):
+        with self._folder.locked():
+            if not self._folder.make_room(size - self._reserved):
                 log.info("%s does not fit in cache_size, and is streamed", label(self._url))
                 self.abandon()
                 return
             if self._part is None:
-                descriptor, self._part_name = tempfile.mkstemp(".part", dir=self._folder)
+                descriptor, self._part_name = tempfile.mkstemp(".part", dir=self._folder.path)
                 self._part = FileIO(descriptor, "w")
                 fcntl.flock(self._part, fcntl.LOCK_EX)
             self._part.truncate(size)
             self._reserved = size
 
-    def _make_room(self, extra: int) -> bool:
-        free = self._access.cache_size - extra - sum(map(_live_size, self._folder.glob("*.part")))
-        if free < 0:
-            return False
-        entries = []
-        for path in self._folder.glob("*.shard"):
-            with suppress(FileNotFoundError):
-                status = path.stat()
-                entries.append((status.st_mtime_ns, status.st_size, path))
-        for _, size, path in sorted(entries, reverse=True):
-            free -= size
-            if free < 0:
-                path.unlink(missing_ok=True)
-        return True
-
-    @contextmanager
-    def _folder_lock(self) -> Iterator[None]:
-        with open(self._folder / "lock", "a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:
-                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if the process has forked
-
     def _warn(self, error: OSError) -> None:
         log.warning("%s is streamed without the cache: %s", label(self._url), error)
 
 
-def _mark_used(path: Path | str) -> None:
+def mark_used(path: Path | str) -> None:
     now = time.time_ns()  # the file system's own clock ticks too slowly to tell small shards' uses apart
     os.utime(path, ns=(now, now))
 

@@ -16,13 +16,12 @@ from ..errors import raise_if_shortage
 from .access import CHUNK, Unreadable
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
-
-__all__ = ["MAGIC_SIZE", "decompressed", "detect", "inflate", "zstd"]
+    from backports import zstd as zstd
 
 MAGIC_SIZE = 10
+DeflateError: Any = zlib_ng.error
 
 _BLOCK = CHUNK // 2
 
@@ -38,6 +37,14 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 }
 
 
+class Corrupt(Unreadable):
+    """The bytes came, but do not inflate."""
+
+
+def damaged(kind: str, cause: Exception) -> Corrupt:
+    return Corrupt(f"its {kind} data is damaged ({cause}). Copy or write it again.")
+
+
 def detect(head: bytes) -> str | None:
     match = _MAGIC.match(head)
     return match.lastgroup if match else None
@@ -45,18 +52,18 @@ def detect(head: bytes) -> str | None:
 
 def decompressed(stored: Iterator[bytes]) -> tuple[bool, Iterator[bytes]]:
     """Whether the bytes are plain, and what they hold. A server may compress a compressed file once more."""
-    outer, chunks = _detect_in(stored)
+    outer, chunks = detect_in(stored)
     if outer is None:
         return True, chunks
     return False, _inflate_if_compressed(inflate(chunks, outer))
 
 
 def _inflate_if_compressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    kind, chunks = _detect_in(chunks)
+    kind, chunks = detect_in(chunks)
     yield from chunks if kind is None else inflate(chunks, kind)
 
 
-def _detect_in(chunks: Iterator[bytes]) -> tuple[str | None, Iterator[bytes]]:
+def detect_in(chunks: Iterator[bytes]) -> tuple[str | None, Iterator[bytes]]:
     head = b""
     while len(head) < MAGIC_SIZE and (chunk := next(chunks, b"")):
         head += chunk
@@ -65,26 +72,32 @@ def _detect_in(chunks: Iterator[bytes]) -> tuple[str | None, Iterator[bytes]]:
 
 def inflate(chunks: Iterable[bytes], kind: str) -> Iterator[bytes]:
     """Inflate any number of joined streams. Unlike the libraries' file classes, refuse trailing junk."""
-    stream = None
-    for data in _even_blocks(chunks):
+    return (output for output, _, _ in inflate_in_steps(chunks, kind, _BLOCK) if output)
+
+
+def inflate_in_steps(chunks: Iterable[bytes], kind: str, step: int) -> Iterator[tuple[bytes, int, int | None]]:
+    """Each output, with the stored bytes that it took at most, and where its stream began if it is that one's first."""
+    stream, used = None, 0
+    for data in (block[at : at + step] for block in _even_blocks(chunks) for at in range(0, len(block), step)):
+        used += len(data)
         while True:
+            start = None
             if stream is None:
                 if not (data := data.lstrip(b"\0")):  # padding between streams is allowed
                     break
-                stream = _DECOMPRESSORS[kind]()
+                stream, start = _DECOMPRESSORS[kind](), used - len(data)
             try:
                 output = stream.decompress(data, CHUNK)
             except Exception as error:  # each library has a class of its own
                 raise_if_shortage(error)
-                raise Unreadable(f"its {kind} data is damaged ({error}). Copy or write it again.") from None
-            if output:
-                yield output
+                raise damaged(kind, error) from None
+            yield output, used, start
             if stream.eof:
                 data, stream = stream.unused_data, None
-            elif not (data := getattr(stream, "unconsumed_tail", b"")) and not output:
+            elif not (data := getattr(stream, "unconsumed_tail", b"")) and len(output) < CHUNK:
                 break
     if stream is not None:
-        raise Unreadable(
+        raise Corrupt(
             f"its {kind} data is cut short. Copy or write it again, or if it is in parts join them with cat first."
         )
 

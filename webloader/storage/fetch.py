@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Callable
+from contextlib import closing
 from io import FileIO
 
 from ..errors import raise_if_shortage
@@ -11,8 +13,9 @@ from .access import CHUNK, Access, Transfer, Unreadable
 from .command import run_command
 from .hub import HubObject
 from .ranges import Download
-from .readahead import Chunks
-from .remote import RemoteObject
+from .readahead import Chunks, ReadAhead
+from .remote import Range, RemoteObject
+from .retry import read_range
 from .stores import store_object
 from .urls import PIPE, is_web, scheme
 from .web import WebObject
@@ -23,17 +26,62 @@ def fetch(url: str, start: int, access: Access, transfer: Transfer) -> Chunks:
     if scheme(url) == "pipe":
         yield from run_command(url.removeprefix(PIPE), access, transfer)
     elif scheme(url):
-        yield from Download(_remote_object(url, access), start, transfer).chunks()
+        yield from Download(remote_object(url, access), start, transfer).chunks()
     else:
         try:
             with FileIO(os.path.join(access.folder, url)) as file:
                 yield from read_file(file, start, transfer)
         except OSError as error:
-            raise_if_shortage(error)
-            raise Unreadable(f"{error.strerror}. Check the path and its permissions.") from None
+            raise _unreadable(error) from None
 
 
-def _remote_object(url: str, access: Access) -> RemoteObject:
+def fetch_range(where: str | RemoteObject, start: int, end: int | None, access: Access, transfer: Transfer) -> Chunks:
+    """Yield the bytes from `start` to `end`, with one request if nothing fails."""
+    if isinstance(where, str):
+        chunks = fetch(where, start, access, transfer) if end is None else _read_range(where, start, end, transfer)
+    else:
+        chunks = read_range(where, Range(start, end, transfer))
+    with closing(chunks):
+        for chunk in chunks:
+            transfer.size = transfer.size if isinstance(where, str) else where.stated_size
+            transfer.alive()
+            yield chunk if end is None else chunk[: end - start]
+            start += len(chunk)
+            if end is not None and start >= end:  # a server that ignores ranges would go on
+                return
+
+
+def _read_range(path: str, start: int, end: int, transfer: Transfer) -> Chunks:
+    try:
+        with FileIO(path) as file:
+            transfer.size = os.fstat(file.fileno()).st_size
+            for offset in range(start, min(end, transfer.size), CHUNK):
+                yield os.pread(file.fileno(), min(end - offset, CHUNK), offset)
+    except OSError as error:
+        raise _unreadable(error) from None
+
+
+def _unreadable(error: OSError) -> Unreadable:
+    raise_if_shortage(error)
+    return Unreadable(f"{error.strerror}. Check the path and its permissions.")
+
+
+def identify(url: str, access: Access, waiting: Callable[[], None]) -> tuple[int | None, str]:
+    """A shard's size, and its time or ETag. That is empty if the server gives neither."""
+    if not scheme(url):
+        try:
+            status = os.stat(os.path.join(access.folder, url))
+        except OSError as error:
+            raise _unreadable(error) from None
+        return status.st_size, str(status.st_mtime_ns)
+    remote, transfer = remote_object(url, access), Transfer()
+    with closing(ReadAhead(fetch_range(remote, 0, 1, access, transfer), CHUNK, transfer, access.timeout)) as ahead:
+        while ahead.take(waiting):
+            pass
+    return remote.stated_size, remote.version
+
+
+def remote_object(url: str, access: Access) -> RemoteObject:
     if scheme(url) == "hf":
         return HubObject(url, access)
     return WebObject(url, access) if is_web(url) else store_object(url, access)

@@ -38,6 +38,14 @@ class File(NamedTuple):
         return cls(path, status.st_size, status.st_mtime_ns)
 
 
+class Archive(NamedTuple):
+    """A remote or compressed file, of which excerpts are fetched. Offsets count its bytes once they are inflated."""
+
+    url: str
+    size: int | None = None  # as stored
+    compression: str | None = None
+
+
 class OpenFiles:
     """Keeps the files that were used last open. A process of our own can spare more descriptors than the user's."""
 

@@ -42,6 +42,11 @@ class RemoteObject:
         self.serves_ranges = False
         self._marks: dict[str, object] = {}
 
+    @property
+    def version(self) -> str:
+        """The best mark of it that the server has given."""
+        return str(next(iter(self._marks.values()), ""))
+
     def read(self, part: Range) -> Chunks:
         """Make one try at `part`, whose offset the caller advances. Raise `Interrupted` or `Unreadable`."""
         raise NotImplementedError

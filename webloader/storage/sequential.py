@@ -5,10 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from contextlib import closing
-from io import BytesIO
 
 from .access import Access, Transfer
-from .buffers import Buffer
+from .buffers import ChunkBuffer
 from .cache import CacheEntry
 from .compression import decompressed
 from .fetch import can_seek, fetch
@@ -16,18 +15,16 @@ from .ranges import MOST_REQUESTED
 from .readahead import Chunks, ReadAhead
 from .urls import scheme
 
-_MOST_RESERVED = 1 << 26  # a damaged header may claim any size, and blocks this large grow without being copied
 
-
-class SequentialBuffer(Buffer):
+class SequentialBuffer(ChunkBuffer):
     """A thread fetches and inflates into a bounded buffer. It decides nothing, so timing cannot matter."""
 
     def __init__(
         self, url: str, access: Access, offset: int, seek: bool, ahead: int, progress: Callable[[], None]
     ) -> None:
-        super().__init__(offset)
+        super().__init__(iter(()), offset)
         start = offset if seek else 0
-        self._taken, self._progress = offset, progress
+        self._progress = progress
         room = min(ahead // 2, MOST_REQUESTED) if can_seek(url) else 0
         self._transfer = transfer = Transfer(room=room, awaited=threading.Event())
         self._cache = CacheEntry(url, access) if access.cache_dir and scheme(url) else None
@@ -40,24 +37,6 @@ class SequentialBuffer(Buffer):
             for chunk in chunks:
                 yield chunk[surplus:]  # after a resume, all open shards get to their places at once
                 surplus = max(surplus - len(chunk), 0)
-
-    def read(self, offset: int, size: int) -> bytes:
-        if offset + size <= self._taken:
-            return super().read(offset, size)
-        # BytesIO is filled in place and hands its bytes over, where joining chunks would hold them twice.
-        member = BytesIO(bytes(min(size, _MOST_RESERVED)))
-        member.write(memoryview(self._buffer)[offset - self._base :])
-        while (base := self._taken) < offset + size and (chunk := self._take()):
-            self._buffer, self._base = chunk, base  # as it is, which saves copying the stream twice
-            member.write(memoryview(chunk)[max(offset - base, 0) : offset + size - base])
-        member.truncate()
-        return member.getvalue()
-
-    def _load(self, offset: int, need: int) -> bytes:
-        parts = [self._buffer[offset - self._base :]]
-        while (base := self._taken) < offset + need and (chunk := self._take()):
-            parts.append(chunk[max(offset - base, 0) :])
-        return b"".join(filter(None, parts))  # a lone part is not copied
 
     def _take(self) -> bytes:
         self._progress()

@@ -127,7 +127,7 @@ class GcsObject(StoreObject):
             if _transcoded(info):
                 self._inflated = inflated = store.cat_file(path, generation=self._generation)
                 size = len(inflated)
-        self.met(size)
+        self.met(size, generation=self._generation)
 
     def _read_block(self, store: Any, path: str, start: int, end: int) -> bytes:
         if self._inflated is not None:

@@ -141,10 +141,13 @@ class Grouper:
                         continue
                     offset, size = found
                 inline = not link and size <= self._inline
-                sample.members[field] = offset, size, buffer.read(offset, size) if inline else None
+                sample.members[field] = offset, size, self._member(offset, size) if inline else None
             sample.offsets[field] = self.offset
             self._gathered += size if size <= self._inline else 0
         return None
+
+    def _member(self, offset: int, size: int) -> bytes:
+        return self._buffer.read(offset, size)
 
     def _walk(self, start: int) -> Iterator[Member]:
         try:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..common.codec import from_msgpack, to_msgpack
 from ..errors import LoaderError
-from ..storage.files import File
+from ..storage.files import Archive, File
 
 OVERHEAD = 400  # a sample's footprint beside its members, so that empty ones fill the memory bound too
 
@@ -24,14 +24,16 @@ class Layout:
     """What many samples have in common."""
 
     url: str  # without its secrets
-    file: File | None
+    file: File | Archive | None  # where the members lie that are not in the table
     fields: tuple[str, ...]
     source: str | None = None  # its name in a mix
     pickled: tuple[str, ...] = ()  # the fields that hold a joined table's values
     matches: int = 0  # how many joins had something for it
 
 
-Cell = tuple[int, int, bytes | None]  # a member's offset, its size, and its bytes unless they are left in the file
+# A member's offset, its size, and its bytes. Those are None if they are left in a local plain tar, and if they are
+# still to be fetched they are the rest of an `Excerpt`.
+Cell = tuple[int, int, Any]
 Row = tuple[Any, bytes | None, Sequence[Cell]]  # layout, key and members
 
 
@@ -105,6 +107,10 @@ class Table:
         """Whether each row is a sample, and not an error or the place of a lost one."""
         return np.array([type(layout) is Layout for layout in self.layouts], bool)
 
+    @property
+    def needs_fetching(self) -> bool:
+        return any(type(getattr(layout, "file", None)) is Archive for layout in set(self.layouts.tolist()))
+
     def errors(self) -> list[LoaderError]:
         return [kind for kind in dict.fromkeys(self.layouts) if isinstance(kind, LoaderError)] if self.faulty else []
 
@@ -126,7 +132,7 @@ class Table:
     def to_buffers(self) -> list[Any]:
         """Buffers for `from_buffers`. The large members are moved there, so that each can be freed once it is sent."""
         places = np.argwhere(self.sizes >= _LARGE_MEMBER).tolist() if self.sizes.max(initial=0) >= _LARGE_MEMBER else []
-        large = [(row, column) for row, column in places if self.data[row, column] is not None]
+        large = [(row, column) for row, column in places if type(self.data[row, column]) is bytes]
         moved = [self.data[place] for place in large]
         for place in large:
             self.data[place] = None
@@ -149,8 +155,8 @@ class Table:
 
 
 @lru_cache(1 << 12)  # in a true shuffle nearly every row of a task is from another shard
-def _layout(url: str, file: tuple[str, int, int] | None, *rest: Any) -> Layout:
-    return Layout(url, file and File(*file), *rest)
+def _layout(url: str, file: tuple[Any, ...] | None, *rest: Any) -> Layout:
+    return Layout(url, (File if isinstance(file[2], int) else Archive)(*file) if file else None, *rest)
 
 
 def objects(values: Sequence[Any]) -> np.ndarray:

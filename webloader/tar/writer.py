@@ -8,6 +8,7 @@ import hashlib
 import lzma
 import os
 import tarfile
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -16,6 +17,7 @@ from typing import IO, Any, Self
 from ..common import checks
 from ..storage.compression import zstd
 from ..storage.drafts import Draft
+from ..storage.seeking import wants_point
 from ..storage.urls import label, scheme
 from .encoders import encode
 from .fields import KEY, URL
@@ -26,11 +28,17 @@ Members = list[tuple[str, bytes]]
 _BLANK_HEADER = tarfile.TarInfo().tobuf(tarfile.PAX_FORMAT)
 _BLANK_SUM = int(_BLANK_HEADER[148:154], 8) - sum(_BLANK_HEADER[124:135])  # less the size's digits
 
-_COMPRESSORS: dict[tuple[str, ...], Callable[[IO[bytes]], Any]] = {
-    (".gz", ".tgz"): lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),
-    (".zst", ".zstd", ".tzst"): partial(zstd.ZstdFile, mode="w", options={zstd.CompressionParameter.checksum_flag: 1}),
-    (".xz", ".txz"): partial(lzma.LZMAFile, mode="w"),
-    (".bz2", ".tbz", ".tbz2"): partial(bz2.BZ2File, mode="w"),
+_Compressor = tuple[Callable[[IO[bytes]], Any], int | None]  # and the way to flush it that leaves a seek point
+
+# A second gzip member would hide the rest from `tarfile`'s stream mode, and so from webdataset. A full flush does not.
+_COMPRESSORS: dict[tuple[str, ...], _Compressor] = {
+    (".gz", ".tgz"): (lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0), zlib.Z_FULL_FLUSH),
+    (".zst", ".zstd", ".tzst"): (
+        partial(zstd.ZstdFile, mode="w", options={zstd.CompressionParameter.checksum_flag: 1}),
+        zstd.ZstdFile.FLUSH_FRAME,
+    ),
+    (".xz", ".txz"): (partial(lzma.LZMAFile, mode="w"), None),
+    (".bz2", ".tbz", ".tbz2"): (partial(bz2.BZ2File, mode="w"), None),
 }
 
 
@@ -67,9 +75,10 @@ class TarWriter(_Writer):
         self._replaced = _version(self._path)
         self._files = ExitStack()
         file: Any = self._draft.file
-        for suffixes, compressor in _COMPRESSORS.items():
+        self._flush_mode = None
+        for suffixes, (compressor, flush_mode) in _COMPRESSORS.items():
             if self._path.lower().endswith(suffixes):
-                file = self._files.enter_context(compressor(file))
+                file, self._flush_mode = self._files.enter_context(compressor(file)), flush_mode
         self._file, self._size = file, 0
         self._keys: set[str] = set()
         self._closed = False
@@ -83,6 +92,8 @@ class TarWriter(_Writer):
             raise ValueError(f"{self._path} is closed.")
         if key in self._keys:
             raise ValueError(f"__key__={key!r} is in {self._path} already. Keys must differ within a shard.")
+        if self._flush_mode and wants_point(len(self._keys), self._size):
+            self._file.flush(self._flush_mode)
         self._keys.add(key)
         for field, data in members:
             for part in _header(f"{key}.{field}", len(data)), data, bytes(-len(data) % BLOCK):

@@ -1,0 +1,122 @@
+"""An indexed source's samples by their numbers, for the orders that permute those."""
+
+from __future__ import annotations
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from ..index.summary import Index
+from ..index.tables import IndexedTables
+from ..sources.partners import out_of_line, read_members
+from ..sources.plan import SourcePlan
+from ..storage.access import Unreadable
+from ..storage.files import File
+from ..storage.urls import label
+from ..tar.table import Layout, Table
+from ..tar.walk import BLOCK
+from .context import ReaderContext
+
+_COLD_TASKS = 16  # after one miss of the page cache, so many tasks are read ahead without asking
+_JUDGED = 32  # samples, by which the cost of entering a compressed shard is known
+_WORTH_A_WARNING = 8  # times a sample's own bytes
+_NEGLIGIBLE = 1 << 17  # bytes a sample
+
+
+class IndexedSamples:
+    def __init__(self, source: SourcePlan, context: ReaderContext) -> None:
+        assert source.index is not None
+        self.index, self._source, self._context = source.index, source, context
+        self.tables = self._tables_of(source.index, raise_on_error=context.plan.raise_on_error)
+        partners = source.partner_index
+        self._partners = None if partners is None else self._tables_of(partners, raise_on_error=True)
+        self._lined_up: set[int] = set()  # the shards whose partners have been checked
+        self._cold = 0
+        self._judged = self._own_bytes = self._inflated_bytes = 0
+
+    def scattered(self, numbers: np.ndarray) -> Table:
+        """Samples that will be read one by one. It warns if that is wasteful."""
+        table = self.tables[numbers]
+        if self._judged < _JUDGED and table.needs_fetching:
+            self._judge(table)
+        if self.tables.whole_shards.reads_again:
+            self._warn_of_cost(len(self.index) / len(self.index.urls))
+        return table
+
+    def filtered(self, table: Table, numbers: np.ndarray) -> tuple[Table, int]:
+        """As `apply_filters` gives them."""
+        if self._partners is None:
+            return self._context.apply_filters(table, self._source)
+        shards = dict(zip(table.layouts.tolist(), self.index.shards(numbers).tolist(), strict=True))
+        return self._context.apply_filters(table, self._source, lambda table: self._joined(table, shards))
+
+    def read_ahead(self, table: Table) -> None:
+        """From a cold disk, a worker would wait for each member in turn."""
+        if not table.sizes.size or table.faulty or type(table.layouts[0].file) is not File:
+            return
+        files, largest = self._context.files, table.sizes[0].argmax()
+        middle = int(table.offsets[0, largest] + table.sizes[0, largest] // 2)
+        try:
+            if not files.is_cached(table.layouts[0].file, middle):
+                self._cold = _COLD_TASKS
+            for layout, _, cells in table.rows() if self._cold else ():
+                for offset, size, data in cells:
+                    if data is None and size:
+                        files.advise(layout.file, offset, size)
+        except Unreadable:  # the worker will say so
+            pass
+        self._cold = max(self._cold - 1, 0)
+
+    def _tables_of(self, index: Index, *, raise_on_error: bool) -> IndexedTables:
+        context, plan = self._context, self._context.plan
+        memory = plan.max_memory // len(plan.sources)
+        fetcher = context.members.fetcher
+        return IndexedTables(
+            index, self._source.selection, fetcher, memory, context.progress, raise_on_error=raise_on_error
+        )
+
+    def _judge(self, table: Table) -> None:
+        for _, _, cells in table.rows():
+            if inflated := [offset + size - at[2].offset for offset, size, at in cells if type(at) is tuple and at[2]]:
+                self._judged += 1
+                self._inflated_bytes += max(inflated)
+                self._own_bytes += sum(size + BLOCK for _, size, _ in cells)
+        if self._judged >= _JUDGED and self._inflated_bytes > _NEGLIGIBLE * self._judged:
+            self._warn_of_cost(self._inflated_bytes / self._own_bytes)
+
+    def _warn_of_cost(self, factor: float) -> None:
+        if factor >= _WORTH_A_WARNING:
+            self._context.warning = (
+                f'With shuffle="all" these shards are inflated {factor:,.0f} times over, since each sample is read '
+                "from a seek point before it. shuffle=Blocks() mixes nearly as well, and inflates them once."
+            )
+
+    def _joined(self, table: Table, shards: dict[Layout, int]) -> Table:
+        """Hashes tell which of the partner's samples may have a key, and then the keys themselves are compared."""
+        assert self._partners is not None and self._source.partner_index is not None
+        rows = np.flatnonzero(table.sound_rows).tolist()
+        own_shards = [shards[table.layouts[row]] for row in rows]
+        self._check_lined_up(sorted(set(own_shards) - self._lined_up))
+        starts, asking, numbers = self._source.partner_index.starts, [], []
+        for row, shard, hashes in zip(rows, own_shards, self._partners.hashes(own_shards), strict=True):
+            for number in np.flatnonzero(hashes == crc32(table.keys[row])).tolist():
+                asking.append(row)
+                numbers.append(starts[shard] + number)
+        found = self._partners.fetched(self._partners[np.array(numbers, np.int64)])
+        members: list[dict[str, bytes] | None] = [None] * len(table)
+        for row, partner in zip(asking, found.rows(), strict=True):
+            if partner[1] != table.keys[row] or members[row] is not None:
+                continue
+            if type(partner[0]) is Layout:
+                members[row] = read_members(partner, self._context.files)
+            else:
+                table.layouts[row], table.faulty = partner[0], True
+        return table.extended(members)
+
+    def _check_lined_up(self, shards: list[int]) -> None:
+        index = self._source.partner_index
+        assert self._partners is not None and index is not None
+        for shard, ours, theirs in zip(shards, self.tables.hashes(shards), self._partners.hashes(shards), strict=True):
+            for number in np.flatnonzero(~np.isin(theirs, ours))[:1]:
+                (key,) = self._partners.keys(np.array([index.starts[shard] + number]))
+                raise out_of_line(index.urls[shard], key, label(self.index.urls[shard]))
+        self._lined_up.update(shards)

@@ -1,0 +1,217 @@
+"""Fetch excerpts of remote or compressed files, many at a time, and hold each against its checksum."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import lru_cache, partial
+from typing import Any
+
+from zlib_ng.zlib_ng import crc32
+
+from .access import Access, Transfer, Unreadable
+from .buffers import ChunkBuffer
+from .compression import Corrupt
+from .excerpt_cache import ExcerptCache
+from .fetch import fetch_range, remote_object
+from .files import Archive
+from .readahead import Chunks, ReadAhead
+from .seeking import SeekPoint, inflate_from
+from .server import MOST_REQUESTS
+from .urls import scheme
+
+TINY = 8  # bytes; so little is its own checksum
+
+_LONGEST_GAP = 1 << 15  # between excerpts that share a request
+_OBJECTS_KEPT = 1 << 14
+
+
+# Its offset, size and checksum. In a compressed file also where the stored bytes for it end, and a point before it.
+Excerpt = tuple[int, int, int, int, Any]
+
+
+class Mismatch(Unreadable):
+    def __init__(self, how: str) -> None:
+        super().__init__(
+            f"it is not what its index describes ({how}). Copy it again, or run `webloader index --offsets` again."
+        )
+
+
+def checksum(data: bytes) -> int:
+    return int.from_bytes(data, "little") if len(data) <= TINY else crc32(data)
+
+
+class Fetcher:
+    """What one process keeps between fetches."""
+
+    def __init__(self, access: Access) -> None:
+        self.access = access
+        self.cache = ExcerptCache(access) if access.cache_dir else None
+        self.remote = lru_cache(_OBJECTS_KEPT)(partial(remote_object, access=access))  # each is held to one version
+        self.held: dict[Archive, bytes] = {}  # inflated whole, since they cannot be entered
+
+    def stored(self, archive: Archive, start: int, end: int | None, transfer: Transfer) -> Chunks:
+        is_remote = scheme(archive.url) not in ("", "pipe")
+        where = self.remote(archive.url) if is_remote else archive.url
+        with closing(fetch_range(where, start, end, self.access, transfer)) as chunks:
+            for chunk in chunks:
+                _check_size(archive, transfer)
+                yield chunk
+        _check_size(archive, transfer)
+
+
+def _check_size(archive: Archive, transfer: Transfer) -> None:
+    if None not in (archive.size, transfer.size) and archive.size != transfer.size:
+        raise Mismatch(f"it has {transfer.size:,} bytes, and had {archive.size:,}")
+
+
+class Fetch:
+    """Neighbouring excerpts share a request. Each remote request has a thread, and with `ahead` each local one too."""
+
+    def __init__(self, fetcher: Fetcher, wanted: Sequence[tuple[Archive, Excerpt]], *, ahead: bool = False) -> None:
+        self._results: list[bytes | Unreadable | None] = [None] * len(wanted)
+        self._request_of: list[Any] = [None] * len(wanted)
+        by_archive: dict[Archive, list[tuple[Excerpt, int]]] = {}
+        for number, (archive, excerpt) in enumerate(wanted):
+            by_archive.setdefault(archive, []).append((excerpt, number))
+        for archive, excerpts in by_archive.items():
+            for run in _neighbours(excerpts):
+                request = _Request(fetcher, archive, run, self._results, ahead=ahead)
+                for _, number in run:
+                    self._request_of[number] = request
+        self._unstarted = deque(request for request in dict.fromkeys(self._request_of) if request.has_thread)
+        self._running: list[_Request] = []
+        self._start_more()
+
+    def get(self, number: int, waiting: Callable[[], None]) -> bytes | Unreadable:
+        """`waiting` is called again and again until it is there."""
+        if self._results[number] is None:
+            self._start_more()
+            self._request_of[number].finish(waiting)
+        return self._results[number]  # type: ignore[return-value]
+
+    def all(self, waiting: Callable[[], None]) -> list[Any]:
+        for request in dict.fromkeys(self._request_of):
+            self._start_more()
+            request.finish(waiting)
+        return self._results
+
+    def close(self) -> None:
+        self._unstarted.clear()
+        for request in dict.fromkeys(self._request_of):
+            request.close()
+
+    def _start_more(self) -> None:
+        if self._unstarted:
+            self._running = [request for request in self._running if not request.done]
+        while self._unstarted and len(self._running) < MOST_REQUESTS:
+            self._running.append(self._unstarted.popleft())
+            self._running[-1].start()
+
+
+def _neighbours(excerpts: list[tuple[Excerpt, int]]) -> Iterator[list[tuple[Excerpt, int]]]:
+    excerpts.sort(key=lambda numbered: numbered[0][0])
+    first, reached = 0, 0
+    for place, ((offset, size, _, _, point), _) in enumerate(excerpts):
+        if place and (point[1] if point else offset) > reached + _LONGEST_GAP:
+            yield excerpts[first:place]
+            first = place
+        reached = offset + size
+    yield excerpts[first:]
+
+
+class _Request:
+    def __init__(
+        self, fetcher: Fetcher, archive: Archive, run: list[tuple[Excerpt, int]], results: list[Any], *, ahead: bool
+    ) -> None:
+        self._fetcher, self._archive, self._run, self._results = fetcher, archive, run, results
+        self._is_remote = bool(scheme(archive.url))
+        self._held = fetcher.held.get(archive)
+        self.has_thread = (ahead or self._is_remote) and self._held is None
+        self._transfer = Transfer(awaited=threading.Event())
+        self._thread: ReadAhead | None = None
+        self.done = False
+
+    def start(self) -> None:
+        if self._thread is None and not self.done:
+            self._thread = ReadAhead(self._work(), 1, self._transfer, self._fetcher.access.timeout)
+
+    def finish(self, waiting: Callable[[], None]) -> None:
+        """A failure is the result of each excerpt that had not come before it."""
+        if self.done:
+            return
+        self._transfer.awaited.set()
+        try:
+            if self.has_thread:
+                self.start()
+                self._thread.take(waiting)  # type: ignore[union-attr]
+            else:
+                for _ in self._work():
+                    waiting()
+        except Unreadable as error:
+            self.close()
+            self._fail(error)
+
+    def close(self) -> None:
+        if self._thread and not self.done:
+            self._thread.close()
+
+    def _fail(self, error: Unreadable) -> None:
+        for _, number in self._run:
+            if self._results[number] is None:
+                self._results[number] = error
+        self.done = True
+
+    def _work(self) -> Chunks:
+        """It yields only signs of life."""
+        cache, url, run = self._fetcher.cache if self._is_remote else None, self._archive.url, self._run
+        if self._held is not None:
+            self._accept(run, [self._held[offset : offset + size] for (offset, size, *_), _ in run])
+            run = []
+        elif cache:
+            self._accept(run, cache.read(url, [excerpt[:2] for excerpt, _ in run]), final=False)
+            run = [(excerpt, number) for excerpt, number in run if self._results[number] is None]
+        if run:
+            yield from self._download(run)
+        if run and cache:
+            fetched = ((excerpt[0], self._results[number]) for excerpt, number in run)
+            cache.write(url, [(offset, data) for offset, data in fetched if isinstance(data, bytes)])
+        self.done = True
+
+    def _download(self, run: list[tuple[Excerpt, int]]) -> Chunks:
+        if kind := self._archive.compression:
+            point = SeekPoint(*min((excerpt[4] for excerpt, _ in run), key=lambda point: point[0]))
+            start, end, position = point.bit // 8, max(excerpt[3] for excerpt, _ in run), point.offset
+        else:
+            start, end = run[0][0][0], max(excerpt[0] + excerpt[1] for excerpt, _ in run)
+            position = start
+        found: list[bytes] = []
+        with closing(self._fetcher.stored(self._archive, start, end, self._transfer)) as stored:
+            buffer = ChunkBuffer(inflate_from(point, kind, stored) if kind else stored, position)
+            previous = None
+            try:
+                for (offset, size, *_), _ in run:
+                    found.append(found[-1] if offset == previous else buffer.read(offset, size))  # a link repeats one
+                    previous = offset
+            except Corrupt as error:
+                raise Mismatch(f"its {kind} data is damaged") from error
+            finally:
+                self._accept(run, found)
+            for _ in stored:  # the little that is left, which keeps the connection fit for the next request
+                yield b""
+        yield b""
+
+    def _accept(self, run: list[tuple[Excerpt, int]], found: list[bytes], *, final: bool = True) -> None:
+        for ((_, size, expected, _, _), number), data in zip(run, found, strict=False):
+            if len(data) == size and checksum(data) == expected:
+                self._results[number] = data
+            elif final:
+                self._results[number] = Mismatch("a checksum is wrong")
+
+
+def read_all(fetcher: Fetcher, wanted: Sequence[tuple[Archive, Excerpt]], waiting: Callable[[], None]) -> list[Any]:
+    """For each excerpt its bytes, or the `Unreadable` that says why there are none."""
+    with closing(Fetch(fetcher, wanted)) as fetch:
+        return fetch.all(waiting)
