@@ -18,13 +18,14 @@ import numpy as np
 from helpers import described, document, make_manifest, make_shards
 from hypothesis import strategies as st
 
-from webloader import Buckets, Budget, Pack, Source, WebLoader
+from webloader import Blocks, Buckets, Budget, Pack, Source, WebLoader
 from webloader.ranks import agreement
 
 SIZES = {"a": [23, 0, 31, 9, 17], "b": [25, 20]}
 NUMBERS = {"a": range(80), "b": range(1000, 1045)}
 WEIGHTS = {"a": 2, "b": 1}
 SUBSET = 0.1, 1
+BLOCKS = Blocks(11, 12_000)  # of four samples
 
 BATCHING = {
     "fixed": {"fields": "cls txt?", "batch_size": 4},
@@ -78,7 +79,7 @@ def make_data(folder):
 
 
 @st.composite
-def jobs(draw, epochs=(1, 2, None)):
+def jobs(draw, epochs=(1, 2, None), shuffles=(0, 9, "all", BLOCKS)):
     choices = {
         "kind": list(BATCHING),
         "mixed": [False, True],
@@ -88,7 +89,7 @@ def jobs(draw, epochs=(1, 2, None)):
         "join": [None, None, "table", "shards"],
         "counted": [False, True],
         "suffix": [".tar", ".tgz"],
-        "shuffle": [0, 9, "all"],
+        "shuffle": list(shuffles),
         "errors": ["raise", "skip", "replace"],
         "streams": [1, 2, 3, 4],
         "epochs": epochs,

@@ -19,7 +19,7 @@ LAYERS = """errors common storage workers tar index sources decode state order b
     lightning huggingface feeds cli""".split()
 
 
-@pytest.mark.filterwarnings("ignore:No GPU was found")
+@pytest.mark.filterwarnings("ignore:No GPU was found", "ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 def test_the_code_runs(page, web, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)

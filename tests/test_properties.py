@@ -6,14 +6,14 @@ from collections import Counter
 import numpy as np
 import pytest
 from helpers import document
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from jobs import BATCHING, WEIGHTS, in_turn, jobs, launch, names, numbers, oracle, run, values
+from jobs import BATCHING, BLOCKS, WEIGHTS, in_turn, jobs, launch, names, numbers, oracle, run, values
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:With .* streams on", "ignore:Most of this rank", "ignore:max_memory", "ignore:The epoch (ended|gave no)"
 )
-examples = settings(max_examples=int(os.environ.get("EXAMPLES", 20)))
+examples = settings(max_examples=int(os.environ.get("EXAMPLES", 20)), phases=[Phase.generate])  # shrinking is slow
 stops = st.lists(st.tuples(st.integers(1, 5), st.integers(0, 4)), min_size=2, max_size=4)  # world size, steps
 
 
@@ -124,3 +124,32 @@ def test_epochs_that_do_not_rewind_are_one_stream_across_any_resize(data, job, s
         seen += batches
     first = next((epoch for epoch, (_, steps) in enumerate(stops) if steps), 0)  # whose order goes on
     assert seen == run(data, job, 1, None, len(seen), epoch=first)[0]
+
+
+@examples
+@given(job=jobs(epochs=[1, 2], shuffles=["all", BLOCKS, BLOCKS]), stops=stops, changes=st.booleans())
+def test_what_is_unread_is_dealt_again_to_any_number_of_ranks(data, job, stops, changes):
+    seen, states, more = [], None, {}
+    for number, (world_size, steps) in enumerate(stops, 1):
+        if changes and job["kind"] != "unbatched" and job["uneven"] == "pad":
+            more = {"batch_size": BATCHING[job["kind"]]["batch_size"] - number % 3, "weights": {"a": number, "b": 2}}
+        last = number == len(stops)
+        streams = job["streams"] if number == 1 and job["shuffle"] == BLOCKS and job["uneven"] != "allow" else "ranks"
+        ranks = launch(data, job, world_size, states, None if last else steps, streams=streams, **more)
+        for batch in in_turn(ranks):
+            check_rows(job, batch)
+        assert job["uneven"] == "allow" or len({len(rank.batches) for rank in ranks}) == 1
+        seen, states = seen + in_turn(ranks), [rank.state for rank in ranks]
+        if all(state["finished"] for state in states):
+            break
+    assert values(seen) == oracle(job) if job["uneven"] != "drop" else values(seen) <= oracle(job)
+
+
+@examples
+@given(job=jobs(epochs=[None], shuffles=["all", BLOCKS]), stops=stops)
+def test_a_run_that_was_dealt_again_resumes_exactly(data, job, stops):
+    states = None
+    for world_size, steps in stops:
+        before, (_, states) = states, run(data, job, world_size, states, steps, streams="ranks")
+    unbroken, _ = run(data, job, world_size, before, steps + 3, streams="ranks")
+    assert run(data, job, world_size, states, 3, streams="ranks")[0] == unbroken[steps * world_size :]

@@ -25,11 +25,13 @@ if TYPE_CHECKING:
     from .loader.loaders import MultiWebLoader, WebLoader
     from .loader.stateful import stateful
     from .loader.trial import loader_test
+    from .order.shuffles import Blocks
     from .sources.source import Source
     from .tar.writer import ShardWriter, TarWriter
 
 __all__ = [
     "AsyncDataLoader",
+    "Blocks",
     "Buckets",
     "Budget",
     "CenterCrop",
@@ -84,6 +86,7 @@ _HOMES = {
     "batching.buckets": "Buckets",
     "batching.budget": "Budget",
     "batching.pack": "Pack",
+    "order.shuffles": "Blocks",
     "sources.source": "Source",
     "tar.writer": "ShardWriter TarWriter",
     "loader.stateful": "stateful",

@@ -5,6 +5,7 @@ Each choice follows from the waiting samples and the task's number alone, so a r
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,7 @@ class Batcher:
         self.context, self.plan = context, context.plan
         self.mix = Mix(context, position.sources, position.served)
         self.pending = PendingSamples(self.mix, context)
+        self.begun = deque(position.begun)
         if position.pending:
             self._draw_again(position.pending)
 
@@ -43,6 +45,9 @@ class Batcher:
 
     def cut(self, task: int) -> tuple[Table, bytes]:
         """A task's samples, and the position from which they come again."""
+        if self.begun:
+            before, begun = self.position(task), self.begun.popleft()
+            return self.mix.again(begun.sources, begun.numbers), before
         numbers = self.choose(task)
         before = self.position(task)
         return self.pending.remove(numbers), before
@@ -54,11 +59,11 @@ class Batcher:
     def position(self, task: int) -> bytes:
         """The encoded ReaderPosition, if `task` is the next."""
         sources, pending = self.pending.position()
-        return to_msgpack((task, sources, self.mix.served, pending))
+        return to_msgpack((task, sources, self.mix.served, pending, tuple(self.begun)))
 
     @property
     def ended(self) -> bool:
-        return self.mix.ended and not self.pending
+        return self.mix.ended and not self.pending and not self.begun
 
     def _draw_again(self, pending: PendingPosition) -> None:
         """What happens on the way was reported the first time, unless a shard has been lost since."""

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..order.context import ReaderContext
 from ..order.mix import Mix
-from ..order.shares import SOURCE
-from ..state.positions import PendingPosition
+from ..state.positions import SOURCE, PendingPosition
+from ..state.unread import NUMBER
 from ..tar.table import EMPTY, Table
 
 _REPLAYED_AT_A_TIME = 256
@@ -54,10 +54,7 @@ class PendingSamples:
     def restore(self, pending: PendingPosition) -> Iterator[None]:
         """Take the same samples again, and yield after each few. A source that has left the mix stays unread."""
         names = self._mix.names
-        sources = np.frombuffer(zlib.decompress(pending.sources), SOURCE)
-        waiting = np.unpackbits(np.frombuffer(zlib.decompress(pending.waiting), np.uint8), count=len(sources)).view(
-            bool
-        )
+        sources, waiting = pending.drawn()
         draws = np.array([names.index(name) if name in names else -1 for name in pending.names])[sources]
         draws, waiting = draws[draws >= 0].astype(SOURCE), waiting[draws >= 0]
         again = [(np.zeros(0, SOURCE), EMPTY.key_codes)]
@@ -117,6 +114,8 @@ class PendingSamples:
         if not self._marks:
             return self._mix.positions, None
         sources, waiting = (zlib.compress(bits.tobytes(), 1) for bits in (self._sources, np.packbits(self._waiting)))
-        return self._marks[0][1], PendingPosition(
-            self._mix.names, sources, waiting, self._key_sums(self._sources, self._key_codes)
-        )
+        pending = PendingPosition(self._mix.names, sources, waiting, self._key_sums(self._sources, self._key_codes))
+        if self._context.plan.shuffle.can_be_dealt_again and self._table.numbers is not None:
+            numbers = self._table.numbers[np.searchsorted(self._numbers, self.waiting)]
+            pending = pending._replace(numbers=numbers.astype(NUMBER).tobytes(), sources_after=self._mix.positions)
+        return self._marks[0][1], pending

@@ -50,9 +50,11 @@ class Task:
     samples: Any = None  # a Table; between processes a parcel, which the parent passes on unopened
     excluded: Sequence[int] = ()  # the rows that end their worker
     singly: bool = False  # whether a pipeline gets one sample at a time, to find such a row
+    identity: Sequence[int] = ()  # the stream and number that seed it, if it was begun under others
 
     # What the reader says of it. Workers are not sent these.
     size: int = 0
+    skipped: int = 0  # outputs that were consumed before it came to this stream
     before: bytes = b""  # the ReaderPosition from which it comes again; empty if it is never consumed in part
     after: bytes = b""
     pass_numbers: Sequence[int] = ()  # by source
@@ -70,10 +72,18 @@ class Task:
     reply: Outputs | Exception | None = None
 
     def for_worker(self) -> list[Any]:
-        return [self.stream, self.number, self.is_padding, self.samples, list(self.excluded), self.singly]
+        return [
+            self.stream,
+            self.number,
+            self.is_padding,
+            self.samples,
+            list(self.excluded),
+            self.singly,
+            list(self.identity),
+        ]
 
     def for_parent(self) -> list[Any]:
-        place = self.size, self.before, self.after, self.pass_numbers, self.last
+        place = self.size, self.skipped, self.before, self.after, self.pass_numbers, self.last
         notes = self.errors, self.filtered, self.unmatched, self.dropped, self.at_heads, self.warning
         return [*self.for_worker(), *place, *notes, self.seconds]
 

@@ -43,7 +43,7 @@ class RegroupedRows(BatchingMode):
             if self.replaces and not size:  # all its samples were bad, so all its rows will be padding
                 size = repeats = task.size
             cut_short = bool(task.errors) and self.errors == "raise"  # a resume has to read it again
-            at, to_skip = min(to_skip, size), max(to_skip - size, 0)
+            at, to_skip = min(max(to_skip, task.skipped), size), max(to_skip - size, 0)
             while at < size:
                 rows = schedule.size(stream, index) or 1
                 count = min(rows * row_length - have, size - at)

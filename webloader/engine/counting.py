@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..batching.mode import BatchingMode
 from ..order.plan import Plan
-from ..state.positions import EpochPosition
+from ..state.positions import Dealt, EpochPosition
 from .options import Options
 
 
@@ -84,14 +84,37 @@ def uncounted_length(options: Options) -> int:
     return options.batches
 
 
+class DealtCounts(Counts):
+    """Of streams that were dealt again. Only the longest and the shortest matter, so they stand for all."""
+
+    def __init__(self, plan: Plan, dealt: Dealt) -> None:
+        super().__init__(plan, [], 0)
+        self._dealt = dealt
+
+    def empty_streams(self) -> list[int]:
+        return []  # near an epoch's end some may have nothing left, and pad
+
+    def _batches(self, stream: int) -> int:
+        samples = self._dealt.fewest if stream else self._dealt.most
+        return self._dealt.batch + self._schedule.batches(stream, samples, short=self._plan.keeps_short)
+
+
+def counts_from(position: EpochPosition, plan: Plan, mode: BatchingMode) -> Counts | None:
+    """After a change of the mix, the turns that were consumed may hold samples that the counts do not."""
+    counts = Counts.of(plan, mode)
+    if counts and position.dealt:
+        return DealtCounts(plan, position.dealt)
+    return None if position.retired else counts
+
+
 def with_counted_step(
     options: Options, plan: Plan, position: EpochPosition, rank: int, world_size: int
 ) -> EpochPosition:
     """On a size that does not divide the batches consumed, keep the steps taken and left adding up to the length."""
     exact = options.uneven != "allow" and options.mode.exact and not plan.filters
-    counts = Counts.of(plan, options.mode) if exact and not (position.resize_points or position.retired) else None
+    counts = counts_from(position, plan, options.mode) if exact and not position.resize_points else None
     if counts is None or position.turn is None or position.finished:
         return position
-    whole = counts.steps(options.uneven, 0, rank, world_size)
+    whole = (Counts.of(plan, options.mode) or counts).steps(options.uneven, 0, rank, world_size)
     left = counts.steps(options.uneven, position.turn - rank, rank, world_size)
-    return replace(position, step=whole - left)
+    return replace(position, step=max(whole - left, 0))

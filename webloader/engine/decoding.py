@@ -78,7 +78,9 @@ class DecodeJob:
         self._members.files.check_again()
         ordinary = not (task.is_padding or task.excluded or table.faulty)
         tries_direct = ordinary and self._direct_applies and self.mode.suits_direct(len(table))
-        identity = (task.stream, "padding", task.number) if task.is_padding else (task.stream, task.number)
+        identity: Any = (
+            (task.stream, "padding", task.number) if task.is_padding else task.identity or (task.stream, task.number)
+        )
         mark = _RepeatableMark(worker.mark)
         with self._members.fetching(table, mark.again) as fetch:
             if fetch:  # rows are decoded as they arrive, but the short cut needs them all

@@ -18,7 +18,7 @@ from ..ranks.agreement import agreement_in
 from ..ranks.discovery import find_group
 from ..ranks.step_policies import AgreedDropping, AgreedPadding, Counted, StepPolicy
 from ..state.positions import EpochPosition
-from .counting import Counts
+from .counting import counts_from
 from .error_policy import ErrorPolicy
 from .options import Options
 from .setup import common_to_ranks
@@ -139,7 +139,8 @@ class Epoch:
             yield StepPolicy(uneven)
             return
         counted = self._counted()
-        settled = counted if options.mode.exact and not plan.filters and self._start.replayable else None
+        counts_hold = self._start.replayable or self._start.dealt
+        settled = counted if options.mode.exact and not plan.filters and counts_hold else None
         group = find_group(options.group)
         if world_size > 1 and group is not None and group.size() >= world_size:
             agreement = agreement_in(group, self._rank, world_size, plan.access.timeout, self.token.check)
@@ -163,9 +164,8 @@ class Epoch:
             )
 
     def _counted(self) -> Counted | None:
-        counts = Counts.of(self._plan, self._options.mode)
-        # After a change of the mix, the turns that were consumed may hold samples that the counts do not.
-        if counts is None or self._start.retired:
+        counts = counts_from(self._start, self._plan, self._options.mode)
+        if counts is None:
             return None
         if empty := counts.empty_streams():
             raise no_samples(empty, self._plan)

@@ -31,6 +31,7 @@ class Options:
     rank: int | None
     world_size: int | None
     streams: int | None
+    streams_by_ranks: bool  # whether what is unread is dealt again when the world size changes
     group: Any
     processes: int | None
     queue_size: int | None
@@ -56,7 +57,7 @@ class Options:
             return position.streams
         if self.plan.seekable:
             return 1
-        return position.streams or self.streams or world_size
+        return world_size if self.streams_by_ranks else position.streams or self.streams or world_size
 
     def plan_for(self, position: EpochPosition, sources: tuple[SourcePlan, ...], world_size: int) -> Plan:
         streams = self.streams_for(position, world_size)

@@ -98,6 +98,7 @@ def common_to_ranks(
         "step": start.step,
         "turns in earlier epochs": start.first_turn,
         "rewind": options.rewind,
+        "dealt again": start.dealt and list(start.dealt),
         "batches": options.batches,
         **{name: setup.get(name) for name in names},
         "streams": plan.schedule.streams,

@@ -19,6 +19,7 @@ class StreamTasks:
 
     def cut(self) -> Task:
         context, batcher, number = self._context, self._batcher, self.next_number
+        begun = batcher.begun[0] if batcher.begun else None
         table, before = (EMPTY, b"") if self._halted else batcher.cut(number)
         context.named_members.look_at(table)
         last = not table and (self._halted or (batcher.ended and not context.halted))
@@ -30,7 +31,9 @@ class StreamTasks:
             number,
             self._plan.is_padding,
             table,
+            identity=begun.identity if begun else (),
             size=len(table),
+            skipped=begun.skipped if begun else 0,
             before=before,
             after=batcher.position(self.next_number),
             pass_numbers=batcher.mix.pass_numbers,

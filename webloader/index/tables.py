@@ -77,10 +77,6 @@ class IndexedTables:
             self._fill_from_whole(table, np.flatnonzero([page.part is part for page in pages]), part)
         return table
 
-    def prepare(self, numbers: np.ndarray) -> None:
-        """Read these samples' pages together, which saves round trips."""
-        self._pages.of(numbers)
-
     def fetched(self, table: Table) -> Table:
         """With all its members' bytes, unless they lie in a local plain tar."""
         with closing(TableFetch(table, self._fetcher, self._progress)) as fetch:

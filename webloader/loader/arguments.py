@@ -18,7 +18,7 @@ from ..device.convert import NAMED
 from ..device.fields import Converters
 from ..device.normalize import is_normalize
 from ..device.transfer import async_gpu_transfer, sync_gpu_transfer
-from ..order.shuffles import Shuffle, TrueShuffle, WindowShuffle
+from ..order.shuffles import Blocks, BlockShuffle, Shuffle, TrueShuffle, WindowShuffle
 from ..sources.indexes import check_indexed
 from ..sources.joins import find_join
 from ..sources.manifest import find_shards
@@ -172,11 +172,23 @@ def pipe_stage(stage: Any) -> Stage:
 
 
 def shuffle(value: Any) -> Shuffle:
-    if value is True or (isinstance(value, str) and value != "all"):
+    if isinstance(value, Blocks):
+        return BlockShuffle(value)
+    if value is True or value is Blocks or (isinstance(value, str) and value != "all"):
         raise ValueError(
-            f'shuffle={value!r} must be a number of samples to shuffle at a time, such as 10_000, or "all".'
+            f'shuffle={value!r} must be a number of samples to shuffle at a time, such as 10_000, "all" or Blocks().'
         )
     return TrueShuffle() if value == "all" else WindowShuffle(checks.whole("shuffle", value or 0, 0))
+
+
+def streams_by_ranks(streams: Any, order: Shuffle) -> bool:
+    if not isinstance(streams, str):
+        return False
+    if streams != "ranks":
+        raise ValueError(f'streams={streams!r} must be a number, or "ranks".')
+    if not order.needs_index:
+        raise ValueError('streams="ranks" needs shuffle=Blocks() or shuffle="all", which know what is unread.')
+    return True
 
 
 def max_errors(value: Any) -> float | None:

@@ -19,6 +19,7 @@ from ..device.fields import Converters
 from ..engine.options import Options
 from ..engine.stats import Stats
 from ..order.plan import Plan
+from ..order.shuffles import Blocks, DealtShuffle
 from ..sources.source import Source
 from ..state.schedule import BatchSchedule
 from ..storage.access import DEFAULT_CACHE_SIZE, DEFAULT_TIMEOUT
@@ -57,7 +58,7 @@ class WebLoader(DataLoaderHabits):
         batching: Batching | None = None,
         tensor_batches: bool = True,
         partial_batches: bool = True,
-        shuffle: int | Literal["all"] = 0,
+        shuffle: int | Literal["all"] | Blocks = 0,
         shardshuffle: bool | None = None,
         seed: int = 0,
         converters: str | Function | Sequence[Any] | Mapping[str, Any] | None = None,
@@ -75,7 +76,7 @@ class WebLoader(DataLoaderHabits):
         timeout: float | None = DEFAULT_TIMEOUT,
         rank: int | None = None,
         world_size: int | None = None,
-        streams: int | None = None,
+        streams: int | Literal["ranks"] | None = None,
         group: Any = None,
         uneven: Literal["pad", "drop", "allow"] = "pad",
         cache_dir: str | os.PathLike[str] | None = None,
@@ -128,12 +129,14 @@ class WebLoader(DataLoaderHabits):
         source_plans = arguments.source_plans(
             sources, select, recipe, access, sorts=mode.sorts, indexed=order.needs_index
         )
+        seekable = order.seekable and mode.seekable and not any(source.filters for source in source_plans)
+        by_ranks = arguments.streams_by_ranks(streams, order) and not seekable  # which all ranks share at no cost
         plan = Plan(
             sources=source_plans,
             access=access,
             codecs=recipe.codecs,
             passes=checks.whole_or_none("epochs", epochs),
-            shuffle=order,
+            shuffle=DealtShuffle() if by_ranks and not order.can_be_dealt_again else order,
             shardshuffle=bool(shuffle) if shardshuffle is None else checks.flag("shardshuffle", shardshuffle),
             seed=checks.whole("seed", seed, -(1 << 63)),
             schedule=BatchSchedule(1, mode.batch_size),
@@ -141,7 +144,7 @@ class WebLoader(DataLoaderHabits):
             window_share=1 / 4 if mode.sorts else 1 / 2,
             raise_on_error=recipe.raise_on_error,
             keeps_lost_places=mode.replaces and not mode.sorts,
-            seekable=order.seekable and mode.seekable and not any(source.filters for source in source_plans),
+            seekable=seekable,
             verbose=bool(verbose),
             named_members=arguments.named_members(recipe, convert, source_plans),
         )
@@ -159,7 +162,8 @@ class WebLoader(DataLoaderHabits):
             uneven=checks.one_of("uneven", uneven, ("pad", "drop", "allow")),
             rank=checks.whole_or_none("rank", rank, 0),
             world_size=checks.whole_or_none("world_size", world_size),
-            streams=checks.whole_or_none("streams", streams),
+            streams=None if streams == "ranks" else checks.whole_or_none("streams", streams),
+            streams_by_ranks=by_ranks,
             group=group,
             processes=processes if self._has_workers else 0,
             queue_size=checks.whole_or_none("queue_size", queue_size),

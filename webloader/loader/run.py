@@ -27,7 +27,7 @@ from ..sources.indexes import indexed
 from ..sources.plan import SourcePlan
 from ..state import formats
 from ..state.positions import EpochPosition
-from ..state.resume import resume, resume_unrewound
+from ..state.resume import Resuming, resume, resume_unrewound
 from ..workers.cores import default_processes
 from . import warnings
 from .delivery import Delivery, Iteration, LoopPosition
@@ -124,7 +124,9 @@ class Run:
             states = [state._replace(position=replace(state.position, finished=True)) for state in states]
         sources = with_saved_members(self._indexed_sources(), states[0])
         streams = None if options.plan.seekable else options.streams
-        position = (resume if options.rewind else resume_unrewound)(states, self._setup_of(sources), *ranks, streams)
+        totals = {source.name: len(source.index) for source in sources if source.index is not None}
+        loader = Resuming(self._setup_of(sources), *ranks, streams, options.streams_by_ranks, totals)
+        position = (resume if options.rewind else resume_unrewound)(states, loader)
         position = with_counted_step(options, options.plan_for(position, sources, world_size), position, *ranks)
         self._end_iteration()
         self._sources, self._ranks, self._last_epoch = sources, ranks, None

@@ -19,7 +19,7 @@ def before_iteration(options: Options, tally: Tally) -> None:
     if options.rewind and cut_off and tally.at_heads:
         options.warn_once(
             f"Each iteration starts the shards afresh and ends after {options.batches:,} batches, so only their first "
-            'samples ever come. Pass rewind=False with epochs=None, or shuffle="all".'
+            "samples ever come. Pass rewind=False with epochs=None, or shuffle=Blocks()."
         )
 
 
@@ -36,7 +36,8 @@ def before_epoch(options: Options, plan: Plan, world_size: int) -> None:
         sizes = [size for size in range(1, streams + 1) if streams % size == 0 and streams // size <= _MANY_STREAMS]
         options.warn_once(
             f"With {streams} streams on {world_size} ranks, each rank {' and '.join(costs)}. "
-            f"These world sizes avoid that: {sizes}. Between epochs, so does streams={world_size}.",
+            f"These world sizes avoid that: {sizes}. Between epochs, so does streams={world_size}. "
+            'With shuffle=Blocks(), streams="ranks" avoids it on any number of ranks.',
         )
 
 

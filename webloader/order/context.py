@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -102,7 +103,7 @@ class ReaderContext:
         layouts = np.where(kept, table.layouts, None)  # type: ignore[call-overload]
         if keeps_places:
             kept |= np.array([key is not None for key in table.keys])
-        return Table(layouts, table.keys, table.offsets, table.sizes, table.data, faulty=keeps_places)[kept]
+        return replace(table, layouts=layouts, faulty=keeps_places)[kept]
 
     def stream_warning(self, *, read_whole: bool) -> str | None:
         """A warning that holds for the whole stream. `read_whole` says that it has been read from start to end."""

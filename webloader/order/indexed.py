@@ -1,6 +1,10 @@
-"""An indexed source's samples by their numbers, for the orders that permute those."""
+"""An indexed source's samples by their numbers, which go on through the passes."""
 
 from __future__ import annotations
+
+import sys
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -12,11 +16,13 @@ from ..sources.plan import SourcePlan
 from ..storage.access import Unreadable
 from ..storage.files import File
 from ..storage.urls import label
+from ..tar.fetching import TableFetch
 from ..tar.table import Layout, Table
 from ..tar.walk import BLOCK
 from .context import ReaderContext
 
 _COLD_TASKS = 16  # after one miss of the page cache, so many tasks are read ahead without asking
+_LONGEST_ADVICE = 1 << 26  # a longer run is of an unsorted shard, and mostly other samples
 _JUDGED = 32  # samples, by which the cost of entering a compressed shard is known
 _WORTH_A_WARNING = 8  # times a sample's own bytes
 _NEGLIGIBLE = 1 << 17  # bytes a sample
@@ -34,20 +40,33 @@ class IndexedSamples:
         self._judged = self._own_bytes = self._inflated_bytes = 0
 
     def scattered(self, numbers: np.ndarray) -> Table:
-        """Samples that will be read one by one. It warns if that is wasteful."""
-        table = self.tables[numbers]
+        """Samples that the workers will fetch one by one. It warns if that is wasteful."""
+        table = self.table(numbers)
         if self._judged < _JUDGED and table.needs_fetching:
             self._judge(table)
-        if self.tables.whole_shards.reads_again:
-            self._warn_of_cost(len(self.index) / len(self.index.urls))
         return table
 
-    def filtered(self, table: Table, numbers: np.ndarray) -> tuple[Table, int]:
+    def start_blocks(self, numbers: np.ndarray) -> TableFetch:
+        """Begin to fetch runs of neighbouring samples. Of local plain tars, have the kernel read them."""
+        table = self.table(numbers)
+        fetch = TableFetch(table, self._context.members.fetcher, self._context.progress)
+        if table.needs_fetching:
+            fetch.start(ahead=True)
+        starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
+        firsts = np.minimum.reduceat(table.offsets.min(1, initial=sys.maxsize, where=table.sizes > 0), starts)
+        ends = np.maximum.reduceat((table.offsets + table.sizes).max(1, initial=0), starts)
+        for layout, first, end in zip(table.layouts[starts], firsts.tolist(), ends.tolist(), strict=True):
+            if type(file := getattr(layout, "file", None)) is File and 0 < end - first < _LONGEST_ADVICE:
+                with suppress(Unreadable):  # the worker will say so
+                    self._context.files.advise(file, first, end - first)
+        return fetch
+
+    def finish(self, fetch: TableFetch) -> Table:
+        return fetch.finish_or_lose(raise_on_error=self._context.plan.raise_on_error)
+
+    def filtered(self, table: Table) -> tuple[Table, int]:
         """As `apply_filters` gives them."""
-        if self._partners is None:
-            return self._context.apply_filters(table, self._source)
-        shards = dict(zip(table.layouts.tolist(), self.index.shards(numbers).tolist(), strict=True))
-        return self._context.apply_filters(table, self._source, lambda table: self._joined(table, shards))
+        return self._context.apply_filters(table, self._source, None if self._partners is None else self._joined)
 
     def read_ahead(self, table: Table) -> None:
         """From a cold disk, a worker would wait for each member in turn."""
@@ -66,6 +85,15 @@ class IndexedSamples:
             pass
         self._cold = max(self._cold - 1, 0)
 
+    def table(self, numbers: np.ndarray) -> Table:
+        table = replace(self.tables[numbers % len(self.index)], numbers=numbers)
+        if self.tables.whole_shards.reads_again:
+            self._context.warning = (
+                "These shards cannot be entered in the middle, and do not fit in memory together, so each is read "
+                "many times over. Raise max_memory, or run `webloader repack` and use Blocks."
+            )
+        return table
+
     def _tables_of(self, index: Index, *, raise_on_error: bool) -> IndexedTables:
         context, plan = self._context, self._context.plan
         memory = plan.max_memory // len(plan.sources)
@@ -80,21 +108,18 @@ class IndexedSamples:
                 self._judged += 1
                 self._inflated_bytes += max(inflated)
                 self._own_bytes += sum(size + BLOCK for _, size, _ in cells)
-        if self._judged >= _JUDGED and self._inflated_bytes > _NEGLIGIBLE * self._judged:
-            self._warn_of_cost(self._inflated_bytes / self._own_bytes)
-
-    def _warn_of_cost(self, factor: float) -> None:
-        if factor >= _WORTH_A_WARNING:
+        factor = self._inflated_bytes / max(self._own_bytes, 1)
+        if self._judged >= _JUDGED and factor >= _WORTH_A_WARNING and self._inflated_bytes > _NEGLIGIBLE * self._judged:
             self._context.warning = (
                 f'With shuffle="all" these shards are inflated {factor:,.0f} times over, since each sample is read '
                 "from a seek point before it. shuffle=Blocks() mixes nearly as well, and inflates them once."
             )
 
-    def _joined(self, table: Table, shards: dict[Layout, int]) -> Table:
+    def _joined(self, table: Table) -> Table:
         """Hashes tell which of the partner's samples may have a key, and then the keys themselves are compared."""
-        assert self._partners is not None and self._source.partner_index is not None
+        assert self._partners is not None and self._source.partner_index is not None and table.numbers is not None
         rows = np.flatnonzero(table.sound_rows).tolist()
-        own_shards = [shards[table.layouts[row]] for row in rows]
+        own_shards = self.index.shards(table.numbers[rows] % len(self.index)).tolist()
         self._check_lined_up(sorted(set(own_shards) - self._lined_up))
         starts, asking, numbers = self._source.partner_index.starts, [], []
         for row, shard, hashes in zip(rows, own_shards, self._partners.hashes(own_shards), strict=True):

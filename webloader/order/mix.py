@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from ..state.positions import SOURCE
 from ..tar.table import Table
 from .context import ReaderContext
-from .shares import SOURCE, Shares, whole_weights
+from .shares import Shares, whole_weights
 
 
 class Mix:
@@ -82,6 +85,12 @@ class Mix:
                 grouped = grouped[count:]
         filled = np.concatenate(places)
         return Table.joined(tables)[np.argsort(filled)], draws[np.sort(filled)]
+
+    def again(self, sources: Sequence[str], numbers: Sequence[int]) -> Table:
+        """These samples of indexed sources, in this order."""
+        orders: dict[str, Any] = dict(zip(self.names, self._orders, strict=True))
+        runs = groupby(zip(sources, numbers, strict=True), itemgetter(0))
+        return Table.joined([orders[name].again(np.array([number for _, number in run])) for name, run in runs])
 
     def jump(self, count: int) -> bool:
         """Pass over unfiltered permutations' samples by arithmetic. False if a source might end among them."""

@@ -14,9 +14,8 @@ from fractions import Fraction
 
 import numpy as np
 
+from ..state.positions import SOURCE
 from ..state.rules import Rules
-
-SOURCE = np.uint16  # a source's number
 
 _LONGEST_CYCLE = 1 << 40  # it decides the order; a share is then wrong by one sample in a trillion at most
 _LONGEST_SKIP = 1 << 20  # at a time, which keeps its products within 64 bits

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+from ..common import checks
 from .deal import share
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Order(Protocol):
 class Shuffle(ABC):
     needs_index: ClassVar[bool] = False
     seekable: ClassVar[bool] = False  # whether any sample of the order is found by arithmetic
+    can_be_dealt_again: ClassVar[bool] = False  # whether its positions say what is unread
 
     @property
     @abstractmethod
@@ -113,3 +115,53 @@ class TrueShuffle(Shuffle):
 
     def samples(self, totals: Sequence[int], passes: int, stream: int, streams: int) -> int:
         return sum(len(range(stream, total * passes, streams)) for total in totals)
+
+
+@dataclass(frozen=True)
+class DealtShuffle(TrueShuffle):
+    """`shuffle="all"` with `streams="ranks"`, where ranks cannot share one stream at no cost."""
+
+    seekable = False
+    can_be_dealt_again = True
+
+    @property
+    def setup(self) -> str:
+        return 'all, with streams="ranks"'
+
+    def order(self, source: SourcePlan, context: ReaderContext, position: Any, share: float) -> Order:
+        from .blocks import PieceOrder
+
+        return PieceOrder(source, context, position)
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Permute blocks of about `size` bytes over the whole source, and shuffle `window` samples of them at a time."""
+
+    window: int = 10_000
+    size: int = 1 << 20
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "window", checks.whole("window", self.window))
+        object.__setattr__(self, "size", checks.whole("size", self.size))
+
+
+@dataclass(frozen=True)
+class BlockShuffle(DealtShuffle):
+    blocks: Blocks
+
+    @property
+    def setup(self) -> str:
+        return f"Blocks({self.blocks.window}, {self.blocks.size})"
+
+    @property
+    def sort_window(self) -> int:
+        return self.blocks.window
+
+    def order(self, source: SourcePlan, context: ReaderContext, position: Any, share: float) -> Order:
+        from .blocks import BlockOrder
+
+        return BlockOrder(source, context, position, self.blocks.window, self.blocks.size, share)
+
+    def for_padding(self) -> Shuffle:
+        return BlockShuffle(Blocks(1, self.blocks.size))

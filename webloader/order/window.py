@@ -154,7 +154,7 @@ class WindowOrder:
         if window.footprint >= self._max_footprint and window.count < self._size and not window.faulty:
             self._context.warning = (
                 f"max_memory closes the shuffle window at {window.count:,} of {self._size:,} samples, so the "
-                'shuffle is weaker. Raise max_memory, or for local plain tars pass shuffle="all".'
+                "shuffle is weaker. Raise max_memory, or pass shuffle=Blocks(), which mixes better in the same room."
             )
 
     def _fill_ahead(self) -> None:

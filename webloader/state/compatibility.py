@@ -11,6 +11,11 @@ from .formats import State
 
 Setup = Mapping[str, Any]
 
+GATHER = (
+    "Save the list of every rank's state_dict(), as torch.distributed.all_gather_object gives it, "
+    "and pass that list to each rank. With torch.distributed.checkpoint, save webloader.stateful(loader)."
+)
+
 _COMPARED_BY_SOURCE = {"sources", "weights", "indexed"}
 _DATA = {"shards", "counts", "join", "select", "every_member"}  # these may differ between epochs
 
@@ -29,6 +34,8 @@ def check_setup(saved: State, setup: Setup, *, between_epochs: bool) -> None:
 def _may_change(name: str, before: Any, setup: Setup, *, between_epochs: bool) -> bool:
     if name == "errors":  # a run that an error stopped may go on past it; the other way, tasks would not line up
         return between_epochs or before == "raise"
+    if name == "shuffle" and between_epochs:  # as it does when streams="ranks" comes or goes
+        return str(before).partition(", with")[0] == str(setup[name]).partition(", with")[0]
     if name == "batch_size":
         still_batched = "batching" in setup or None not in (before, setup.get(name))
         return between_epochs or still_batched
@@ -82,4 +89,11 @@ def differs(name: str, saved: Any, now: Any) -> StateError:
     return StateError(
         f"The state was saved with {name}={saved!r}, but this loader has {name}={now!r}. "
         "Use the saved value, or leave the state out and call set_epoch()."
+    )
+
+
+def unknown_sources() -> StateError:
+    return StateError(
+        "A source cannot leave the mix here, since it is unknown which samples it gave to the task in progress. "
+        "Have the pipeline keep each sample's __key__, or change the sources between epochs."
     )

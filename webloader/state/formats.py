@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import json
+import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..common.codec import from_msgpack, to_msgpack
 from ..errors import StateError
-from .positions import EpochPosition, PendingPosition, ReaderPosition, StreamPosition, WindowPosition
+from .positions import BegunTask, Dealt, EpochPosition, PendingPosition, ReaderPosition, StreamPosition, WindowPosition
 from .rules import CURRENT, RULES
 from .schedule import ResizePoint
+from .unread import Listed, Unread
 
 Json = Mapping[str, Any]
 
@@ -43,6 +45,7 @@ def encode(state: State) -> dict[str, Any]:
         "retired": position.retired,
         "order_epoch": position.order_epoch,
         "first_turn": position.first_turn,
+        "dealt": position.dealt,
     }
     document = {
         "version": CURRENT.version,
@@ -73,7 +76,7 @@ def decode(document: Any) -> State:
         )
     try:
         return _checked(document)
-    except (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError):
+    except (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError, zlib.error):
         raise StateError(
             "The state is damaged: its checksum or its form is wrong. Use an earlier checkpoint. "
             "With torch.distributed.checkpoint on several ranks, save webloader.stateful(loader)."
@@ -101,9 +104,10 @@ def _encode_stream(number: int, stream: StreamPosition) -> Json:
         "consumed": stream.consumed,
         "consumed_by_source": stream.consumed_by_source(),
         "reader_task": reader.task,
-        "sources": {name: at if isinstance(at, int) else _encode_window(at) for name, at in reader.sources.items()},
+        "sources": _encode_sources(reader.sources),
         "served": reader.served,
         "held": reader.pending and _encode_pending(reader.pending),
+        "begun": reader.begun,
     }
 
 
@@ -113,7 +117,23 @@ def _encode_pending(pending: PendingPosition) -> Json:
         "sources": b64encode(pending.sources).decode(),
         "waiting": b64encode(pending.waiting).decode(),
         "key_sums": pending.key_sums,
+        "numbers": _encode_numbers(pending.numbers),
+        "sources_after": _encode_sources(pending.sources_after),
     }
+
+
+def _encode_sources(sources: Mapping[str, Any]) -> Json:
+    encoders: dict[type, Any] = {int: int, WindowPosition: _encode_window, Unread: _encode_unread}
+    return {name: encoders[type(at)](at) for name, at in sources.items()}
+
+
+def _encode_unread(unread: Unread) -> Json:
+    pieces = [[p.pass_number, _encode_numbers(p.numbers)] if isinstance(p, Listed) else p for p in unread.pieces]
+    return unread._asdict() | {"pieces": pieces}
+
+
+def _encode_numbers(numbers: bytes) -> str:
+    return b64encode(zlib.compress(numbers)).decode()
 
 
 def _encode_window(window: WindowPosition) -> Json:
@@ -142,18 +162,17 @@ def _decode_position(document: Json) -> EpochPosition:
         retired=document["retired"],
         order_epoch=document.get("order_epoch"),
         first_turn=document.get("first_turn", 0),
+        dealt=Dealt(*document["dealt"]) if document.get("dealt") else None,
     )
 
 
 def _decode_stream(stream: Json) -> StreamPosition:
     reader = ReaderPosition(
         task=stream["reader_task"],
-        sources={
-            name: at if isinstance(at, int) else _decode_window(at, at["share"])
-            for name, at in stream["sources"].items()
-        },
+        sources=_decode_sources(stream["sources"]),
         served=stream["served"],
         pending=stream["held"] and _decode_pending(stream["held"]),
+        begun=tuple(BegunTask(*task) for task in stream.get("begun", ())),
     )
     return StreamPosition(
         batch=stream["batch"],
@@ -167,7 +186,27 @@ def _decode_stream(stream: Json) -> StreamPosition:
 
 def _decode_pending(pending: Json) -> PendingPosition:
     sources, waiting = b64decode(pending["sources"]), b64decode(pending["waiting"])
-    return PendingPosition(pending["names"], sources, waiting, dict(pending.get("key_sums", {})))
+    position = PendingPosition(pending["names"], sources, waiting, dict(pending.get("key_sums", {})))
+    if "numbers" not in pending:
+        return position
+    numbers, sources_after = _decode_numbers(pending["numbers"]), _decode_sources(pending["sources_after"])
+    return position._replace(numbers=numbers, sources_after=sources_after)
+
+
+def _decode_sources(sources: Json) -> dict[str, Any]:
+    def decoded(at: Json) -> Any:
+        return _decode_unread(at) if "pieces" in at else _decode_window(at, at["share"])
+
+    return {name: at if isinstance(at, int) else decoded(at) for name, at in sources.items()}
+
+
+def _decode_unread(unread: Json) -> Unread:
+    pieces = [[piece[0], _decode_numbers(piece[1])] if len(piece) == 2 else piece for piece in unread["pieces"]]
+    return Unread.decode([unread["total"], unread["window"], unread["next_pass"], pieces])
+
+
+def _decode_numbers(text: str) -> bytes:
+    return zlib.decompress(b64decode(text))
 
 
 def _decode_window(window: Json, share: float) -> WindowPosition:

@@ -3,22 +3,29 @@
 EpochPosition              one rank's
   StreamPosition           for each stream that it draws on
     ReaderPosition         where that stream's next task begins
-      WindowPosition, int  for each source, by its kind of order
+      WindowPosition,      for each source, by its kind of order
+        Unread, int
       PendingPosition      the samples that wait for a task
+      BegunTask            the half-used tasks that it took over when the run was dealt again
 """
 
 from __future__ import annotations
 
+import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..common.codec import from_msgpack, to_msgpack
 from .rules import CURRENT, Rules
 from .schedule import ResizePoint
+from .unread import NUMBER, Unread
 
 NOTHING = to_msgpack(())
+SOURCE = np.uint16  # a source's number
 
 
 class WindowPosition(NamedTuple):
@@ -40,21 +47,56 @@ class PendingPosition(NamedTuple):
     sources: bytes  # for each sample, its source's index in `names`; compressed
     waiting: bytes  # a bit for each that is not yet in a task; compressed
     key_sums: Mapping[str, int] = {}  # of all of them, by each source that has a `select`
+    # If the order can be dealt again, the same in a form that needs no drawing:
+    numbers: bytes = b""  # of those that wait
+    sources_after: Mapping[str, Any] = {}  # the sources' positions after all of them
+
+    def drawn(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each sample's source, and whether it waits."""
+        sources = np.frombuffer(zlib.decompress(self.sources), SOURCE)
+        bits = np.frombuffer(zlib.decompress(self.waiting), np.uint8)
+        return sources, np.unpackbits(bits, count=len(sources)).view(bool)
+
+    def waiting_samples(self) -> list[tuple[str, int]]:
+        sources, waiting = self.drawn()
+        names = [self.names[source] for source in sources[waiting].tolist()]
+        return list(zip(names, np.frombuffer(self.numbers, NUMBER).tolist(), strict=True))
+
+
+class BegunTask(NamedTuple):
+    """It is decoded again as it was the first time, and the outputs that were consumed then are left out."""
+
+    identity: Sequence[int]  # the stream and the number that seeded it
+    sources: Sequence[str]  # of its samples
+    numbers: Sequence[int]
+    consumed: Sequence[tuple[str | None, int]] = ()  # outputs, by source
+
+    @property
+    def skipped(self) -> int:
+        return sum(count for _, count in self.consumed)
 
 
 class ReaderPosition(NamedTuple):
     """Where task number `task` begins."""
 
     task: int = 0
-    sources: Mapping[str, Any] = {}  # by name a WindowPosition, or how many samples of a permutation are used
+    sources: Mapping[str, Any] = {}  # by name a WindowPosition, what is Unread, or how much of a permutation is used
     served: Mapping[str, int] | None = None  # by each source that is still in the mix, its samples in this cycle
     pending: PendingPosition | None = None
+    begun: tuple[BegunTask, ...] = ()  # these come first
 
     @classmethod
     def decode(cls, encoded: bytes) -> ReaderPosition:
-        task, sources, served, pending = from_msgpack(encoded)
-        sources = {name: at if isinstance(at, int) else WindowPosition(*at) for name, at in sources.items()}
-        return cls(task, sources, served, pending and PendingPosition(*pending))
+        task, sources, served, plain, begun = from_msgpack(encoded)
+        pending = plain and PendingPosition(*plain[:-1], _source_positions(plain[-1]))  # type: ignore[call-arg]
+        return cls(task, _source_positions(sources), served, pending, tuple(BegunTask(*task) for task in begun))
+
+
+def _source_positions(plain: Mapping[str, Any]) -> dict[str, Any]:
+    def decoded(at: Any) -> Any:
+        return Unread.decode(at) if len(at) == len(Unread._fields) else WindowPosition(*at)
+
+    return {name: at if isinstance(at, int) else decoded(at) for name, at in plain.items()}
 
 
 START = to_msgpack(ReaderPosition())
@@ -79,6 +121,14 @@ class StreamPosition(NamedTuple):
         return +counts
 
 
+class Dealt(NamedTuple):
+    """The streams were dealt again, and from this batch on each has between so many samples."""
+
+    batch: int
+    fewest: int
+    most: int
+
+
 @dataclass(frozen=True)
 class EpochPosition:
     epoch: int = 0
@@ -94,6 +144,7 @@ class EpochPosition:
     maybe_finished: bool = False  # it comes from another rank that had ended, so this one may have too
     order_epoch: int | None = None  # with `rewind=False`, the earlier epoch whose order goes on
     first_turn: int = 0  # and rank 0's turn when this one began
+    dealt: Dealt | None = None
 
     @property
     def begun(self) -> bool:

@@ -2,36 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..common.codec import to_msgpack
 from ..errors import StateError
-from .compatibility import Setup, check_setup, differs, warn
+from .compatibility import GATHER, Setup, check_setup, differs, unknown_sources, warn
 from .formats import State
 from .positions import EpochPosition, ReaderPosition, StreamPosition
+from .redeal import redeal
 from .schedule import BatchSchedule, ResizePoint
 
-_GATHER = (
-    "Save the list of every rank's state_dict(), as torch.distributed.all_gather_object gives it, "
-    "and pass that list to each rank. With torch.distributed.checkpoint, save webloader.stateful(loader)."
-)
+
+class Resuming(NamedTuple):
+    """The loader that goes on."""
+
+    setup: Setup
+    rank: int
+    world_size: int
+    streams: int | None  # its argument
+    by_ranks: bool  # whether that is "ranks"
+    totals: Mapping[str, int]  # each indexed source's number of samples
 
 
-def resume_unrewound(
-    states: Sequence[State], setup: Setup, rank: int, world_size: int, streams: int | None
-) -> EpochPosition:
+def resume_unrewound(states: Sequence[State], loader: Resuming) -> EpochPosition:
     """With `rewind=False` the next epoch goes on from this one's end, so that is a position like any other."""
     unfinished = [state._replace(position=replace(state.position, finished=False)) for state in states]
-    position = resume(unfinished, setup, rank, world_size, streams)
-    return replace(position, finished=all(state.position.finished for state in states))
+    return replace(resume(unfinished, loader), finished=all(state.position.finished for state in states))
 
 
-def resume(states: Sequence[State], setup: Setup, rank: int, world_size: int, streams: int | None) -> EpochPosition:
-    """`streams` is the loader's argument."""
+def resume(states: Sequence[State], loader: Resuming) -> EpochPosition:
+    setup, rank, world_size, streams, by_ranks, totals = loader
     own = next((state for state in states if (state.rank, state.world_size) == (rank, world_size)), None)
     saved = own or states[0]
     unchanged = own is not None and not (_rebatched(own.setup, setup) or _remixed(own.setup, setup))
+    unchanged = unchanged and not (by_ranks and saved.position.streams != world_size)
     if unchanged:
         states = [saved]  # the other ranks' positions do not matter to this one
     _check_same_epoch(states)
@@ -40,6 +46,7 @@ def resume(states: Sequence[State], setup: Setup, rank: int, world_size: int, st
     begun = next((state.position for state in (saved, *states) if state.position.begun), None)
     check_setup(saved, setup, between_epochs=finished or begun is None)
     if finished or begun is None:
+        streams = world_size if by_ranks else streams
         return _between_epochs(saved.position, streams, own=own is not None, finished=finished)
     if streams not in (None, begun.streams):
         raise differs("streams", begun.streams, streams)
@@ -47,6 +54,10 @@ def resume(states: Sequence[State], setup: Setup, rank: int, world_size: int, st
         return saved.position
 
     next_turns = _next_turns(states, begun)
+    if by_ranks or begun.dealt:
+        point = _resize_point(next_turns, None)
+        _check_not_interleaved((*begun.resize_points, point), min(next_turns), begun.streams or 1)
+        return redeal(states, begun, setup, totals, rank, world_size)
     if saved.world_size == world_size:
         position = replace(begun, turn=next_turns[rank], step=saved.position.step)
         position = replace(position, finished=False, maybe_finished=saved.position.finished)
@@ -72,7 +83,7 @@ def _in_step(setup: Setup) -> bool:
 def _check_same_epoch(states: Sequence[State]) -> None:
     started = [state for state in states if state.position.step]
     if len({(state.world_size, state.position.epoch, state.position.streams) for state in started}) > 1:
-        raise StateError(f"The states are of different runs or epochs. {_GATHER}")
+        raise StateError(f"The states are of different runs or epochs. {GATHER}")
 
 
 def _all_finished(states: Sequence[State], *, alone: bool, resized: bool) -> bool:
@@ -83,7 +94,7 @@ def _all_finished(states: Sequence[State], *, alone: bool, resized: bool) -> boo
     if alone or _in_step(first.setup) or len({state.rank for state in states}) == first.world_size:
         return True
     if resized:
-        warn(f"Rank {first.rank} had ended its epoch. What longer ranks had left of it is not read. {_GATHER}")
+        warn(f"Rank {first.rank} had ended its epoch. What longer ranks had left of it is not read. {GATHER}")
     return resized
 
 
@@ -103,9 +114,9 @@ def _next_turns(states: Sequence[State], position: EpochPosition) -> list[int]:
     was_out_of_step = any(len(point.next_turns) > 1 for point in position.resize_points)
     passes_over_ended_streams = not _in_step(first.setup) and first.world_size % position.streams != 0
     if len(known) < first.world_size and (was_out_of_step or passes_over_ended_streams):
-        raise StateError(f"The other ranks' places do not follow from rank {first.rank}'s. {_GATHER}")
+        raise StateError(f"The other ranks' places do not follow from rank {first.rank}'s. {GATHER}")
     if len({state.position.resize_points for state in states}) > 1:
-        raise StateError(f"The ranks were last resumed from different checkpoints. {_GATHER}")
+        raise StateError(f"The ranks were last resumed from different checkpoints. {GATHER}")
     turn_of_rank_0 = known[first.rank] - first.rank
     turns = [known.get(rank, turn_of_rank_0 + rank) for rank in range(first.world_size)]
     if first.setup["uneven"] != "allow" and not _same_step(turns):
@@ -145,7 +156,7 @@ def _with_streams(
         start = known or StreamPosition()
         needs_replay = start.batch < batch and start.total is None
         if needs_replay and (ends_replay or not (known or replayable)):
-            raise StateError(f"The place of stream {stream} does not follow from the states given. {_GATHER}")
+            raise StateError(f"The place of stream {stream} does not follow from the states given. {GATHER}")
         if remixed:
             names = set(setup["weights"])
             start = _in_new_mix(start, batch, names, has_lost_source=not names.issuperset(before["weights"]))
@@ -165,8 +176,8 @@ def _check_not_interleaved(points: Sequence[ResizePoint], first_turn: int, strea
     """Batches can be cut anew only if no consumed batch of a stream lies after an unconsumed one."""
     if any(max(point.next_turns) > first_turn and streams % len(point.next_turns) for point in points):
         raise StateError(
-            "Ranks that shared streams stopped at different points, so batch_size and the mix must stay as they "
-            'were. Change them between epochs, or use uneven="pad".'
+            "Ranks that shared streams stopped at different points, so batch_size, streams and the mix must stay as "
+            'they were. Change them between epochs, or use uneven="pad".'
         )
 
 
@@ -195,10 +206,7 @@ def _in_new_mix(position: StreamPosition, batch: int, names: set[str], *, has_lo
     """The new weights count from here. What a source that is left out gave to a task in progress no longer counts."""
     consumed = position.consumed_by_source()
     if None in consumed and has_lost_source:
-        raise StateError(
-            "A source cannot leave the mix here, since it is unknown which samples it gave to the task in progress. "
-            "Have the pipeline keep each sample's __key__, or change the sources between epochs."
-        )
+        raise unknown_sources()
     kept = {name: count for name, count in consumed.items() if name in names or name is None}
     gone = consumed.total() - sum(kept.values())
     reader, task = ReaderPosition.decode(position.reader)._replace(served=None), position.task

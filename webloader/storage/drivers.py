@@ -24,9 +24,9 @@ def connect(url: str, access: Access) -> tuple[Any, str]:
     """The file system, and the path in it."""
     options = {name: value for name, value in access.storage_options.items() if name != "headers"}
     if driver_of(url) == "s3":
-        # botocore keeps ten connections, and some servers ignore If-Match, so the ETag is compared here.
-        config = {"max_pool_connections": MOST_REQUESTS, **options.get("config_kwargs", {})}
-        options = {"local_expiry_check": True, **options, "config_kwargs": config}
+        # Some servers ignore If-Match, and some send the whole object's checksum with a range of it.
+        config = {"max_pool_connections": MOST_REQUESTS, "response_checksum_validation": "when_required"}
+        options = {"local_expiry_check": True, **options, "config_kwargs": config | options.get("config_kwargs", {})}
     try:
         from fsspec.core import url_to_fs
 

@@ -81,7 +81,8 @@ class Fetch:
                 request = _Request(fetcher, archive, run, self._results, ahead=ahead)
                 for _, number in run:
                     self._request_of[number] = request
-        self._unstarted = deque(request for request in dict.fromkeys(self._request_of) if request.has_thread)
+        self._requests = list(dict.fromkeys(self._request_of))
+        self._unstarted = deque(request for request in self._requests if request.has_thread)
         self._running: list[_Request] = []
         self._start_more()
 
@@ -93,14 +94,20 @@ class Fetch:
         return self._results[number]  # type: ignore[return-value]
 
     def all(self, waiting: Callable[[], None]) -> list[Any]:
-        for request in dict.fromkeys(self._request_of):
+        for request in self._requests:
             self._start_more()
             request.finish(waiting)
         return self._results
 
+    @property
+    def unfinished(self) -> int:
+        """How many requests. Asking starts those that there is room for by now."""
+        self._start_more()
+        return len(self._unstarted) + sum(not request.done for request in self._running)
+
     def close(self) -> None:
         self._unstarted.clear()
-        for request in dict.fromkeys(self._request_of):
+        for request in self._requests:
             request.close()
 
     def _start_more(self) -> None:

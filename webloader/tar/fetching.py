@@ -50,6 +50,11 @@ class TableFetch:
         self._table.data[row, column] = data
         return data
 
+    @property
+    def unfinished(self) -> int:
+        """How many requests."""
+        return sum(fetch.unfinished for fetch, _ in self._fetches)
+
     def finish(self) -> dict[int, Unreadable]:
         """Wait for all that was begun. Return the cells that failed, which still only point."""
         failures: dict[int, Any] = {}

@@ -51,6 +51,13 @@ class Table:
     sizes: np.ndarray
     data: np.ndarray
     faulty: bool = False
+    numbers: np.ndarray | None = None  # in the reader, each sample's number in its index, counted on through the passes
+
+    @classmethod
+    def blank(cls, rows: int) -> Table:
+        """For rows that are `put` later."""
+        cells = np.zeros((rows, 0), np.int64), np.zeros((rows, 0), np.int64), np.empty((rows, 0), object)
+        return cls(np.empty(rows, object), np.empty(rows, object), *cells, False, np.zeros(rows, np.int64))
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> Table:
@@ -64,12 +71,22 @@ class Table:
 
     @classmethod
     def joined(cls, tables: Sequence[Table]) -> Table:
+        tables = [table for table in tables if len(table.keys)]
         if len(tables) < 2:
             return tables[0] if tables else EMPTY
         width = max(table.data.shape[1] for table in tables)
         columns = zip(*(table._columns(width) for table in tables), strict=True)
         layouts, keys, offsets, sizes, data = map(np.concatenate, columns)
-        return cls(layouts, keys, offsets, sizes, data, any(table.faulty for table in tables))
+        numbers = None if tables[0].numbers is None else np.concatenate([table.numbers for table in tables])
+        return cls(layouts, keys, offsets, sizes, data, any(table.faulty for table in tables), numbers)
+
+    def put(self, rows: np.ndarray, other: Table) -> None:
+        assert self.numbers is not None
+        width = max(self.data.shape[1], other.data.shape[1])
+        _, _, self.offsets, self.sizes, self.data = own = self._columns(width)
+        for column, values in zip(own, other._columns(width), strict=True):
+            column[rows] = values
+        self.faulty, self.numbers[rows] = self.faulty or other.faulty, other.numbers
 
     def _columns(self, width: int) -> tuple[np.ndarray, ...]:
         cells: tuple[np.ndarray, ...] = self.offsets, self.sizes, self.data
@@ -82,9 +99,9 @@ class Table:
         return len(self.keys)
 
     def __getitem__(self, rows: slice | np.ndarray) -> Table:
-        return Table(
-            self.layouts[rows], self.keys[rows], self.offsets[rows], self.sizes[rows], self.data[rows], self.faulty
-        )
+        cells = self.offsets[rows], self.sizes[rows], self.data[rows]
+        numbers = None if self.numbers is None else self.numbers[rows]
+        return Table(self.layouts[rows], self.keys[rows], *cells, self.faulty, numbers)
 
     def rows(self) -> Iterator[Row]:
         columns = self.layouts, self.keys, self.offsets, self.sizes, self.data
@@ -127,7 +144,7 @@ class Table:
                     layouts[kind] = replace(layout, fields=kind[1], pickled=kind[2], matches=layout.matches + 1)
                 layout, cells = layouts[kind], list(merged.values())
             rows.append((layout, key, cells))
-        return Table.of(rows)
+        return replace(Table.of(rows), numbers=self.numbers)
 
     def to_buffers(self) -> list[Any]:
         """Buffers for `from_buffers`. The large members are moved there, so that each can be freed once it is sent."""
