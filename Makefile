@@ -20,7 +20,7 @@ bench: .venv/has-bench
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 bench-all: .venv/has-bench
-	for name in peers engine index mixing order remote feeds; do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
+	for name in peers engine index blocks mixing order remote feeds; do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 
 bench-gpu: .venv/has-bench
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

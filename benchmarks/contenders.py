@@ -8,9 +8,11 @@ import io
 import json
 import logging
 import multiprocessing
+import os
 import subprocess
 import sys
 import tarfile
+import tempfile
 from functools import partial
 from itertools import count, cycle, islice
 from pathlib import Path
@@ -149,6 +151,38 @@ def webdataset(workload, shards, codec="pillow", workers=WORKERS, **options):
     return torch.utils.data.DataLoader(
         dataset, batch_size=None, num_workers=workers, persistent_workers=True, **options
     ).__iter__
+
+
+def litdata(workload, shards, server, scratch):
+    """From a server of the corpus's folder, which stands for S3, in its own format. Each epoch has an empty cache."""
+    os.environ |= {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_DEFAULT_REGION": "us-east-1"}
+    os.environ |= {"AWS_ENDPOINT_URL": server, "AWS_EC2_METADATA_DISABLED": "true", "AWS_ALLOW_HTTP": "true"}
+    os.environ |= {"LITDATA_DISABLE_VERSION_CHECK": "1", "DO_NOT_TRACK": "1"}
+    from litdata import StreamingDataLoader, StreamingDataset
+    from litdata.streaming.cache import Cache
+    from torchvision.io import decode_image
+    from torchvision.transforms import v2
+
+    folder, crop = Path(shards[0]).with_name("litdata"), v2.RandomResizedCrop(224, antialias=True)
+    if not (folder / "index.json").exists():
+        folder.mkdir(exist_ok=True)
+        chunks, numbers = Cache(str(folder), chunk_bytes="64MB"), count()
+        for shard in shards:
+            with tarfile.open(shard) as tar:
+                members = [tar.extractfile(member).read() for member in tar]
+            for label, image in zip(members[::2], members[1::2], strict=True):
+                chunks[next(numbers)] = image, int(label)
+        chunks.done(), chunks.merge()
+
+    def decoded(sample):
+        return crop(decode_image(torch.frombuffer(bytearray(sample[0]), dtype=torch.uint8), mode="RGB")), sample[1]
+
+    def epoch():
+        options = {"cache_dir": tempfile.mkdtemp(dir=scratch), "storage_options": {"endpoint_url": server}}
+        dataset = StreamingDataset(f"s3://{folder.parent.name}/litdata", shuffle=True, transform=decoded, **options)
+        yield from StreamingDataLoader(dataset, batch_size=BATCH[workload], num_workers=WORKERS)
+
+    return epoch
 
 
 def dali_indexes(shards):

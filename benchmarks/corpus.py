@@ -9,6 +9,8 @@ import hashlib
 import io
 import json
 import shutil
+import subprocess
+import sys
 import tarfile
 from functools import cache
 from itertools import cycle
@@ -191,13 +193,29 @@ def shards(workload, suffix=".tar", photos=None):
             keys = range(shard * SAMPLES[workload] // SHARDS, (shard + 1) * SAMPLES[workload] // SHARDS)
             path = folder / f"{shard:02d}.tar"
             write_shard(path, (sample(n, field, next(members)) for n in keys))
-            if workload == "small":
-                with open(path, "rb") as plain, gzip.open(path.with_suffix(".tgz"), "wb", 6) as packed:
-                    shutil.copyfileobj(plain, packed)
         if workload == "web":
             train_tokenizer(folder / "tokenizer.json")
         (folder / "complete").touch()
-    return sorted(map(str, folder.glob(f"*{suffix}")))
+    paths = sorted(folder.glob("*.tar"))
+    for path in paths if suffix == ".tgz" else ():
+        if not path.with_suffix(suffix).exists():
+            with open(path, "rb") as plain, gzip.open(folder / "unfinished", "wb", 6) as packed:
+                shutil.copyfileobj(plain, packed)
+            (folder / "unfinished").rename(path.with_suffix(suffix))
+    return [str(path.with_suffix(suffix)) for path in paths]
+
+
+def indexed(paths, manifest):
+    """Write a manifest with an index, and return its path."""
+    command = [sys.executable, "-m", "webloader", "index", *map(str, paths), "-o", str(manifest), "--offsets"]
+    subprocess.run([*command, "--overwrite"], check=True, capture_output=True)
+    return str(manifest)
+
+
+def manifest(workload, suffix):
+    """Of a whole corpus, beside its shards."""
+    paths = shards(workload, suffix)
+    return indexed(paths, Path(paths[0]).with_name(f"{suffix[1:]}.json"))
 
 
 def own_photos(folder):

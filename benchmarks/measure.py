@@ -6,10 +6,12 @@ import platform
 import re
 import statistics
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+
+from tests.servers import Web, serving
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -37,6 +39,25 @@ def rate(batches):
     started = time.perf_counter()
     samples = sum(len(batch[-1]) for batch in batches)
     return samples / (time.perf_counter() - started)
+
+
+def first_batch(build, state=None):
+    """Seconds, from before the loader is built."""
+    started = time.perf_counter()
+    with build() as loader:
+        if state:
+            loader.load_state_dict(state)
+        next(iter(loader))
+        return time.perf_counter() - started
+
+
+@contextmanager
+def served(folder):
+    """A server on loopback that waits 30 ms before each answer, and a function from a path to its URL."""
+    os.environ["no_proxy"] = "127.0.0.1"
+    with serving(Web(folder)) as web:
+        web.latency = 0.03
+        yield web, lambda path: f"{web.url}/{Path(path).relative_to(folder)}"
 
 
 def in_turns(rounds, **trials):

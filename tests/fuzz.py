@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["webloader"]):
     from walking import groups, with_checksums
 
     from webloader import Buckets, LoaderError, StateError, WebLoader
-    from webloader.index.part import decode_head, decode_page, head_size, section_offsets
+    from webloader.index.format2 import decode_head, decode_page, head_size, section_offsets
     from webloader.index.shards import index_shard
     from webloader.index.summary import Index, Summary
     from webloader.index.tables import IndexedTables
@@ -80,7 +80,7 @@ def check_part(data):
 
 
 def check_deflate(data):
-    for bit in likely_blocks(data)[:8]:
+    for bit in likely_blocks(data):
         with suppress(Corrupt):
             next(inflate_from_block(bit % 8, bytes(1 << 15), iter([data[bit // 8 :]])), None)
     part_of(data)

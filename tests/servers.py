@@ -139,6 +139,8 @@ class Handler(Quiet):
         else:
             self.send_file(path, fault)
 
+    do_HEAD = do_GET
+
     def send_file(self, path, fault):
         status = path.stat()
         size, asked = status.st_size, self.server.ranges and self.asked(status.st_size)
@@ -148,6 +150,8 @@ class Handler(Quiet):
         tag = hashlib.sha1(repr((size, status.st_mtime_ns)).encode()).hexdigest()
         extent = f"bytes {start}-{stop - 1}/{size}" if asked else None
         self.answer(206 if asked else 200, Content_Length=stop - start, ETag=f'"{tag}"', Content_Range=extent)
+        if self.command == "HEAD":
+            return
         end = stop if fault is None else min(stop, start + (3000 if fault == "stall" else fault))
         self.server.sent.append(end - start)
         due, step = time.monotonic(), 1 << 20

@@ -77,12 +77,30 @@ class Job:
         return hashlib.sha1("".join(map(repr, batches)).encode()).hexdigest()
 
 
+def dealt_again(manifest, rng, trouble):
+    """The labels of an epoch that is resized every few steps, with samples waiting in buckets."""
+    options = OPTIONS | {"shuffle": Blocks(200, 50_000), "batching": Buckets(lambda sample: sample["cls"] % 5)}
+    seen, states = [], None
+    while not states or not all(state["finished"] for state in states):
+        world_size, saved, states = rng.choice([1, 2, 3]), states, []
+        for rank in range(world_size):
+            ranks = {"rank": rank, "world_size": world_size, "streams": "ranks", "uneven": "allow"}
+            with MultiWebLoader(manifest, processes=2, **options, **ranks) as loader, trouble():
+                saved and loader.load_state_dict(saved)
+                loader.set_epoch(0)
+                seen += labels(itertools.islice(loader, 25))
+                states.append(loader.state_dict())
+    return sorted(seen)
+
+
 def faults(shards):
-    """Kills and cut connections together, over a mix, packing, the index and changes of the world size."""
+    """Kills and cut connections together, over a mix, packing, the index, blocks and changes of the world size."""
     rng, folder = random.Random(0), Path(shards[0]).parent
     texts = make_shards(folder / "texts", [900] * 4, ".tgz", described)
     with serving(Web(folder)) as web:
         remote = [f"{web.url}/{Path(path).relative_to(folder)}" for path in (*shards[10:14], *texts)]
+        facts("index", *shards[10:14], "-o", folder / "indexed.json", "--offsets")
+        manifest = f"{web.url}/indexed.json"
         jobs = [
             Job(
                 {"near": Source(shards[:3], select=lambda s: s["cls"] % 3), "far": Source(remote[:4], weight=2)},
@@ -90,6 +108,7 @@ def faults(shards):
             ),
             Job({"near": texts[:1], "far": remote[4:]}, fields="npy", shuffle=50, batch_size=4, batching=Pack(64, 0)),
             Job(shards[:12], **OPTIONS | {"shuffle": "all", "cache_dir": folder}),
+            Job(manifest, **OPTIONS | {"shuffle": Blocks(200, 50_000)}),
         ]
         cuts = restarts = resumes = 0
 
@@ -103,6 +122,7 @@ def faults(shards):
         while len(victims) + cuts < 1000 or len(victims) < 200:
             restarts += jobs[resumes % len(jobs)].go_on(rng.choice([1, 2, 3]), rng.randrange(50, 200), kills)
             resumes += 1
+        assert dealt_again(manifest, rng, kills) == sorted(labels(WebLoader(shards[10:14], fields="cls", batch_size=9)))
         web.faults = iter(())
         assert [job.checksum.hexdigest() for job in jobs] == [job.unbroken() for job in jobs]
     return (

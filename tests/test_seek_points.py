@@ -20,7 +20,7 @@ from helpers import by_tarfile, encoded, labels, picture, run, tar_bytes
 from zlib_ng import gzip_ng
 
 from webloader import SampleError, ShardDataset, ShardError, TarWriter, WebLoader
-from webloader.index.part import decode_head
+from webloader.index.format2 import decode_head
 from webloader.index.shards import index_shard
 from webloader.storage.access import Access
 from webloader.storage.compression import zstd

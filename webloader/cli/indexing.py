@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from ..errors import ShardError
-from ..index.part import PREFIX_SIZE, decode_head, head_size, section_offsets
+from ..index.format2 import PREFIX_SIZE, decode_head, head_size, section_offsets
 from ..index.shards import index_shard
 from ..index.store import cache_folder
 from ..index.summary import Summary

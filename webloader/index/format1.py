@@ -20,7 +20,7 @@ from zlib_ng.zlib_ng import crc32
 from ..errors import LoaderError
 from ..storage.excerpts import TINY, checksum
 from ..storage.files import File
-from .part import PAGE_LENGTH, Head, Samples, encode_page
+from .format2 import PAGE_LENGTH, Head, Samples, encode_page
 
 _MAGIC = b"webloader index\n"
 _END = struct.Struct("<QI")

@@ -134,7 +134,7 @@ class Inflater:
             start = self._used[step - 1] if step else 0
             if start < self._stored.start or 8 * self._used[step] <= earliest_bit:
                 break
-            for bit in reversed(likely_blocks(self._stored.between(start, self._used[step] + LONGEST_HEADER))):
+            for bit in likely_blocks(self._stored.between(start, self._used[step] + LONGEST_HEADER)):
                 if 8 * start + bit > earliest_bit and (point := self._confirmed(8 * start + bit, step, offset)):
                     return point
         return None
@@ -154,8 +154,6 @@ class Inflater:
             self._archive.between(offset - WINDOW, offset),
             self._archive.between(offset, offset + _PROOF),
         )
-        if _inflated(bit, window, stored, _REFERRING) != expected[:_REFERRING]:
-            return None
         window = _needed(window, bit, stored, expected)
         if _inflated(bit, window, stored, _PROOF) != expected:
             return None

@@ -26,7 +26,7 @@ from ..tar.grouping import Grouper
 from ..tar.reader import plain_file
 from ..tar.table import Table, objects
 from ..tar.walk import Damaged
-from .part import Head, Samples, encode_part
+from .format2 import Head, Samples, encode_part
 from .points import Inflater
 
 _READ_AHEAD = 4 * CHUNK
@@ -86,9 +86,9 @@ class _Walk:
             yield self._summed(run.table)
 
     def _summed(self, table: Table) -> Table:
-        cells = [checksum(data) if type(data) is bytes else data for data in table.data.ravel().tolist()]
-        table.data = objects(cells).reshape(table.data.shape)
         unread = np.equal(table.data, None)  # type: ignore[call-overload]
+        read = table.data[~unread].tolist()
+        table.data[~unread] = objects([checksum(data) if type(data) is bytes else data for data in read])
         if self._file:  # these are links
             for place in map(tuple, np.argwhere(unread & (table.sizes > 0) & (table.sizes <= self._selection.inline))):
                 table.data[place] = checksum(self._files.read(self._file, table.sizes[place], table.offsets[place]))

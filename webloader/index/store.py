@@ -22,7 +22,7 @@ from ..storage.urls import scheme
 from ..workers.inline import InlinePool
 from ..workers.processes import ProcessPool
 from .format1 import FirstFormat
-from .part import PREFIX_SIZE, VERSION, head_size
+from .format2 import PREFIX_SIZE, VERSION, head_size
 from .shards import index_shard
 from .summary import Index, Summary
 

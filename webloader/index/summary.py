@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import ShardError
 from ..storage.excerpts import checksum
 from ..storage.urls import label
-from .part import decode_head, head_size
+from .format2 import decode_head, head_size
 
 if TYPE_CHECKING:
     from .format1 import FirstFormat

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -18,31 +19,33 @@ from ..storage.files import Archive, File
 from ..storage.urls import label, scheme
 from ..tar.fetching import TableFetch, lose
 from ..tar.fields import Selection
-from ..tar.table import EMPTY, Layout, Table, objects, text
-from .pages import Page, Pages, Part
+from ..tar.table import Layout, Table, objects, text
+from .parts import Part, Parts
+from .resident import Found, Page, Resident
 from .summary import Index
 from .whole import WholeShards
 
 _SHARDS_AT_A_TIME = 256
+_LEAST_ROOM = 1 << 20
 
 
 class _Form(NamedTuple):
-    """What parts have in common whose records can be turned into a table together."""
+    """What pages have in common whose records can be turned into a table together."""
 
+    record: np.dtype
     columns: tuple[tuple[int, ...], ...]  # for each kind of sample, its selected members
     is_file: bool  # a local plain tar, whose members are read with no more than their offsets
     is_local: bool  # so that it is known not to have changed, and tiny members can be taken from the index
 
 
-class _Details(NamedTuple):
-    form: _Form
-    layouts: list[Layout]  # by kind
-    faults: dict[int, list[str]]  # by the sample's number in the index
-    obstacle: str | None  # to entering the shard
+class _Whole(NamedTuple):
+    archive: Archive
+    size: int
+    obstacle: str
 
 
 class IndexedTables:
-    """A sixteenth of `memory` is for the index's pages, and a quarter for shards that must be held whole."""
+    """An eighth of `memory` is for the index's pages, and a quarter for shards that must be held whole."""
 
     def __init__(
         self,
@@ -55,26 +58,26 @@ class IndexedTables:
         raise_on_error: bool = True,
     ) -> None:
         self._index, self._selection, self._fetcher, self._progress = index, selection, fetcher, progress
-        self._raise_on_error = raise_on_error
-        self._pages = Pages(index, fetcher, memory // 16, progress)
+        self._raise_on_error, self._room = raise_on_error, max(memory // 8, _LEAST_ROOM)
+        self._parts = Parts(index, fetcher, progress)
         self.whole_shards = WholeShards(fetcher, memory // 4, progress)
-        self._forms: dict[_Form, _Form] = {}
+        self._forget()
 
     def __getitem__(self, numbers: np.ndarray) -> Table:
         """The selected members. Those of remote and compressed shards are still to be fetched."""
-        pages = self._pages.of(numbers)
-        distinct = set(pages)
-        parts = {page.part for page in distinct}
-        for part in parts:
-            part.details = part.details or self._details(part)
-        if len({(page.form, id(page.part.details.form)) for page in distinct}) > 1:
-            table = self._of_several_forms(pages, numbers)
-        else:
-            table = self._table(pages, numbers) if pages else EMPTY
-        if any(part.details.faults for part in parts) or table.sizes.max(initial=0) > self._selection.max_member_size:
-            self._mark_faults(table, pages, numbers.tolist())
-        for part in sorted((part for part in parts if part.details.obstacle), key=lambda part: part.shard):
-            self._fill_from_whole(table, np.flatnonzero([page.part is part for page in pages]), part)
+        if not len(numbers):
+            return Table.of([])
+        self._load(numbers)
+        found = list(self._resident.find(numbers))
+        table = Table.joined(list(map(self._table, found)))
+        if len(found) > 1:
+            table = table[np.argsort(np.concatenate([own.places for own in found]))]
+        if self._faults or table.sizes.max(initial=0) > self._selection.max_member_size:
+            self._mark_faults(table, numbers.tolist())
+        if self._whole:
+            shards = self._index.shards(numbers)
+            for shard in sorted(self._whole.keys() & shards.tolist()):
+                self._fill_from_whole(table, np.flatnonzero(shards == shard), self._whole[shard])
         return table
 
     def fetched(self, table: Table) -> Table:
@@ -91,11 +94,13 @@ class IndexedTables:
         return [number for number, found in zip(numbers.tolist(), self.keys(numbers), strict=True) if found == key]
 
     def keys(self, numbers: np.ndarray) -> list[bytes]:
-        pairs = zip(self._pages.of(numbers), numbers.tolist(), strict=True)
-        return [np.frombuffer(page.records, page.form)["key"][number - page.first] for page, number in pairs]
+        self._load(numbers)
+        found = [next(self._resident.find(number)) for number in numbers[:, None]]
+        return [own.records.view(own.form.record)["key"].item() for own in found]
 
     def hashes(self, shards: Sequence[int]) -> list[np.ndarray]:
-        return self._pages.hashes(shards)
+        self._make_room()
+        return self._parts.hashes(shards)
 
     @cached_property
     def _lookup(self) -> tuple[np.ndarray, np.ndarray]:
@@ -105,67 +110,87 @@ class IndexedTables:
         numbers = np.argsort(hashes, kind="stable")
         return hashes[numbers], numbers
 
-    def _details(self, part: Part) -> _Details:
+    def _forget(self) -> None:
+        self._parts.clear()
+        self._resident = Resident()
+        self._entered: dict[Part, tuple[tuple[Any, ...], int]] = {}  # each one's form but for the record, and layouts
+        self._faults: dict[int, list[str]] = {}
+        self._whole: dict[int, _Whole] = {}
+
+    def _make_room(self) -> None:
+        """In a permutation no page is likelier to be wanted than another, so there is no choosing among them."""
+        if self._resident.size + self._parts.size > self._room:
+            self._forget()
+
+    def _load(self, numbers: np.ndarray) -> None:
+        self._make_room()
+        if not len(lacking := self._resident.lacks(numbers)):
+            return
+        shards, starts = self._index.shards(lacking), self._index.starts
+        within = zip(self._parts.of(shards.tolist()), (lacking - starts[shards]).tolist(), strict=True)
+        wanted = list(dict.fromkeys((part, bisect_right(part.head.firsts, n) - 1) for part, n in within))
+        pages = []
+        for (part, number), (records, point) in zip(wanted, self._parts.pages(wanted), strict=True):
+            form, layouts = self._entered.get(part) or self._enter(part)
+            first = int(starts[part.shard]) + part.head.firsts[number]
+            pages.append(Page(first, records, _Form(records.dtype, *form), layouts, point))
+        self._resident.add(pages)
+
+    def _enter(self, part: Part) -> tuple[tuple[Any, ...], int]:
         head, url, selection = part.head, self._index.urls[part.shard], self._selection
         summary, is_local = self._index.summaries[part.shard], not scheme(url)
         path = os.path.join(self._fetcher.access.folder, url) if is_local else url
-        is_file = is_local and not head.compression
-        file = (
-            File(path, summary.size, int(summary.stamp)) if is_file else Archive(path, summary.size, head.compression)
-        )
+        file: File | Archive
+        if is_file := is_local and not head.compression:
+            file = File(path, summary.size, int(summary.stamp))
+        else:
+            file = Archive(path, summary.size, head.compression)
+            if obstacle := self.whole_shards.obstacle(file, head):
+                self._whole[part.shard] = _Whole(file, head.archive_size, obstacle)
         columns = tuple(tuple(n for n, field in enumerate(kind) if selection.wants(field)) for kind in head.kinds)
-        layouts = [
-            Layout(label(url), file, tuple(kind[n] for n in own), selection.source)
-            for kind, own in zip(head.kinds, columns, strict=True)
-        ]
-        first = int(self._index.starts[part.shard])
-        faults = {first + number: fault for number, *fault in head.faults}
-        obstacle = self.whole_shards.obstacle(file, head) if isinstance(file, Archive) else None
-        form = _Form(columns, is_file, is_local)
-        return _Details(self._forms.setdefault(form, form), layouts, faults, obstacle)
+        fields = (tuple(kind[n] for n in own) for kind, own in zip(head.kinds, columns, strict=True))
+        layouts = self._resident.add_layouts([Layout(label(url), file, own, selection.source) for own in fields])
+        self._faults |= {int(self._index.starts[part.shard]) + number: fault for number, *fault in head.faults}
+        self._entered[part] = (columns, is_file, is_local), layouts
+        return self._entered[part]
 
-    def _of_several_forms(self, pages: list[Page], numbers: np.ndarray) -> Table:
-        groups: dict[object, list[int]] = {}
-        for row, page in enumerate(pages):
-            groups.setdefault((page.form, id(page.part.details.form)), []).append(row)
-        tables = [self._table([pages[row] for row in rows], numbers[rows]) for rows in groups.values()]
-        return Table.joined(tables)[np.argsort(np.concatenate(list(groups.values())))]
-
-    def _table(self, pages: list[Page], numbers: np.ndarray) -> Table:
-        size, form = pages[0].size, pages[0].part.details.form
-        starts = ((numbers - np.array([page.first for page in pages])) * size).tolist()
-        stored = b"".join([page.records[start : start + size] for page, start in zip(pages, starts, strict=True)])
-        records = np.frombuffer(stored, pages[0].form)
-        layouts = [page.part.details.layouts[kind] for page, kind in zip(pages, records["kind"].tolist(), strict=True)]
-        columns = _padded(form.columns)[records["kind"]]
-        present = (columns >= 0) & (columns < records["members"].shape[1])
+    def _table(self, found: Found) -> Table:
+        form: _Form = found.form
+        records = found.records.view(form.record)
+        columns, stored = _padded(form.columns).take(records["kind"], 0), records["members"].view(np.int64)
+        present = (columns >= 0) & (columns < stored.shape[1])
         members = np.zeros((*columns.shape, 3), np.int64)
-        members[present] = records["members"][present.nonzero()[0], columns[present]].view(np.int64)
+        if stored.size:
+            members = stored.reshape(-1, 3).take(
+                columns + np.arange(len(columns))[:, None] * stored.shape[1], 0, mode="clip"
+            )
+            members *= present[:, :, None]
         offsets, sizes, checksums = members[:, :, 0], members[:, :, 1], members[:, :, 2].view(np.uint64)
         data = np.empty(columns.shape, object)
         known = present & (sizes <= (TINY if form.is_local else 0))
         data[known] = _tiny(checksums[known], sizes[known])
         if not form.is_file:
-            rows = (wanted := present & ~known).nonzero()[0].tolist()
-            ends = records["stored_end"][rows].tolist() if pages[0].point else [0] * len(rows)
-            points = [pages[row].point for row in rows]
+            rows = (wanted := present & ~known).nonzero()[0]
+            ends = (
+                records["stored_end"][rows].tolist() if "stored_end" in (form.record.names or ()) else [0] * len(rows)
+            )
+            points = self._resident.points(found.points[rows]).tolist()
             data[wanted] = objects(list(zip(checksums[wanted].tolist(), ends, points, strict=True)))
-        return Table(objects(layouts), objects(records["key"].tolist()), offsets, sizes, data)
+        layouts = self._resident.layouts(found.layouts + records["kind"])
+        return Table(layouts, records["key"].astype(object), offsets, sizes, data)
 
-    def _mark_faults(self, table: Table, pages: list[Page], numbers: list[int]) -> None:
+    def _mark_faults(self, table: Table, numbers: list[int]) -> None:
         large = np.argwhere(table.sizes > self._selection.max_member_size).tolist()
         faults = {r: [table.layouts[r].fields[c], self._selection.too_large(table.sizes[r, c])] for r, c in large}
-        for row, (page, number) in enumerate(zip(pages, numbers, strict=True)):
-            if fault := page.part.details.faults.get(number):
-                faults[row] = fault
+        faults |= {row: self._faults[number] for row, number in enumerate(numbers) if number in self._faults}
         for row, (field, problem) in faults.items():
             table.layouts[row] = SampleError(table.layouts[row].url, text(table.keys[row]), field, problem)
             table.sizes[row], table.data[row], table.faulty = 0, None, True
 
-    def _fill_from_whole(self, table: Table, rows: np.ndarray, part: Part) -> None:
+    def _fill_from_whole(self, table: Table, rows: np.ndarray, whole: _Whole) -> None:
         own = table[rows]
         try:
-            self.whole_shards.hold(part.details.layouts[0].file, part.head.archive_size, part.details.obstacle)
+            self.whole_shards.hold(*whole)
             self.fetched(own)
         except Unreadable as error:
             for row in range(len(own)):

@@ -17,7 +17,7 @@ from ..storage.readahead import Chunks, ReadAhead
 from ..storage.seeking import LEAST_SPACING
 from ..storage.server import server_of
 from ..storage.urls import is_web, label, scheme
-from .part import Head
+from .format2 import Head
 
 _MOST_READ_AGAIN = 1 << 24  # if a larger shard had to make way for others, the loader would all but stop
 

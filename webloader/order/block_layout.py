@@ -12,7 +12,9 @@ import numpy as np
 
 from ..index.summary import Index
 from .permutation import permuted
-from .seeds import Identity, number
+from .seeds import Identity, number, permutation
+
+_FEW_BLOCKS = 4096  # are quicker to permute outright; it decides the order
 
 
 def block_length(index: Index, size: int) -> int:
@@ -39,7 +41,7 @@ class BlockLayout:
         slots[in_short], within[in_short] = self._blocks, places[in_short] - short_start
         distinct, block_of = np.unique(slots, return_inverse=True)
         if (whole := distinct < self._blocks).any():
-            distinct[whole] = permuted(distinct[whole], self._blocks, np.full(whole.sum(), key, np.uint64))
+            distinct[whole] = self._permuted(distinct[whole], key)
         return self._stored(distinct[block_of] * self.length + within), block_of
 
     def block_start(self, pass_number: int, place: int) -> int:
@@ -48,6 +50,11 @@ class BlockLayout:
         if place >= short_start + self._short:
             return place - (place - self._short) % self.length
         return min(place - place % self.length, short_start)
+
+    def _permuted(self, slots: np.ndarray, key: int) -> np.ndarray:
+        if self._blocks <= _FEW_BLOCKS:
+            return np.asarray(permutation(self._blocks, (key,))[slots])
+        return permuted(slots, self._blocks, np.full(len(slots), key, np.uint64))
 
     def _drawn(self, pass_number: int) -> tuple[int, int]:
         """A pass's key, and the place of its short block."""

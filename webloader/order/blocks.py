@@ -18,6 +18,7 @@ from .seeds import permutation
 
 _AHEAD = 1 << 26  # bytes beyond a window, so that the next one's first batch need not wait
 _MOST_WINDOWS = 8
+_MOST_IN_A_GROUP = 32  # two groups are on their way at a time, and a server is asked for 64 things at once
 _SCATTERED_WINDOW = 4096  # samples whose numbers are worked out at a time; it decides the order
 
 
@@ -113,8 +114,9 @@ class BlockOrder(PieceOrder):
             )
         length = min(block_length(index, size), 1 << fitting.bit_length() - 1)
         super().__init__(source, context, position, length, min(window, fitting))
-        ahead = 0 if plan.is_padding else min(_AHEAD * share, memory // 4 // plan.streams_per_rank)
-        self._most_held, self._block_bytes = self._window + int(ahead) // mean, length * mean
+        ahead = int(min(_AHEAD * share, memory // 4 // plan.streams_per_rank)) // mean
+        self._group = min(max(ahead // 2 // length, 1), _MOST_IN_A_GROUP)  # blocks that are started together
+        self._most_held = self._window + ahead - self._group * length  # before another group is started
         self._windows: deque[BlockWindow] = deque()
         self._beyond = self.position  # the last of those
 
@@ -140,7 +142,7 @@ class BlockOrder(PieceOrder):
 
     def _open_next(self) -> bool:
         if pieces := self._beyond.pieces:
-            self._windows.append(BlockWindow(self._samples, *self._samples_of(pieces[0]), self._block_bytes))
+            self._windows.append(BlockWindow(self._samples, *self._samples_of(pieces[0]), self._group))
             self._beyond = self._with_window_first(self._beyond._replace(pieces=pieces[1:]))
         return bool(pieces)
 

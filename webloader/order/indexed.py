@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -86,7 +85,8 @@ class IndexedSamples:
         self._cold = max(self._cold - 1, 0)
 
     def table(self, numbers: np.ndarray) -> Table:
-        table = replace(self.tables[numbers % len(self.index)], numbers=numbers)
+        table = self.tables[numbers % len(self.index)]
+        table.numbers = numbers
         if self.tables.whole_shards.reads_again:
             self._context.warning = (
                 "These shards cannot be entered in the middle, and do not fit in memory together, so each is read "

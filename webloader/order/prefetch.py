@@ -11,9 +11,6 @@ from ..tar.fetching import TableFetch
 from ..tar.table import Table
 from .indexed import IndexedSamples
 
-_GROUP_BLOCKS = 32  # two groups are on their way at a time, which makes as many requests as a server is asked at once
-_GROUP_BYTES = 1 << 25
-
 
 class _Group(NamedTuple):
     rows: np.ndarray
@@ -21,11 +18,11 @@ class _Group(NamedTuple):
 
 
 class BlockWindow:
-    """`numbers` are its samples in the order in which they are taken. Fetching decides nothing about that."""
+    """`numbers` are its samples in the order in which they are taken. `group` blocks are started together."""
 
-    def __init__(self, samples: IndexedSamples, numbers: np.ndarray, blocks: np.ndarray, block_bytes: int) -> None:
+    def __init__(self, samples: IndexedSamples, numbers: np.ndarray, blocks: np.ndarray, group: int) -> None:
         self._samples, self._numbers = samples, numbers
-        self._blocks_a_group = min(max(_GROUP_BYTES // block_bytes, 1), _GROUP_BLOCKS)
+        self._blocks_a_group = group
         _, first_rows, block_of = np.unique(blocks, return_index=True, return_inverse=True)
         self._blocks = len(first_rows)
         self._group_of = np.argsort(np.argsort(first_rows))[block_of] // self._blocks_a_group

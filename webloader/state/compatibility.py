@@ -36,6 +36,8 @@ def _may_change(name: str, before: Any, setup: Setup, *, between_epochs: bool) -
         return between_epochs or before == "raise"
     if name == "shuffle" and between_epochs:  # as it does when streams="ranks" comes or goes
         return str(before).partition(", with")[0] == str(setup[name]).partition(", with")[0]
+    if name == "counts" and "indexed" in setup:  # the index says more than a manifest, which may have come or gone
+        return True
     if name == "batch_size":
         still_batched = "batching" in setup or None not in (before, setup.get(name))
         return between_epochs or still_batched
@@ -62,7 +64,7 @@ def _check_source(name: str, saved: State, setup: Setup) -> None:
     source, former_sources, retired = setup["sources"][name], saved.setup["sources"], saved.position.retired
     before = former_sources.get(name) or retired.get(name, source)
     for argument in _in_telling_order(source, before):
-        if before.get(argument) != source.get(argument):
+        if before.get(argument) != source.get(argument) and not (argument == "counts" and "indexed" in setup):
             raise differs(f"source {name!r}'s {argument}", before.get(argument), source.get(argument))
     renamed_from = [old for old, was in former_sources.items() if was == source and old not in setup["sources"]]
     if renamed_from and name not in former_sources:

@@ -78,7 +78,7 @@ def inflate(chunks: Iterable[bytes], kind: str) -> Iterator[bytes]:
 def inflate_in_steps(chunks: Iterable[bytes], kind: str, step: int) -> Iterator[tuple[bytes, int, int | None]]:
     """Each output, with the stored bytes that it took at most, and where its stream began if it is that one's first."""
     stream, used = None, 0
-    for data in (block[at : at + step] for block in _even_blocks(chunks) for at in range(0, len(block), step)):
+    for data in _even_steps(chunks, step):
         used += len(data)
         while True:
             start = None
@@ -102,12 +102,17 @@ def inflate_in_steps(chunks: Iterable[bytes], kind: str, step: int) -> Iterator[
         )
 
 
-def _even_blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
+def _even_steps(chunks: Iterable[bytes], step: int) -> Iterator[bytes]:
     """A failing step loses its output, so the steps must not depend on how the bytes arrived."""
     pending = bytearray()
     for chunk in chunks:
-        pending += chunk
-        while len(pending) >= _BLOCK:
-            yield bytes(pending[:_BLOCK])
-            del pending[:_BLOCK]
+        missing = -len(pending) % step
+        pending += chunk[:missing]
+        if len(pending) == step:
+            yield bytes(pending)
+            pending.clear()
+        rest = len(chunk) - max(len(chunk) - missing, 0) % step
+        for at in range(missing, rest, step):
+            yield chunk[at : at + step]
+        pending += chunk[rest:]
     yield bytes(pending)

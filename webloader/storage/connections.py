@@ -8,6 +8,7 @@ import os
 import ssl
 import threading
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import SplitResult, unquote, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -19,6 +20,7 @@ from .server import MOST_REQUESTS
 from .urls import is_web, origin
 
 _MOST_REDIRECTS = 10
+_PROXY_VARIABLES = "http_proxy https_proxy no_proxy HTTP_PROXY HTTPS_PROXY NO_PROXY".split()
 
 _pools: dict[str, PoolManager] = {}  # by proxy
 _pools_lock = threading.Lock()
@@ -87,13 +89,18 @@ def _send(target: Target, headers: Mapping[str, str], timeout: float) -> BaseHTT
 
 
 def _pools_for(parts: SplitResult) -> PoolManager:
-    proxy = getproxies().get(parts.scheme, "")
-    if proxy and proxy_bypass(parts.netloc.rpartition("@")[2]):
-        proxy = ""
+    proxy = _proxy_for(parts.scheme, parts.netloc.rpartition("@")[2], tuple(map(os.environ.get, _PROXY_VARIABLES)))
     with _pools_lock:
         if proxy not in _pools:
             _pools[proxy] = _new_pools(proxy)
         return _pools[proxy]
+
+
+@lru_cache(256)
+def _proxy_for(scheme: str, host: str, variables: object) -> str:
+    """Finding it reads the whole environment, which takes as long as a request."""
+    proxy = getproxies().get(scheme, "")
+    return "" if not proxy or proxy_bypass(host) else proxy
 
 
 def _new_pools(proxy: str) -> PoolManager:

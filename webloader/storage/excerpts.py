@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from .access import Access, Transfer, Unreadable
 from .buffers import ChunkBuffer
 from .compression import Corrupt
 from .excerpt_cache import ExcerptCache
-from .fetch import fetch_range, remote_object
+from .fetch import fetch_range, remote_object, unreadable_file
 from .files import Archive
 from .readahead import Chunks, ReadAhead
 from .seeking import SeekPoint, inflate_from
@@ -24,7 +25,8 @@ from .urls import scheme
 
 TINY = 8  # bytes; so little is its own checksum
 
-_LONGEST_GAP = 1 << 15  # between excerpts that share a request
+_LONGEST_GAP = 1 << 14  # between excerpts that share a request
+_MOST_INFLATING = 8  # threads at a time for local files; more would only wait for the interpreter
 _OBJECTS_KEPT = 1 << 14
 
 
@@ -50,6 +52,7 @@ class Fetcher:
         self.access = access
         self.cache = ExcerptCache(access) if access.cache_dir else None
         self.remote = lru_cache(_OBJECTS_KEPT)(partial(remote_object, access=access))  # each is held to one version
+        self.cores = threading.Semaphore(min(os.cpu_count() or 1, _MOST_INFLATING))
         self.held: dict[Archive, bytes] = {}  # inflated whole, since they cannot be entered
 
     def stored(self, archive: Archive, start: int, end: int | None, transfer: Transfer) -> Chunks:
@@ -158,8 +161,9 @@ class _Request:
                 for _ in self._work():
                     waiting()
         except Unreadable as error:
-            self.close()
             self._fail(error)
+            if self._thread:
+                self._thread.close()
 
     def close(self) -> None:
         if self._thread and not self.done:
@@ -181,7 +185,8 @@ class _Request:
             self._accept(run, cache.read(url, [excerpt[:2] for excerpt, _ in run]), final=False)
             run = [(excerpt, number) for excerpt, number in run if self._results[number] is None]
         if run:
-            yield from self._download(run)
+            with nullcontext() if self._is_remote else self._fetcher.cores:
+                yield from self._download(run) if not self._transfer.stop.is_set() else ()
         if run and cache:
             fetched = ((excerpt[0], self._results[number]) for excerpt, number in run)
             cache.write(url, [(offset, data) for offset, data in fetched if isinstance(data, bytes)])
@@ -214,7 +219,7 @@ class _Request:
         for ((_, size, expected, _, _), number), data in zip(run, found, strict=False):
             if len(data) == size and checksum(data) == expected:
                 self._results[number] = data
-            elif final:
+            elif final and self._results[number] is None:
                 self._results[number] = Mismatch("a checksum is wrong")
 
 
@@ -222,3 +227,16 @@ def read_all(fetcher: Fetcher, wanted: Sequence[tuple[Archive, Excerpt]], waitin
     """For each excerpt its bytes, or the `Unreadable` that says why there are none."""
     with closing(Fetch(fetcher, wanted)) as fetch:
         return fetch.all(waiting)
+
+
+def read_local(path: str, offset: int, size: int, expected: int) -> bytes | Unreadable:
+    """The same for one excerpt of a plain file, at a fraction of the cost."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            data = os.pread(descriptor, min(size, os.fstat(descriptor).st_size), offset)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        return unreadable_file(error)
+    return data if len(data) == size and checksum(data) == expected else Mismatch("a checksum is wrong")

@@ -32,7 +32,7 @@ def fetch(url: str, start: int, access: Access, transfer: Transfer) -> Chunks:
             with FileIO(os.path.join(access.folder, url)) as file:
                 yield from read_file(file, start, transfer)
         except OSError as error:
-            raise _unreadable(error) from None
+            raise unreadable_file(error) from None
 
 
 def fetch_range(where: str | RemoteObject, start: int, end: int | None, access: Access, transfer: Transfer) -> Chunks:
@@ -58,10 +58,10 @@ def _read_range(path: str, start: int, end: int, transfer: Transfer) -> Chunks:
             for offset in range(start, min(end, transfer.size), CHUNK):
                 yield os.pread(file.fileno(), min(end - offset, CHUNK), offset)
     except OSError as error:
-        raise _unreadable(error) from None
+        raise unreadable_file(error) from None
 
 
-def _unreadable(error: OSError) -> Unreadable:
+def unreadable_file(error: OSError) -> Unreadable:
     raise_if_shortage(error)
     return Unreadable(f"{error.strerror}. Check the path and its permissions.")
 
@@ -72,7 +72,7 @@ def identify(url: str, access: Access, waiting: Callable[[], None]) -> tuple[int
         try:
             status = os.stat(os.path.join(access.folder, url))
         except OSError as error:
-            raise _unreadable(error) from None
+            raise unreadable_file(error) from None
         return status.st_size, str(status.st_mtime_ns)
     remote, transfer = remote_object(url, access), Transfer()
     with closing(ReadAhead(fetch_range(remote, 0, 1, access, transfer), CHUNK, transfer, access.timeout)) as ahead:
