@@ -14,11 +14,12 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from helpers import described, make_shards, numbered, stream, workers
+from commands import facts
+from helpers import described, labels, make_shards, numbered, stream, workers
 from servers import Web, serving
 from test_members import write_bombs
 
-from webloader import MultiWebLoader, Pack, RandomResizedCrop, SampleError, Source, WebLoader
+from webloader import Blocks, Buckets, MultiWebLoader, Pack, RandomResizedCrop, SampleError, Source, WebLoader
 
 OPTIONS = {"fields": "png cls", "shuffle": 200, "batch_size": 16, "transforms": [RandomResizedCrop(32, flip=0.5), None]}
 
