@@ -33,7 +33,7 @@ def test_the_code_runs(page, web, monkeypatch, tmp_path):
         if language == "python":
             exec(code.replace("https://example.com", web.url), scope)
         elif code.startswith("webloader"):
-            run("sh", "-ec", code)
+            run("sh", "-ec", code.replace("https://example.com", web.url))
     scope.clear()
 
 
@@ -49,7 +49,7 @@ def test_links_and_named_tests_exist(page):
 
 
 def test_every_public_name_and_argument_is_documented():
-    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("reference", "mixing", "feeds"))
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("reference", "mixing", "index", "feeds"))
     names = [*webloader.__all__, *inspect.signature(webloader.MultiWebLoader).parameters]
     assert [name for name in names if not re.search(rf"`(webloader\.)?{name}\b", text)] == []
 
