@@ -156,13 +156,15 @@ def webdataset(workload, shards, codec="pillow", workers=WORKERS, **options):
 def litdata(workload, shards, server, scratch):
     """From a server of the corpus's folder, which stands for S3, in its own format. Each epoch has an empty cache."""
     os.environ |= {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_DEFAULT_REGION": "us-east-1"}
-    os.environ |= {"AWS_ENDPOINT_URL": server, "AWS_EC2_METADATA_DISABLED": "true", "AWS_ALLOW_HTTP": "true"}
+    os.environ |= {"AWS_ENDPOINT_URL": server, "AWS_EC2_METADATA_DISABLED": "true"}
     os.environ |= {"LITDATA_DISABLE_VERSION_CHECK": "1", "DO_NOT_TRACK": "1"}
     from litdata import StreamingDataLoader, StreamingDataset
+    from litdata.streaming import downloader
     from litdata.streaming.cache import Cache
     from torchvision.io import decode_image
     from torchvision.transforms import v2
 
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no setting for a server without TLS
     folder, crop = Path(shards[0]).with_name("litdata"), v2.RandomResizedCrop(224, antialias=True)
     if not (folder / "index.json").exists():
         folder.mkdir(exist_ok=True)
