@@ -18,13 +18,14 @@ import numpy as np
 from helpers import described, document, make_manifest, make_shards
 from hypothesis import strategies as st
 
-from webloader import Blocks, Buckets, Budget, Pack, Source, WebLoader
+from webloader import Blocks, Buckets, Budget, Fit, Pack, Source, WebLoader
 from webloader.ranks import agreement
 
 SIZES = {"a": [23, 0, 31, 9, 17], "b": [25, 20]}
 NUMBERS = {"a": range(80), "b": range(1000, 1045)}
 WEIGHTS = {"a": 2, "b": 1}
 SUBSET = 0.1, 1
+EXCLUDED = [1, 2, 3, 4, 6, 8, 9, 31, 79, 1004, 1044]
 BLOCKS = Blocks(11, 12_000)  # of four samples
 
 BATCHING = {
@@ -33,6 +34,11 @@ BATCHING = {
     "buckets": {"fields": "cls txt?", "batch_size": 4, "batching": Buckets(lambda s: s["cls"] % 3)},
     "budget": {"fields": "cls txt?", "batch_size": 6, "batching": Budget(30, lambda s: s["json"]["length"])},
     "pack": {"fields": "npy", "batch_size": 25, "batching": Pack(1)},
+    "fit": {
+        "fields": "cls txt?",
+        "batch_size": 2,
+        "batching": Fit(20, lambda item: len(document(item[0][0])), buffer=9),
+    },
 }
 
 PLAIN = {
@@ -42,6 +48,9 @@ PLAIN = {
     "subset": False,
     "pipeline": False,
     "join": None,
+    "exclude": False,
+    "expand": False,
+    "schedule": False,
     "counted": False,
     "suffix": ".tar",
     "shuffle": 0,
@@ -86,7 +95,10 @@ def jobs(draw, epochs=(1, 2, None), shuffles=(0, 9, "all", BLOCKS)):
         "select": [False, False, True],
         "subset": [False, False, True],
         "pipeline": [False, False, True],
-        "join": [None, None, "table", "shards"],
+        "join": [None, None, "table", "shards", "both"],
+        "exclude": [False, False, True],
+        "expand": [False, False, True],
+        "schedule": [False, True],
         "counted": [False, True],
         "suffix": [".tar", ".tgz"],
         "shuffle": list(shuffles),
@@ -96,7 +108,8 @@ def jobs(draw, epochs=(1, 2, None), shuffles=(0, 9, "all", BLOCKS)):
         "uneven": ["pad", "drop", "allow"],
         "max_memory": [1 << 32, 1 << 32, 1 << 16],
     }
-    return {name: draw(st.sampled_from(values)) for name, values in choices.items()}
+    job = {name: draw(st.sampled_from(values)) for name, values in choices.items()}
+    return job | {"expand": False} if job["shuffle"] == "all" else job
 
 
 def noisy(value):
@@ -115,13 +128,30 @@ def thinned(samples):
     return (sample for sample in samples if sample["cls"] % 7)
 
 
+def weight(job, name, first):
+    if not job["mixed"]:
+        return 1
+    return {0: first, 15: 0 if name == "b" else 1, 40: 3} if job["schedule"] else first
+
+
+def joins(data, job, name):
+    if job["join"] == "both":
+        return {"": data[name, "table"], "again": data[name, "shards"]}
+    return job["join"] and data[name, job["join"]]
+
+
+def copies(job, n):
+    return (1, 2, 0, 3)[n % 4] if job["expand"] else 1
+
+
 def build(data, job, make=WebLoader, weights=WEIGHTS, **more):
     sources = {
         name: Source(
             data[name, job["suffix"], job["counted"]],
-            weight=weights[name] if job["mixed"] else 1,
+            weight=weight(job, name, weights[name]),
             subset=SUBSET if job["subset"] else None,
-            join=job["join"] and data[name, job["join"]],
+            join=joins(data, job, name),
+            expand=(lambda sample: [{"part": n} for n in range(copies(job, sample["cls"]))]) if job["expand"] else None,
         )
         for name in names(job)
     }
@@ -133,6 +163,8 @@ def build(data, job, make=WebLoader, weights=WEIGHTS, **more):
         "select": (lambda sample: sample["cls"] % 5) if job["select"] else None,
         "pipeline": thinned if job["pipeline"] else None,
         "max_errors": None,
+        "exclude": [f"{n:05d}" for n in EXCLUDED] if job["exclude"] else None,
+        "collate": list if job["kind"] == "fit" else None,
     }
     return make(sources if job["mixed"] else sources["a"], **options | more)
 
@@ -146,6 +178,8 @@ def fate(job, n):
     place = (int.from_bytes(hashlib.blake2b(b"%05d" % n, digest_size=8).digest()) >> 11) / 2**53
     if (job["subset"] and place < SUBSET[0]) or (job["select"] and n % 5 == 0):
         return "filtered"
+    if not copies(job, n) or (job["exclude"] and n in EXCLUDED):
+        return "filtered"
     if job["errors"] != "raise" and is_bad(n):
         return "bad"
     return "filtered" if job["pipeline"] and n % 7 == 0 else "good"
@@ -157,7 +191,7 @@ def numbers(job, wanted):
 
 def oracle(job):
     """Every label or token of a finite epoch."""
-    good = numbers(job, "good") * job["epochs"]
+    good = [n for n in numbers(job, "good") for _ in range(copies(job, n))] * job["epochs"]
     return Counter([token for n in good for token in document(n).tolist()] if job["kind"] == "pack" else good)
 
 
@@ -173,9 +207,15 @@ class Batch(NamedTuple):
 
 
 def received(job, loader, batch):
+    keys = [key.partition("#")[0] for _, key in loader.origins]
+    if job["kind"] == "fit":  # as if each sample were a row
+        assert all(sum(len(document(label)) for (label, _), _ in row) <= 20 for row in batch)
+        repeats = sum(map(len, batch[len(batch) - loader.padding :]))
+        samples = [sample for row in batch for sample in row]
+        return Batch([label.tolist() for label, _ in samples], [text for _, text in samples], repeats, keys)
     columns = [[value] for value in batch] if job["kind"] == "unbatched" else batch
     texts = [] if job["kind"] == "pack" else list(columns[1])
-    return Batch([row.tolist() for row in columns[0]], texts, loader.padding, [key for _, key in loader.origins])
+    return Batch([row.tolist() for row in columns[0]], texts, loader.padding, keys)
 
 
 def values(batches):

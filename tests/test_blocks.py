@@ -4,7 +4,8 @@ import json
 import os
 import random
 from collections import Counter
-from itertools import count, islice
+from itertools import count, islice, repeat
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from helpers import labels, make_shards, real_labels, stream, workers
 from test_resume import CROPPED, check_resume
 
 from webloader import Blocks, Buckets, MultiWebLoader, Pack, ShardError, Source, StateError, WebLoader
+from webloader.storage.readahead import Silent
 
 COUNTS = [700, 0, 333, 5, 962]
 EVERY = list(range(sum(COUNTS)))
@@ -204,3 +206,35 @@ def test_mistakes_are_named(plain):
         ranks(plain, 2, [loader.state_dict()], shuffle=Blocks())
     with pytest.warns(RuntimeWarning, match='streams="ranks"'):
         next(iter(ranks(plain, 3, streams=2)[0]))
+
+
+def test_a_dead_server_is_waited_for_once_and_not_for_each_block(web):
+    manifest, _ = published(web, ".tar")
+    next(batches := iter(WebLoader(manifest, timeout=0.5, **OPTIONS | {"shuffle": Blocks(400, SAMPLE)})))
+    web.faults = repeat("503")
+    with mock.patch("webloader.storage.readahead.Silent", wraps=Silent) as timeouts, pytest.raises(ShardError):
+        list(batches)
+    assert 0 < timeouts.call_count < 9
+
+
+def test_a_sample_that_failed_to_come_once_shifts_no_other_on_resuming(web):
+    manifest, shards = published(web, ".tar")
+    options = OPTIONS | {"errors": "skip", "batching": Buckets(lambda s: s["cls"] % 9), "shuffle": Blocks(50, SAMPLE)}
+    os.rename(shards[2], f"{shards[2]}.away")
+    seen = labels(islice(first := WebLoader(manifest, **options), 4))
+    os.rename(f"{shards[2]}.away", shards[2])
+    (second := WebLoader(manifest, **options)).load_state_dict(first.state_dict())
+    seen += labels(second)
+    assert len(set(seen)) == len(seen) and set(EVERY) - set(seen) <= set(range(700, 1033))
+
+
+def test_blocks_of_far_larger_samples_are_left_to_the_workers(web):
+    large = make_shards(web.folder / "large", [64], ".tar", lambda ids: members(ids, 200_000), 2000)
+    facts(
+        "index", *make_shards(web.folder, COUNTS, members=members), *large, "-o", web.folder / "all.json", "--offsets"
+    )
+    options = OPTIONS | {"shuffle": Blocks(64, 1 << 19), "batch_size": 1, "max_memory": 1 << 22}
+    steps = []
+    for _ in WebLoader(f"{web.url}/all.json", **options):
+        steps.append(sum(web.sent))
+    assert len(steps) == 2064 and np.diff([0, *steps]).max() < 1 << 22

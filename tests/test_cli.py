@@ -100,7 +100,7 @@ def test_info_decodes_and_crops_pictures_that_the_loader_leaves_as_bytes(field, 
 
 
 def test_info_names_a_decoder_for_other_usual_extensions():
-    write_tar("x.tar", [(f"0.{field}", b"1") for field in "jp2 transcript jsn ten tb wav".split()])
+    write_tar("x.tar", [(f"0.{field}", b"1") for field in "jp2 transcript jsn ten tb xyz".split()])
     decoders = {"jp2": "rgb8", "transcript": "text", "jsn": "json", "ten": "ten", "tb": "ten"}
     assert f"decoders={decoders}," in facts("info", "x.tar")["code"]
 

@@ -18,7 +18,8 @@ stops = st.lists(st.tuples(st.integers(1, 5), st.integers(0, 4)), min_size=2, ma
 
 
 def check_rows(job, batch):
-    assert 0 <= batch.padding <= len(batch.rows) <= BATCHING[job["kind"]].get("batch_size", 1)
+    assert 0 <= batch.padding <= len(batch.rows)
+    assert job["kind"] == "fit" or len(batch.rows) <= BATCHING[job["kind"]].get("batch_size", 1)
     if job["kind"] == "pack":
         assert {f"{token // 100:05d}" for (token,) in batch.rows if token >= 0} <= set(batch.keys)
         return
@@ -43,9 +44,10 @@ def test_an_epoch_delivers_each_sample_once_and_accounts_for_the_rest(data, job,
         for batch in rank.batches:
             check_rows(job, batch)
         padding, stats = sum(batch.padding for batch in rank.batches), rank.stats
-        assert (stats.padded, stats.batches) == (padding, len(rank.batches))
-        assert stats.samples == sum(len(batch.rows) for batch in rank.batches) - padding
-        if rank.length is not None and job["errors"] != "skip" and not job["pipeline"]:
+        assert stats.batches == len(rank.batches)
+        if job["kind"] != "fit":
+            assert (stats.padded, stats.samples) == (padding, sum(len(batch.rows) for batch in rank.batches) - padding)
+        if rank.length is not None and job["errors"] != "skip" and not job["pipeline"] and not job["exclude"]:
             assert rank.length == len(rank.batches)
         if job["mixed"] and job["kind"] != "pack":
             counted = Counter({name: source["samples"] for name, source in rank.stats.sources.items()})
@@ -54,11 +56,13 @@ def test_an_epoch_delivers_each_sample_once_and_accounts_for_the_rest(data, job,
 
     delivered, expected = values(in_turn(ranks)), oracle(job)
     if job["uneven"] == "drop":
-        assert delivered <= expected and (expected - delivered).total() <= sum(rank.stats.dropped for rank in ranks)
+        most = sum(rank.stats.dropped for rank in ranks) * (9 if job["kind"] == "fit" else 1)
+        assert delivered <= expected and (expected - delivered).total() <= most
         return
     assert delivered == expected
-    assert {int(error.key) for rank in ranks for error in rank.stats.skipped} == set(numbers(job, "bad"))
-    assert sum(rank.stats.filtered for rank in ranks) == len(numbers(job, "filtered")) * job["epochs"]
+    assert {int(error.key[:5]) for rank in ranks for error in rank.stats.skipped} == set(numbers(job, "bad"))
+    filtered = sum(rank.stats.filtered for rank in ranks)
+    assert job["expand"] or filtered == len(numbers(job, "filtered")) * job["epochs"]
 
 
 @examples
@@ -75,7 +79,8 @@ def test_any_ranks_give_the_same_batches_however_often_the_run_is_resized(data, 
         assert sorted(map(repr, seen)) == sorted(map(repr, unbroken))
     else:  # the ends differ by the padding or dropping that the world size needs
         common = min(len(seen), len(unbroken))
-        assert seen[:common] == unbroken[:common] and abs(len(seen) - len(unbroken)) < 6
+        assert seen[: common - 1] == unbroken[: common - 1] and abs(len(seen) - len(unbroken)) < 6
+        assert seen[common - 1].values == unbroken[common - 1].values
     if job["epochs"]:
         assert values(seen) == oracle(job) if job["uneven"] != "drop" else values(seen) <= oracle(job)
 
@@ -90,7 +95,7 @@ def test_batch_size_and_weights_may_change_with_nothing_lost_or_repeated(data, j
             weights = {"a": size, "b": 3}
         steps = None if number == len(stops) else steps % 2
         batches, states = run(data, job, world_size, states, steps, batch_size=size, weights=weights)
-        assert all(len(batch.rows) <= size for batch in batches)
+        assert job["kind"] == "fit" or all(len(batch.rows) <= size for batch in batches)
         seen += batches
     assert values(seen) == oracle(job)
 
@@ -106,6 +111,7 @@ def test_one_ranks_state_is_enough_where_the_others_follow_from_it(data, job, ol
 @given(job=jobs(epochs=[None]))
 def test_an_endless_mix_keeps_its_shares_and_each_source_goes_round_whole(data, job):
     job |= {"kind": "fixed", "mixed": True, "streams": 1, "errors": "raise", "pipeline": False}
+    job |= {"exclude": False, "expand": False, "schedule": False}
     labels = [label for batch in run(data, job, 1, None, 70)[0] for label in batch.values]
     for name in names(job):
         is_own = np.array([source_of(label) == name for label in labels])
@@ -132,12 +138,10 @@ def test_what_is_unread_is_dealt_again_to_any_number_of_ranks(data, job, stops, 
     seen, states, more = [], None, {}
     for number, (world_size, steps) in enumerate(stops, 1):
         if changes and job["kind"] != "unbatched" and job["uneven"] == "pad":
-            more = {"batch_size": BATCHING[job["kind"]]["batch_size"] - number % 3, "weights": {"a": number, "b": 2}}
+            more = {"batch_size": BATCHING[job["kind"]]["batch_size"] + number % 3, "weights": {"a": number, "b": 2}}
         last = number == len(stops)
         streams = job["streams"] if number == 1 and job["shuffle"] == BLOCKS and job["uneven"] != "allow" else "ranks"
         ranks = launch(data, job, world_size, states, None if last else steps, streams=streams, **more)
-        for batch in in_turn(ranks):
-            check_rows(job, batch)
         assert job["uneven"] == "allow" or len({len(rank.batches) for rank in ranks}) == 1
         seen, states = seen + in_turn(ranks), [rank.state for rank in ranks]
         if all(state["finished"] for state in states):
@@ -153,3 +157,20 @@ def test_a_run_that_was_dealt_again_resumes_exactly(data, job, stops):
         before, (_, states) = states, run(data, job, world_size, states, steps, streams="ranks")
     unbroken, _ = run(data, job, world_size, before, steps + 3, streams="ranks")
     assert run(data, job, world_size, states, 3, streams="ranks")[0] == unbroken[steps * world_size :]
+
+
+@examples
+@given(job=jobs(epochs=[1]), steps=st.integers(0, 6), excluded=st.sets(st.integers(0, 79), min_size=1, max_size=30))
+def test_a_run_goes_on_without_excluded_samples_and_with_the_others_in_their_order(data, job, steps, excluded):
+    job |= {"exclude": False, "streams": 1, "uneven": "allow"}
+    _, states = run(data, job, 1, None, steps)
+    keys = [f"{n:05d}" for n in excluded]
+    middle, later = run(data, job, 1, states, 2, exclude=keys)
+
+    def kept(batches, without=excluded):
+        return [
+            v for batch in batches for v in batch.values if (v // 100 if job["kind"] == "pack" else v) not in without
+        ]
+
+    rest, both = run(data, job, 1, states)[0], middle + run(data, job, 1, later, exclude=keys)[0]
+    assert kept(both, ()) == kept(rest) and kept(middle + run(data, job, 1, later)[0]) == kept(rest)

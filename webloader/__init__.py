@@ -7,8 +7,11 @@ if TYPE_CHECKING:
     from . import loader
     from .batching.buckets import Buckets
     from .batching.budget import Budget
+    from .batching.fit import Fit
     from .batching.pack import Pack
+    from .decode.audio import Audio
     from .decode.crops import CenterCrop, RandomResizedCrop
+    from .decode.video import Video
     from .device.convert import tonumpy, totorch
     from .device.normalize import normalize
     from .device.transfer import async_gpu_transfer, sync_gpu_transfer
@@ -31,12 +34,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AsyncDataLoader",
+    "Audio",
     "Blocks",
     "Buckets",
     "Budget",
     "CenterCrop",
     "DistributedDataLoader",
     "EasyTimer",
+    "Fit",
     "H5Dataset",
     "LoaderError",
     "MultiWebLoader",
@@ -51,6 +56,7 @@ __all__ = [
     "Source",
     "StateError",
     "TarWriter",
+    "Video",
     "WebLoader",
     "WorkerError",
     "async_gpu_transfer",
@@ -85,6 +91,9 @@ _HOMES = {
     "loader.loaders": "MultiWebLoader WebLoader",
     "batching.buckets": "Buckets",
     "batching.budget": "Budget",
+    "batching.fit": "Fit",
+    "decode.audio": "Audio",
+    "decode.video": "Video",
     "batching.pack": "Pack",
     "order.shuffles": "Blocks",
     "sources.source": "Source",

@@ -6,7 +6,7 @@ Each choice follows from the waiting samples and the task's number alone, so a r
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,11 +33,18 @@ class Batcher:
 
     def __init__(self, context: ReaderContext, position: ReaderPosition) -> None:
         self.context, self.plan = context, context.plan
-        self.mix = Mix(context, position.sources, position.served)
+        # Where the waiting samples are known by their numbers, the sources go on after them.
+        names, after = (
+            {source.name for source in self.plan.sources},
+            position.pending and position.pending.sources_after,
+        )
+        sources = {**position.sources, **{name: at for name, at in (after or {}).items() if name in names}}
+        self.mix = Mix(context, position._replace(sources=sources))
         self.pending = PendingSamples(self.mix, context)
         self.begun = deque(position.begun)
+        self._last_pass_kept = self.mix.pass_number
         if position.pending:
-            self._draw_again(position.pending)
+            self._draw_again(position.pending, position.sources)
 
     def choose(self, task: int) -> np.ndarray:
         """The numbers of a task's samples among the pending ones. After a resume, those are a task in progress."""
@@ -47,10 +54,22 @@ class Batcher:
         """A task's samples, and the position from which they come again."""
         if self.begun:
             before, begun = self.position(task), self.begun.popleft()
-            return self.mix.again(begun.sources, begun.numbers), before
+            return self.mix.again(begun.sources, begun.numbers)[0], before
         numbers = self.choose(task)
         before = self.position(task)
-        return self.pending.remove(numbers), before
+        table = self.pending.remove(numbers)
+        return self.without_excluded(table) if self.plan.is_padding else table, before
+
+    def without_excluded(self, table: Table) -> Table:
+        if not self.plan.exclude:
+            return table
+        kept = table[~self.plan.exclude.rows(table)]
+        self.context.filtered += len(table) - len(kept)
+        if kept:
+            self._last_pass_kept = self.mix.pass_number
+        elif self.plan.passes is None and self.mix.pass_number > self._last_pass_kept + self.plan.idle_passes:
+            raise LoaderError("exclude leaves no sample, so epochs=None would spin.")
+        return kept
 
     def jump(self, task: int, later: int) -> bool:
         """Go on to a later task without cutting those between, if that is possible."""
@@ -59,18 +78,18 @@ class Batcher:
     def position(self, task: int) -> bytes:
         """The encoded ReaderPosition, if `task` is the next."""
         sources, pending = self.pending.position()
-        return to_msgpack((task, sources, self.mix.served, pending, tuple(self.begun)))
+        return to_msgpack((task, sources, self.mix.served, pending, tuple(self.begun), self.mix.drawn))
 
     @property
     def ended(self) -> bool:
         return self.mix.ended and not self.pending and not self.begun
 
-    def _draw_again(self, pending: PendingPosition) -> None:
+    def _draw_again(self, pending: PendingPosition, before: Mapping[str, Any]) -> None:
         """What happens on the way was reported the first time, unless a shard has been lost since."""
         context = self.context
         lost: list[LoaderError] = []
         context.replaying = True
-        for _ in self.pending.restore(pending):
+        for _ in self.pending.restore(pending, dict(before)):
             if context.halted:
                 raise context.errors[0]
             lost += [error for error in context.errors if isinstance(error, ShardError)]
@@ -82,7 +101,10 @@ class SortingBatcher(Batcher):
     """Holds many samples, within a quarter of `max_memory`, and puts similar ones together."""
 
     def cut(self, task: int) -> tuple[Table, bytes]:
-        return self.pending.remove(self.choose(task)), b""
+        while True:
+            chosen = self.pending.remove(self.choose(task))
+            if (kept := self.without_excluded(chosen)) or not chosen:
+                return kept, b""
 
     @property
     def room(self) -> int:

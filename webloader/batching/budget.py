@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ..common import checks
+from ..decode.recipe import Recipe
 from ..decode.sample import Sample
 from ..order import seeds
 from ..order.context import ReaderContext
 from ..state.positions import ReaderPosition
-from ..tar.fields import Field
 from .batcher import LONGEST_WAIT, NO_SAMPLES, Batcher, SortingBatcher
 from .records import Part, Step
 from .whole_tasks import SortedBatches
@@ -36,7 +36,7 @@ class Budget:
 
 
 class BudgetBatches(SortedBatches):
-    def check(self, fields: tuple[Field, ...] | None, *, partial_batches: bool) -> None:
+    def check(self, recipe: Recipe, *, partial_batches: bool) -> None:
         """It needs no `batch_size`. One that is given is the most rows in a batch."""
         if not partial_batches:
             raise ValueError(

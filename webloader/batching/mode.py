@@ -13,12 +13,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from ..decode import batches, direct
+from ..decode.recipe import Recipe
 from ..decode.rows import Rows
 from ..decode.sample import Name
 from ..order.context import ReaderContext
+from ..sources.exclusion import Exclusion
 from ..state.positions import NOTHING, ReaderPosition, StreamPosition
 from ..state.schedule import BatchSchedule
-from ..tar.fields import Field
 from ..tar.table import Layout, Table
 from .batcher import Batcher
 from .names import decode_names, encode_names
@@ -36,17 +37,20 @@ class BatchingMode(ABC):
     batch_size: int | None
     errors: str
     has_pipeline: bool
+    excludes: bool = False  # whether the loader has an `exclude`
     pads: bool = False  # whether every batch must be full, since all ranks take the same steps
     mixes_in_repeats: bool = True  # otherwise a batch has either no padding or nothing else
 
     countable: ClassVar[bool] = True  # whether the number of batches follows from the number of rows
     seekable: ClassVar[bool] = False  # whether a batch's samples follow from its number, with no other batch decoded
     sorts: ClassVar[bool] = False  # whether the reader looks at samples and holds them back
+    collates: ClassVar[bool] = False  # whether its batches have fields of their own making
+    excludes_outputs: ClassVar[bool] = False  # whether excluded samples are decoded, and left out afterwards
     copies_in_flight: ClassVar[int] = 1  # of a task's outputs, on their way to the loop
 
     # What follows for the loader
 
-    def check(self, fields: tuple[Field, ...] | None, *, partial_batches: bool) -> None:
+    def check(self, recipe: Recipe, *, partial_batches: bool) -> None:
         """Refuse the loader's other arguments if they do not suit."""
         if self.argument is not None and self.batch_size is None:
             raise ValueError(f"{type(self.argument).__name__} needs a batch_size.")
@@ -73,7 +77,7 @@ class BatchingMode(ABC):
     @property
     def exact(self) -> bool:
         """Whether every sample gives one row, so that rows can be counted with nothing decoded."""
-        return self.one_row_each and self.errors != "skip"
+        return self.one_row_each and self.errors != "skip" and not (self.excludes and self.excludes_outputs)
 
     @property
     def replaces(self) -> bool:
@@ -126,6 +130,10 @@ class BatchingMode(ABC):
             outputs = Outputs(len(rows), parcel=self._parcel(rows, worker), names=encode_names(layouts, keys))
         sources = self._output_sources(layouts, worker)
         return outputs._replace(repeats=len(rows) - new, output_sources=sources, footprint=size)
+
+    def with_holes(self, outputs: Outputs, exclude: Exclusion) -> Outputs:
+        """Mark the outputs of excluded samples, if the reader has not left those out."""
+        return outputs
 
     def _rows_wanted(self, task: Task) -> int:
         """A task with fewer rows is brought up to so many by repeats."""

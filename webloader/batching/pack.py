@@ -10,13 +10,12 @@ import numpy as np
 
 from ..common import checks
 from ..decode import batches, direct, packing
+from ..decode.recipe import Recipe
 from ..decode.rows import Rows
 from ..decode.sample import Name
-from ..errors import SampleError
 from ..order.context import ReaderContext
 from ..state.positions import ReaderPosition
-from ..tar.fields import Field
-from ..tar.table import Layout, Table, text
+from ..tar.table import Layout, Table
 from .batcher import PROBE, Batcher
 from .names import decode_names, encode_names
 from .records import Outputs, Part, Task
@@ -45,9 +44,9 @@ class PackedTokens(RegroupedRows):
 
     countable = False
 
-    def check(self, fields: tuple[Field, ...] | None, *, partial_batches: bool) -> None:
-        super().check(fields, partial_batches=partial_batches)
-        if len(fields or ()) != 1:
+    def check(self, recipe: Recipe, *, partial_batches: bool) -> None:
+        super().check(recipe, partial_batches=partial_batches)
+        if len(recipe.fields or ()) != 1:
             raise ValueError('Pack takes one field, as in fields="txt" with a tokenizer in transforms.')
 
     @property
@@ -78,22 +77,15 @@ class PackedTokens(RegroupedRows):
 
     def outputs(self, made: Rows, task: Task, worker: WorkerContext) -> Outputs:
         assert worker.recipe.fields
-        arrays, names = [], []
-        for (value,), (layout, key) in zip(made.rows, made.names, strict=True):
-            try:
-                arrays.append(packing.as_tokens(value))
-                names.append((layout, key))
-            except ValueError as error:
-                bad = SampleError(layout.url, text(key), str(worker.recipe.fields[0]), str(error))
-                if self.errors == "raise" and not task.is_padding:
-                    made.errors[:] = [bad]  # it comes before any other
-                    break
-                made.errors.append(bad)
-        made.rows, made.names = arrays, names
+        arrays = self._checked(made, task, worker, lambda row: packing.as_tokens(*row), str(worker.recipe.fields[0]))
         if not arrays:
             return Outputs()
-        layouts, keys = zip(*names, strict=True)
+        layouts, keys = zip(*made.names, strict=True)
         return self._tokens(arrays, layouts, keys, worker)
+
+    def _ends(self, outputs: Outputs) -> Sequence[int]:
+        ends: list[int] = outputs.parcel[1].tolist()
+        return ends
 
     def _tokens(
         self, arrays: list[np.ndarray], layouts: Sequence[Layout], keys: Sequence[bytes], worker: WorkerContext

@@ -51,12 +51,18 @@ class PendingSamples:
         table, sources = self._mix.take(count)
         return self._add(positions, table, sources, np.ones(len(table), bool))
 
-    def restore(self, pending: PendingPosition) -> Iterator[None]:
+    def restore(self, pending: PendingPosition, before: dict[str, Any]) -> Iterator[None]:
         """Take the same samples again, and yield after each few. A source that has left the mix stays unread."""
         names = self._mix.names
         sources, waiting = pending.drawn()
         draws = np.array([names.index(name) if name in names else -1 for name in pending.names])[sources]
         draws, waiting = draws[draws >= 0].astype(SOURCE), waiting[draws >= 0]
+        if pending.sources_after:
+            self._look_up(
+                [sample for sample in pending.waiting_samples() if sample[0] in names], before, draws, waiting
+            )
+            yield
+            return
         again = [(np.zeros(0, SOURCE), EMPTY.key_codes)]
         for start in range(0, len(draws), _REPLAYED_AT_A_TIME):
             positions = self._mix.positions
@@ -66,6 +72,15 @@ class PendingSamples:
             yield
         found = self._key_sums(*map(np.concatenate, zip(*again, strict=True)))
         self._context.diverged |= any(pending.key_sums.get(name, own) != own for name, own in found.items())
+
+    def _look_up(
+        self, samples: list[tuple[str, int]], before: dict[str, Any], sources: np.ndarray, waiting: np.ndarray
+    ) -> None:
+        """By their numbers, so it does not matter whether the samples between them are still what they were."""
+        table, found = self._mix.again([name for name, _ in samples], [number for _, number in samples])
+        waiting[waiting] = found
+        if table:
+            self._add(before, table[np.maximum(waiting.cumsum() - 1, 0)], sources, waiting)
 
     def _key_sums(self, sources: np.ndarray, key_codes: np.ndarray) -> dict[str, int]:
         """Their order counts too, since what is consumed is known by its place."""

@@ -26,6 +26,7 @@ class Outputs(NamedTuple):
     gave_rows: Mapping[str, bool] | None = None  # in a mix, for each source with a sample in the task
     footprint: int = 0  # about how many bytes
     seconds: float = 0.0
+    holes: Sequence[Sequence[int]] = ()  # from where to where the outputs are of excluded samples
 
     @property
     def is_batch(self) -> bool:
@@ -58,6 +59,7 @@ class Task:
     before: bytes = b""  # the ReaderPosition from which it comes again; empty if it is never consumed in part
     after: bytes = b""
     pass_numbers: Sequence[int] = ()  # by source
+    pass_number: int = 0  # of the mix as a whole
     last: bool = False
     errors: Sequence[LoaderError] = ()  # the parent adds the worker's
     filtered: int = 0
@@ -83,7 +85,7 @@ class Task:
         ]
 
     def for_parent(self) -> list[Any]:
-        place = self.size, self.skipped, self.before, self.after, self.pass_numbers, self.last
+        place = self.size, self.skipped, self.before, self.after, self.pass_numbers, self.pass_number, self.last
         notes = self.errors, self.filtered, self.unmatched, self.dropped, self.at_heads, self.warning
         return [*self.for_worker(), *place, *notes, self.seconds]
 

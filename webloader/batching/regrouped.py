@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 from ..common.codec import to_msgpack
 from ..decode import batches
+from ..decode.rows import Rows
+from ..decode.sample import blame
 from ..order.plan import UNBATCHED_TASK
+from ..sources.exclusion import Exclusion
 from ..state.positions import StreamPosition
 from ..state.schedule import BatchSchedule
 from ..tar.table import Layout
@@ -25,6 +29,7 @@ class RegroupedRows(BatchingMode):
     """`batch_size` rows, where a pipeline or `errors="skip"` makes their number differ from the samples'."""
 
     copies_in_flight = 3  # as a parcel, and again as a batch
+    excludes_outputs = True  # a state counts a task's outputs, so those must not depend on `exclude`
 
     def _is_batch(self, rows: list[Any], worker: WorkerContext) -> bool:
         """It may turn out to be one, and otherwise it is taken apart again."""
@@ -32,6 +37,36 @@ class RegroupedRows(BatchingMode):
 
     def _output_sources(self, layouts: Sequence[Layout], worker: WorkerContext) -> bytes:
         return output_sources(layouts, [1] * len(layouts), worker)
+
+    def _checked(
+        self, made: Rows, task: Task, worker: WorkerContext, convert: Callable[[Any], Any], field: str | None
+    ) -> list[Any]:
+        """What `convert` makes of each row. Those that it refuses become errors, and leave `made`."""
+        results, names = [], []
+        for row, name in zip(made.rows, made.names, strict=True):
+            try:
+                results.append(convert(row))
+                names.append(name)
+            except Exception as error:
+                if name in (worker.recipe.exclude or ()):
+                    made.excused += 1
+                elif self.errors == "raise" and not task.is_padding:
+                    made.errors[:] = [blame(name, field, error)]  # it comes before any other
+                    break
+                else:
+                    made.errors.append(blame(name, field, error))
+        made.rows, made.names = results, names
+        return results
+
+    def with_holes(self, outputs: Outputs, exclude: Exclusion) -> Outputs:
+        extents = zip(decode_names(outputs.names), pairwise([0, *self._ends(outputs)]), strict=True)
+        holes = [list(extent) for name, extent in extents if name in exclude]
+        filtered = sum(start < outputs.size - outputs.repeats for start, _ in holes)
+        return outputs._replace(holes=holes, filtered=outputs.filtered + filtered)
+
+    def _ends(self, outputs: Outputs) -> Sequence[int]:
+        """Of each sample's outputs."""
+        return range(1, outputs.size + 1)
 
     def steps(self, tasks: Iterable[Task], stream: int, start: StreamPosition, schedule: BatchSchedule) -> Steps:
         index, to_skip, row_length, task = start.batch, start.consumed, self.row_length, None
@@ -44,13 +79,14 @@ class RegroupedRows(BatchingMode):
                 size = repeats = task.size
             cut_short = bool(task.errors) and self.errors == "raise"  # a resume has to read it again
             at, to_skip = min(max(to_skip, task.skipped), size), max(to_skip - size, 0)
-            while at < size:
+            while (stretch := _next_stretch(at, size, outputs.holes)) is not None:
+                at, stop = stretch
                 rows = schedule.size(stream, index) or 1
-                count = min(rows * row_length - have, size - at)
+                count = min(rows * row_length - have, stop - at)
                 parts.append(Part(outputs, at, at + count))
                 at, have = at + count, have + count
                 if have < rows * row_length:
-                    break
+                    continue
                 if at < size or cut_short:
                     after = StreamPosition(index + 1, task.before, task.number, at, outputs.output_sources)
                 else:
@@ -92,6 +128,15 @@ class SingleSamples(RegroupedRows):
         item = outputs.parcel[row] if step.parts else copy.deepcopy(outputs.parcel[row])
         sources = {layout.source: 1} if layout.source and not step.padding else None
         return Outputs(1, item=item, names=encode_names([layout], [key]), sources=sources)
+
+
+def _next_stretch(at: int, size: int, holes: Sequence[Sequence[int]]) -> tuple[int, int] | None:
+    """From where to where the next outputs lie that are not excluded."""
+    for start, stop in holes:
+        if at < start:
+            return at, start
+        at = max(at, stop)
+    return (at, size) if at < size else None
 
 
 def output_sources(layouts: Sequence[Layout], sizes: Sequence[int], worker: WorkerContext) -> bytes:

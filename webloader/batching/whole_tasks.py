@@ -65,11 +65,19 @@ class _FixedBatcher(Batcher):
 
     def cut(self, task: int) -> tuple[Table, bytes]:
         size = self._size(task)
-        table, _ = self.mix.take(size)
+        table = self._take(size)
         if len(table) < size and not self.plan.keeps_short and not self.context.halted:
             self.context.dropped = len(table)
             return EMPTY, b""
         return table, b""
+
+    def _take(self, count: int) -> Table:
+        parts = []
+        while count:
+            taken, _ = self.mix.take(count)
+            parts.append(self.without_excluded(taken))
+            count = 0 if len(taken) < count else count - len(parts[-1])
+        return Table.joined(parts)
 
     def jump(self, task: int, later: int) -> bool:
         if not self.plan.seekable:

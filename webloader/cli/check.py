@@ -14,7 +14,10 @@ from ..sources.table_join import TableJoin
 from ..storage.access import Access
 from ..tar.fields import LABELS, parse_fields
 from ..tar.table import encoded, text
+from .media import media_decoders
 from .output import counted, json_option, key_option, progress, report, some, source_of, urls_argument
+
+_UNUSED_DECODER = "decoders has an entry"
 
 
 @click.command()
@@ -40,10 +43,12 @@ def check(
 
     Exits with 1 if there is any.
     """
+    warnings.filterwarnings("ignore", _UNUSED_DECODER)
     loader = MultiWebLoader(
         source_of(urls, key, join=join or None, on=on),
         fields=fields and {str(field): str(field) + "?" * field.optional for field in parse_fields(fields)},
         decode="rgb8",
+        decoders=media_decoders(frames=8),
         transforms=lambda value: isinstance(value[0] if type(value) is list and value else value, bytes),
         errors="skip",
         max_errors=None,
@@ -51,11 +56,11 @@ def check(
         processes=processes,
         world_size=1,
     )
-    table = run_of(loader).options.plan.sources[0].table_join
-    matches = _Matches(table) if table else None
+    matches = next(map(_Matches, run_of(loader).options.plan.sources[0].table_joins), None)
     left_as_bytes: set[str] = set()
     with loader, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
+        warnings.filterwarnings("ignore", _UNUSED_DECODER)
         try:
             for is_bytes in progress(loader, "Checking"):  # the values need not travel
                 left_as_bytes.update(name for name, answer in is_bytes.items() if answer and name not in LABELS)
@@ -99,7 +104,7 @@ class _Matches:
 
     def add(self, key: str | None) -> None:
         if key is not None and (found := self._keys.find([encoded(key)])):
-            self._used[found[0]] = True
+            self._used[found[0][1]] = True
         elif key is not None and len(self._without_row) < 6:
             self._without_row.append(key)
 

@@ -15,6 +15,7 @@ from ..sources.manifest import find_shards, read_manifest
 from ..storage.access import Access
 from ..storage.urls import is_archive, label
 from ..tar.fields import LEFT_AS_BYTES, extension
+from .media import SUGGESTED, media_decoders
 from .output import counted, json_option, key_option, report, source_of, table, urls_argument, warnings
 from .survey import FieldSurvey, Survey, survey
 
@@ -33,7 +34,7 @@ _UNSORTED = (
 @json_option
 def info(urls: tuple[str, ...], samples: int, key: str, as_json: bool) -> None:
     """Describe the fields, and print a loader call to paste."""
-    found = survey(source_of(urls, key), samples, _DECODERS)
+    found = survey(source_of(urls, key), samples, _DECODERS | media_decoders(frames=1))
     fields = {name: _facts(field) for name, field in found.fields.items()}
     rows = [
         [name, f"{facts['count']:,}", _types(facts["types"]), _range(facts["shapes"]), _bytes(facts["bytes"])]
@@ -80,10 +81,13 @@ def _bytes(sizes: dict[str, int]) -> str:
 def _call(urls: tuple[str, ...], key: str, found: Survey) -> list[str]:
     suggested = found.arguments()
     crops = ", ".join("RandomResizedCrop(224)" if crop else "None" for crop in suggested["cropped"])
-    decoders = {name: _DECODERS[name] for name in map(extension, found.fields) if name in _DECODERS}
+    choices = {name: repr(choice) for name, choice in _DECODERS.items()}
+    choices |= {name: SUGGESTED[name] for name in media_decoders(frames=1)}
+    decoders = {name: choices[name] for name in map(extension, found.fields) if name in choices}
+    entries = ", ".join(f"{name!r}: {choice}" for name, choice in decoders.items())
     arguments = [
         *[f"fields={suggested['fields']!r}"] * bool(suggested["fields"]),
-        *[f"decoders={decoders!r}"] * bool(decoders),
+        *[f"decoders={{{entries}}}"] * bool(decoders),
         *[f"transforms=[{crops}]"] * any(suggested["cropped"]),
         *["tensor_batches=False"] * (not suggested["tensor_batches"]),
         *["errors='skip'"] * bool(found.errors),
@@ -92,6 +96,7 @@ def _call(urls: tuple[str, ...], key: str, found: Survey) -> list[str]:
         "converters='torch'",
     ]
     imports = "from webloader import MultiWebLoader" + ", RandomResizedCrop" * any(suggested["cropped"])
+    imports += "".join(f", {name}" for name in ("Audio", "Video") if f"{name}(" in entries)
     shards, remark = _shards(urls)
     if key != "first_dot":
         imports, shards = f"{imports}, Source", f"Source({shards}, key={key!r})"

@@ -9,10 +9,12 @@ from typing import Any
 import click
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from ..decode.video import Video
 from ..loader.dataset import ShardDataset
 from ..loader.loaders import WebLoader
 from ..sources.source import Source
-from ..tar.fields import KEY, LABELS, is_image, member_type
+from ..tar.fields import KEY, LABELS, extension, is_image, member_type
+from .media import media_decoders
 from .output import counted, json_option, plain, report, source_of, urls_argument, warnings
 from .survey import survey
 
@@ -29,7 +31,7 @@ _SIDE, _MARGIN, _LINE = 160, 8, 15
     multiple=True,
     help="Show this sample. Repeat it for several. The value last_dot says where keys end.",
 )
-@click.option("--field", help="The image field to show.")
+@click.option("--field", help="The image or video field to show.")
 @click.option("--overwrite", is_flag=True, help="Replace the picture if it exists.")
 @json_option
 def show(
@@ -49,12 +51,15 @@ def show(
     rule = "last_dot" if "last_dot" in keys else "first_dot"
     source, keys = source_of(urls, rule), tuple(key for key in keys if key not in ("first_dot", "last_dot"))
     found = list(_fields_of(source, keys) if keys else survey(source, samples).fields)
-    images = [field] if field else sorted(filter(is_image, found), key=len)
-    if not images or not all(map(is_image, images)):
-        raise ValueError(f"There is no image field to show among {found}.")
+    clips = {name: choice for name, choice in media_decoders(frames=1).items() if isinstance(choice, Video)}
+    drawable = [name for name in found if is_image(name) or extension(name) in clips]
+    images = [field] if field else sorted(drawable, key=len)
+    if not images or not all(is_image(name) or name in drawable for name in images):
+        raise ValueError(f"There is no image or video field to show among {found}.")
     labels = [name for kind in ("integer", "text", "json") for name in found if member_type(name) == kind]
     fields = [KEY, ";".join(images), ";".join(labels or ["cls"]) + "?"]
     options: dict[str, Any] = {"fields": fields, "decode": "PIL", "transforms": [None, _thumbnail, None]}
+    options["decoders"] = {extension(name): clips[extension(name)] for name in images if extension(name) in clips}
     if keys:
         tiles, skipped = ShardDataset(urls, key=rule, **options).__getitems__(keys), []
     else:
@@ -77,7 +82,8 @@ def _fields_of(source: Source, keys: tuple[str, ...]) -> dict[str, None]:
         raise ValueError(error.args[0] if error.args[0] not in keys else f"No sample has the key {error}.") from None
 
 
-def _thumbnail(image: Image.Image) -> Image.Image:
+def _thumbnail(picture: Any) -> Image.Image:
+    image = picture if isinstance(picture, Image.Image) else Image.fromarray(picture[0])  # a video's middle frame
     # Small pictures keep their hard pixels.
     method = Image.Resampling.NEAREST if max(image.size) <= _SIDE // 2 else Image.Resampling.LANCZOS
     scale = _SIDE / max(image.size)

@@ -21,6 +21,7 @@ from .unsorted import fields_if_unsorted
 @dataclass
 class FieldSurvey:
     image: bool
+    video: bool = False
     sizes: list[int] = field(default_factory=list)
     types: Counter[str] = field(default_factory=Counter)
     shapes: Counter[tuple[int, ...]] = field(default_factory=Counter)
@@ -34,9 +35,11 @@ class FieldSurvey:
             pickled = member_type(name) == "pickle"
             self.types["pickle" if pickled else "unreadable"] += 1
             return None if pickled else str(error) or repr(error)
-        self.types["image" if self.image else str(getattr(value, "dtype", type(value).__name__))] += 1
+        self.types[
+            "image" if self.image else "video" if self.video else str(getattr(value, "dtype", type(value).__name__))
+        ] += 1
         if hasattr(value, "shape"):
-            self.shapes[tuple(value.shape[:2] if self.image else value.shape)] += 1
+            self.shapes[tuple(value.shape[self.video :][:2] if self.image or self.video else value.shape)] += 1
         return None
 
 
@@ -58,7 +61,8 @@ class Survey:
         groups.sort(key=lambda g: (not self.fields[g[0]].image, member_type(g[0]) == "integer", len(g[0])))
         optional = [sum(len(self.fields[name].sizes) for name in names) < self.samples for names in groups]
         ragged = [len({shape for name in names for shape in self.fields[name].shapes}) > 1 for names in groups]
-        cropped = [varies and self.fields[names[0]].image for names, varies in zip(groups, ragged, strict=True)]
+        firsts = [self.fields[names[0]] for names in groups]
+        cropped = [varies and (first.image or first.video) for first, varies in zip(firsts, ragged, strict=True)]
         return {
             "fields": " ".join(";".join(names) + "?" * rare for names, rare in zip(groups, optional, strict=True)),
             "cropped": cropped,
@@ -66,7 +70,7 @@ class Survey:
         }
 
 
-def survey(source: Source, samples: int, decoders: Mapping[str, str] | None = None) -> Survey:
+def survey(source: Source, samples: int, decoders: Mapping[str, Any] | None = None) -> Survey:
     """`decoders` are for extensions that the loader leaves as bytes."""
     codecs = Codecs("rgb8", decoders or {})
     found, doubtful = _describe(source, samples, [], codecs)
@@ -96,7 +100,9 @@ def _describe(source: Source, samples: int, required: list[list[str]], codecs: C
             doubtful.add(sample[URL])
         for name, data in members.items():
             image = is_image(name) or codecs.overrides.get(extension(name)) == codecs.mode
-            if problem := fields.setdefault(name, FieldSurvey(image)).add(name, data, codecs):
+            if problem := fields.setdefault(name, FieldSurvey(image, extension(name) in codecs.clips)).add(
+                name, data, codecs
+            ):
                 errors.append(SampleError(sample[URL], sample[KEY], name, problem))
     stats = loader.stats()
     doubtful.update(error.url for error in stats.skipped if isinstance(error, SampleError))

@@ -34,13 +34,16 @@ class Crop:
         raise NotImplementedError
 
     def __call__(self, image: Any) -> Any:
-        """Crop a PIL image, or an H×W or H×W×C array of any depth."""
+        """Crop a PIL image, an H×W or H×W×C array of any depth, or a T×H×W×C clip, whose frames share one box."""
         if _is_pil(image):
             from .pillow import from_pixels
 
             if self._interpolation != "nearest" and image.mode not in ("L", "RGB", "RGBA", "F"):
                 image = image.convert("RGB")
             return from_pixels(self(np.asarray(image)), image.mode, like=image)
+        if isinstance(image, np.ndarray) and image.ndim == 4 and len(image) and not _lacks_channels(*image.shape[1:]):
+            box = self._plan(*image.shape[1:3])
+            return np.stack([np.array(cut(self, frame, box)) for frame in image])
         if not isinstance(image, np.ndarray) or image.ndim not in (2, 3):
             remedy = ' Name the decoder for its extension, as in decoders={"avif": "rgb8"}.' * isinstance(image, bytes)
             found = f"an array of shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__

@@ -25,6 +25,7 @@ from .collate import for_user
 from .crops import fusable
 from .headers import image_shape
 from .tenbin import decode_tenbin
+from .video import Video, decode_clip
 
 Decoder = Callable[[bytes], Any]
 
@@ -50,7 +51,9 @@ class Codecs:
         if choice is None and self.mode:
             choice = self.mode if is_image(field) else member_type(field) or "bytes"
         decode: Decoder
-        if callable(choice):
+        if type(choice) is Video and transforms and (crop := fusable(transforms[0])):
+            decode, transforms = partial(decode_clip, choice, crop), transforms[1:]
+        elif callable(choice):
             decode = choice
         elif choice in images.MODES:
             crop = fusable(transforms[0]) if transforms else None
@@ -61,6 +64,11 @@ class Codecs:
         if field.endswith(".gz") and choice:
             decode = _chain(partial(_gunzip, self.max_member_size), decode)
         return reduce(_chain, [for_user, *transforms], decode) if transforms else decode
+
+    @property
+    def clips(self) -> frozenset[str]:
+        """The fields and extensions that `Video` decodes."""
+        return frozenset(name for name, choice in self.overrides.items() if isinstance(choice, Video))
 
     def has_decoder(self, field: str) -> bool:
         """Whether the user or its extension says what a field holds."""

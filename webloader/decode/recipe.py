@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from ..sources.exclusion import Exclusion
 from ..tar.fields import Field
 from .crops import fusable
 from .functions import Chain, Function, PerField, Stage
@@ -28,6 +29,7 @@ class Recipe:
     planar: frozenset[int] | bool = False  # the fields that a converter turns channels first; True for a dict's images
     raise_on_error: bool = True  # at the first error
     joins: bool = False  # whether a source has one
+    exclude: Exclusion | None = None  # if it is the workers that see to it
 
     @property
     def reshapes(self) -> bool:

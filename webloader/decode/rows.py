@@ -28,6 +28,7 @@ class Rows:
     rows: list[Any] = field(default_factory=list)
     names: list[Name] = field(default_factory=list)
     errors: list[LoaderError] = field(default_factory=list)
+    excused: int = 0  # bad samples that were excluded anyway
 
 
 class RowBuilder:
@@ -156,7 +157,10 @@ class RowBuilder:
         blamed = blame(name := name_of(sample), field, error)
         if isinstance(blamed, ShardError) and not self._recipe.raise_on_error:  # a loss is listed under its key
             blamed = SampleError(blamed.url, text(name[1]), field, blamed.args[1])
-        made.errors.append(blamed)
+        if name in (self._recipe.exclude or ()):
+            made.excused += 1
+        else:
+            made.errors.append(blamed)
 
 
 def _listed(getters: list[Getter], chain: Chain, sample: Sample) -> Any:

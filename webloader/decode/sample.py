@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import pickle
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
@@ -43,8 +44,9 @@ class _Cells(NamedTuple):
 class Members:
     """Reads and decodes the members of tables."""
 
-    def __init__(self, codecs: Codecs, files: OpenFiles, access: Access) -> None:
-        self.codecs, self.files, self._access = codecs, files, access
+    def __init__(self, codecs: Codecs, files: OpenFiles, access: Access, identity: tuple[Any, ...] = (0, 0)) -> None:
+        """`identity` is the seed and the epoch."""
+        self.codecs, self.files, self._access, self.identity = codecs, files, access, identity
         self._decoders: dict[str, Decoder] = {}
         self._fetch: TableFetch | None = None
 
@@ -122,7 +124,9 @@ class Sample(MutableMapping[str, Any]):
         return self._known_as(field) in self._items
 
     def _known_as(self, field: Any) -> Any:
-        """Members are named in lower case, and are found in any case, as they are by `fields`."""
+        """Members are named in lower case, and are found in any case, as they are by `fields`. So are alternatives."""
+        if isinstance(field, str) and ";" in field and field not in self._items:
+            return next((name for name in map(self._known_as, field.split(";")) if name in self._items), field)
         member = isinstance(field, str) and field not in self._items and field.lower() in self._name[0].fields
         return field.lower() if member else field
 
@@ -147,9 +151,34 @@ class Sample(MutableMapping[str, Any]):
 
     def size(self, field: str) -> int:
         """A member's bytes, as stored."""
-        if (field := field.lower()) not in self._name[0].fields:
-            raise KeyError(field)
-        return self._cells.sizes[self._first + self._name[0].fields.index(field)]
+        return self._cells.sizes[self._first + self._name[0].fields.index(self._member(field))]
+
+    def seconds(self, field: str) -> float:
+        """The length of audio or video, from its header."""
+        from .audio import seconds
+
+        field = self._member(field)
+        try:
+            return seconds(_bytes(self, field))
+        except Exception as error:
+            raise blame(self._name, field, error) from error
+
+    @property
+    def epoch(self) -> int:
+        return int(self._cells.members.identity[1])
+
+    @property
+    def seed(self) -> int:
+        """32 bits that follow from the seed, the epoch, the pass, the shard's name and the key alone."""
+        layout, key = self._name
+        identity = *self._cells.members.identity, layout.pass_number, layout.url.rpartition("/")[2], key
+        return int.from_bytes(hashlib.blake2b(repr(identity).encode(), digest_size=4).digest())
+
+    def _member(self, field: str) -> str:
+        for name in field.lower().split(";"):
+            if name in self._name[0].fields:
+                return name
+        raise KeyError(field)
 
     def shape(self, field: str) -> tuple[int, ...]:
         """An image's height and width, or an array's shape, from its header."""

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ..decode.functions import PerField
 from ..tar.fields import LEFT_AS_BYTES, Field, extension, is_image
 from .convert import NAMED
@@ -19,6 +21,7 @@ class Converters:
     fields: tuple[Field, ...] | None
     names: tuple[str, ...] | None  # of the fields, if items are dicts
     batched: bool
+    clips: frozenset[str] = frozenset()  # the fields and extensions that `Video` decodes
 
     def __call__(self, item: Any) -> Any:
         if not self.choices:
@@ -50,12 +53,19 @@ class Converters:
             if isinstance(choice, str):
                 members = self._members(field)
                 _warn_of_bytes(members[0], value)
+                if choice != "numpy" and not self.clips.isdisjoint([*members, *map(extension, members)]):
+                    value = map_leaves(_frames_channels_first, value)
                 # A batch of grey images that happen to be three pixels wide has no channels to move.
                 grey = self.batched and getattr(value, "ndim", None) == 3
                 value = map_leaves(partial(NAMED[choice], any(map(is_image, members)) and not grey), value)
             else:
                 value = map_leaves(choice, value) if self.choices.lone else choice(value)
         return value
+
+
+def _frames_channels_first(value: Any) -> Any:
+    is_clip = isinstance(value, np.ndarray) and value.ndim >= 4 and value.shape[-1] == 3
+    return np.moveaxis(value, -1, -3) if is_clip else value
 
 
 def _warn_of_bytes(field: str, value: Any) -> None:

@@ -62,8 +62,8 @@ def _may_estimate(options: Options) -> bool:
 def check_countable(options: Options) -> None:
     if options.plan.filters or not options.mode.countable or not (options.mode.exact or _may_estimate(options)):
         raise TypeError(
-            'This loader\'s length is unknown, since select, subset, batching, pipeline and errors="skip" make it '
-            'depend on the data. Pass batches=N with epochs=None, or for bad samples errors="replace".'
+            'This loader\'s length is unknown, since select, subset, expand, batching, pipeline and errors="skip" '
+            'make it depend on the data. Pass batches=N with epochs=None, or for bad samples errors="replace".'
         )
 
 

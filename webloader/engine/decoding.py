@@ -86,9 +86,9 @@ class DecodeJob:
             if fetch:  # rows are decoded as they arrive, but the short cut needs them all
                 fetch.start()
                 worker.mark, tries_direct = mark, tries_direct and not fetch.finish()
-            if tries_direct and (outputs := self._directly(table, worker)):
-                return outputs
-            return self._seeded(identity, partial(self._by_rows, task, table, worker))
+            outputs = self._directly(table, worker) if tries_direct else None
+            outputs = outputs or self._seeded(identity, partial(self._by_rows, task, table, worker))
+        return self.mode.with_holes(outputs, self.recipe.exclude) if self.recipe.exclude and outputs.size else outputs
 
     def _directly(self, table: Table, worker: WorkerContext) -> Outputs | None:
         self._direct_pause -= 1
@@ -106,9 +106,11 @@ class DecodeJob:
         outputs = self.mode.outputs(made, task, worker) if made.rows else Outputs()
         lost_before = table.layouts.tolist().count(None) if table.faulty else 0
         good = len(table) - lost_before - len(task.excluded) - len(made.errors)
-        filtered = max(good - len(made.rows), 0) if self.recipe.pipeline else 0
+        filtered = max(good - len(made.rows), 0) if self.recipe.pipeline else made.excused
         gave_rows = self._gave_rows(table, (layout for layout, _ in made.names))
-        return outputs._replace(errors=made.errors, good=good, filtered=filtered, gave_rows=gave_rows)
+        return outputs._replace(
+            errors=made.errors, good=good, filtered=filtered + outputs.filtered, gave_rows=gave_rows
+        )
 
     def _gave_rows(self, table: Table, rows: Iterable[Layout]) -> dict[str, bool] | None:
         if not self.is_mix:
@@ -126,7 +128,7 @@ class DecodeJob:
 
     @cached_property
     def _members(self) -> Members:
-        return Members(self.recipe.codecs, OpenFiles(own_process=self.own_process), self.access)
+        return Members(self.recipe.codecs, OpenFiles(own_process=self.own_process), self.access, self.identity)
 
     @cached_property
     def _builder(self) -> RowBuilder:

@@ -139,7 +139,8 @@ class Epoch:
             yield StepPolicy(uneven)
             return
         counted = self._counted()
-        counts_hold = self._start.replayable or self._start.dealt
+        # What is excluded only shortens a stream, which padding makes up for.
+        counts_hold = (self._start.replayable or self._start.dealt) and (uneven == "pad" or not plan.exclude)
         settled = counted if options.mode.exact and not plan.filters and counts_hold else None
         group = find_group(options.group)
         if world_size > 1 and group is not None and group.size() >= world_size:

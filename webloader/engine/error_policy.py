@@ -49,7 +49,7 @@ class ErrorPolicy:
                 yield task  # the rows before the error
                 error = task.errors[0]
                 raise restated(error, _ADVICE) if isinstance(error, SampleError) else error
-            outputs, pass_number = task.outputs, min(task.pass_numbers)
+            outputs, pass_number = task.outputs, task.pass_number
             self._good += outputs.good
             for error in task.errors:
                 # The places that a shard loses lie in many tasks, and each of them brings its error.
@@ -58,8 +58,9 @@ class ErrorPolicy:
                         continue
                     lost_shards.add(loss)
                 self._list(error)
-            self._had_data = self._had_data or outputs.size > 0
-            if outputs.size or last_pass_with_data is None:
+            has_data = outputs.size > sum(stop - start for start, stop in outputs.holes)
+            self._had_data = self._had_data or has_data
+            if has_data or last_pass_with_data is None:
                 last_pass_with_data = pass_number
             if self._plan.passes is None and self._would_spin(pass_number, last_pass_with_data):
                 raise nothing_to_give(self._first)

@@ -81,4 +81,5 @@ class Options:
         yield "batching", self.mode.argument
         for source in self.plan.sources:
             yield from (("select", function) for function in source.selects)
-            yield "on", source.table_join and source.table_join.on
+            yield from (("on", table_join.on) for table_join in source.table_joins)
+            yield "expand", source.expand

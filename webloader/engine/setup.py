@@ -9,7 +9,7 @@ from typing import Any
 
 from ..index.summary import Index
 from ..order.plan import Plan
-from ..order.shares import whole_weights
+from ..order.shares import phases
 from ..sources.plan import SourcePlan
 from ..state.formats import State, digest
 from ..state.positions import EpochPosition
@@ -28,6 +28,7 @@ def setup_of(options: Options, sources: Sequence[SourcePlan]) -> dict[str, Any]:
     return {
         **data,
         **({"batching": mode.setup} if mode.setup else {}),
+        **({"exclude": digest(plan.exclude.entries)} if plan.exclude else {}),
         "fields": recipe.fields and " ".join(f"{field}{'?' * field.optional}" for field in recipe.fields),
         "pipeline": len(recipe.pipeline),
         "epochs": plan.passes,
@@ -62,7 +63,7 @@ def upgraded(states: Sequence[State], sources: Sequence[SourcePlan]) -> list[Sta
     if all(state.position.rules.version > 2 for state in states):
         return list(states)
     names = {}
-    for urls in (urls for source in sources for urls in (source.urls, _joined(source)) if urls):
+    for urls in (urls for source in sources for urls in (source.urls, *(join.urls for join in source.joins))):
         names[_described(list(map(label, urls)))] = _names(urls)
         names[_described([label(without_account(url)) for url in urls])] = _names(urls)  # as version 1 listed Azure
     former_weights, weights = _weights(sources, RULES[2]), _weights(sources, CURRENT)
@@ -109,11 +110,11 @@ def common_to_ranks(
 
 def _source_setup(source: SourcePlan, counts: Sequence[int] | None) -> dict[str, Any]:
     """`counts` are the manifest's."""
-    joined = _joined(source)
     optional = {
         "select": len(source.selects),
         "subset": source.subset and list(map(float, source.subset)),
-        "join": joined and _names(joined),
+        "join": _joins(source),
+        "expand": source.expand and ("join" if source.expand == "join" else "a function"),
         "key": source.selection.last_dot and "last_dot",
     }
     return {
@@ -124,13 +125,16 @@ def _source_setup(source: SourcePlan, counts: Sequence[int] | None) -> dict[str,
     }
 
 
-def _joined(source: SourcePlan) -> Sequence[str] | None:
-    return source.table_join.urls if source.table_join else source.partners
+def _joins(source: SourcePlan) -> str | dict[str, str]:
+    named = {join.name: _names(join.urls) for join in source.joins}
+    return named[""] if list(named) == [""] else named
 
 
-def _weights(sources: Sequence[SourcePlan], rules: Rules) -> dict[str, int]:
-    weights = whole_weights([source.weight for source in sources], rules)
-    return {source.name: weight for source, weight in zip(sources, weights, strict=True)}
+def _weights(sources: Sequence[SourcePlan], rules: Rules) -> dict[str, Any]:
+    """By name a whole number, or with a schedule a list of starts and such numbers."""
+    steps = phases([source.weights for source in sources], rules)
+    schedules = {source.name: [[start, weights[n]] for start, weights in steps] for n, source in enumerate(sources)}
+    return {name: schedule if len(steps) > 1 else schedule[0][1] for name, schedule in schedules.items()}
 
 
 def _contents(index: Index) -> str:

@@ -199,8 +199,8 @@ class _PaddingSource:
             if task.number >= number and task.outputs.size:
                 return Part(task.outputs, 0, task.outputs.size)
             errors += task.errors
-            first_pass = min(task.pass_numbers) if first_pass is None else first_pass
-            if task.last or min(task.pass_numbers) - first_pass > most_passes:
+            first_pass = task.pass_number if first_pass is None else first_pass
+            if task.last or task.pass_number - first_pass > most_passes:
                 break
         raise nothing_to_give(errors[0]) if errors else no_samples([self._stream], plan)
 

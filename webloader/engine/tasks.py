@@ -37,6 +37,7 @@ class StreamTasks:
             before=before,
             after=batcher.position(self.next_number),
             pass_numbers=batcher.mix.pass_numbers,
+            pass_number=batcher.mix.pass_number,
             last=last,
             errors=context.errors,
             filtered=context.filtered,

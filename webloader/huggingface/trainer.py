@@ -18,6 +18,8 @@ import transformers
 from accelerate import Accelerator
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
+from ..batching.fit import Fit
+from ..decode.fitting import IGNORED_LABEL
 from ..errors import LoaderError, StateError
 from ..loader.delivery import LoopPosition
 from ..loader.loaders import WebLoader, run_of
@@ -146,11 +148,16 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         finally:
             self.args, self.gather_function, self._evaluating = args, self.accelerator.gather_for_metrics, None
         samples = self.accelerator.gather(torch.tensor([dataloader.samples], device=args.device))
+        if dataloader.loss_by_target is not None:  # a batch's loss is a mean over its targets, whose number varies
+            loss, targets = self.accelerator.reduce(dataloader.loss_by_target, "sum").tolist()
+            name = next(name for name in output.metrics if name.endswith("_loss"))
+            output.metrics[name] = loss / max(targets, 1)
         return output._replace(num_samples=int(samples.sum()))
 
     def prediction_step(self, *arguments: Any, **options: Any) -> Any:
         loss, logits, labels = super().prediction_step(*arguments, **options)
         if self._evaluating and loss is not None:
+            self._evaluating.weigh(loss)
             loss = loss.expand(self._evaluating.rows)
         return loss, logits, labels
 
@@ -195,10 +202,17 @@ class _EvaluationInputs(_ModelInputs):
 
     rows = 0  # in the current batch
     samples = 0
+    loss_by_target: torch.Tensor | None = None  # with `Fit`, the sum of all targets' losses, and their number
+    _targets: int | None = None  # that count in the current batch
+
+    def weigh(self, loss: torch.Tensor) -> None:
+        if self._targets is not None:
+            own = torch.tensor([loss.item() * self._targets if self._targets else 0, self._targets], device=loss.device)
+            self.loss_by_target = own.float() + (0 if self.loss_by_target is None else self.loss_by_target)
 
     def __iter__(self) -> Iterator[Any]:
         run = run_of(self.loader)
-        options, self.samples = run.options, 0
+        options, self.samples, self.loss_by_target = run.options, 0, None
         run.options = replace(options, mode=replace(options.mode, mixes_in_repeats=False))
         self.loader.set_epoch(0)  # so that evaluations can be compared, also after a restart
         try:
@@ -207,6 +221,9 @@ class _EvaluationInputs(_ModelInputs):
                 assert step is not None
                 self.rows = step.size
                 self.samples += step.size - step.padding if self.speaks_for_peers else 0
+                if isinstance(options.mode.argument, Fit) and torch.is_tensor(labels := batch.get("labels")):
+                    counts = self.speaks_for_peers and not step.padding
+                    self._targets = int((labels != IGNORED_LABEL).sum()) if counts else 0
                 yield batch
         finally:
             run.options = options

@@ -45,7 +45,7 @@ class _Whole(NamedTuple):
 
 
 class IndexedTables:
-    """An eighth of `memory` is for the index's pages, and a quarter for shards that must be held whole."""
+    """An eighth of `memory` is for the pages of so many `sharers`, and a quarter for all shards that are held whole."""
 
     def __init__(
         self,
@@ -54,11 +54,12 @@ class IndexedTables:
         fetcher: Fetcher,
         memory: int,
         progress: Callable[[], None],
+        sharers: int = 1,
         *,
         raise_on_error: bool = True,
     ) -> None:
-        self._index, self._selection, self._fetcher, self._progress = index, selection, fetcher, progress
-        self._raise_on_error, self._room = raise_on_error, max(memory // 8, _LEAST_ROOM)
+        self.index, self._selection, self._fetcher, self._progress = index, selection, fetcher, progress
+        self._raise_on_error, self._room = raise_on_error, max(memory // 8 // sharers, _LEAST_ROOM)
         self._parts = Parts(index, fetcher, progress)
         self.whole_shards = WholeShards(fetcher, memory // 4, progress)
         self._forget()
@@ -75,7 +76,7 @@ class IndexedTables:
         if self._faults or table.sizes.max(initial=0) > self._selection.max_member_size:
             self._mark_faults(table, numbers.tolist())
         if self._whole:
-            shards = self._index.shards(numbers)
+            shards = self.index.shards(numbers)
             for shard in sorted(self._whole.keys() & shards.tolist()):
                 self._fill_from_whole(table, np.flatnonzero(shards == shard), self._whole[shard])
         return table
@@ -104,7 +105,7 @@ class IndexedTables:
 
     @cached_property
     def _lookup(self) -> tuple[np.ndarray, np.ndarray]:
-        shards = range(len(self._index.urls))
+        shards = range(len(self.index.urls))
         groups = (self.hashes(shards[first : first + _SHARDS_AT_A_TIME]) for first in shards[::_SHARDS_AT_A_TIME])
         hashes = np.concatenate([own for group in groups for own in group])
         numbers = np.argsort(hashes, kind="stable")
@@ -126,7 +127,7 @@ class IndexedTables:
         self._make_room()
         if not len(lacking := self._resident.lacks(numbers)):
             return
-        shards, starts = self._index.shards(lacking), self._index.starts
+        shards, starts = self.index.shards(lacking), self.index.starts
         within = zip(self._parts.of(shards.tolist()), (lacking - starts[shards]).tolist(), strict=True)
         wanted = list(dict.fromkeys((part, bisect_right(part.head.firsts, n) - 1) for part, n in within))
         pages = []
@@ -137,8 +138,8 @@ class IndexedTables:
         self._resident.add(pages)
 
     def _enter(self, part: Part) -> tuple[tuple[Any, ...], int]:
-        head, url, selection = part.head, self._index.urls[part.shard], self._selection
-        summary, is_local = self._index.summaries[part.shard], not scheme(url)
+        head, url, selection = part.head, self.index.urls[part.shard], self._selection
+        summary, is_local = self.index.summaries[part.shard], not scheme(url)
         path = os.path.join(self._fetcher.access.folder, url) if is_local else url
         file: File | Archive
         if is_file := is_local and not head.compression:
@@ -150,7 +151,7 @@ class IndexedTables:
         columns = tuple(tuple(n for n, field in enumerate(kind) if selection.wants(field)) for kind in head.kinds)
         fields = (tuple(kind[n] for n in own) for kind, own in zip(head.kinds, columns, strict=True))
         layouts = self._resident.add_layouts([Layout(label(url), file, own, selection.source) for own in fields])
-        self._faults |= {int(self._index.starts[part.shard]) + number: fault for number, *fault in head.faults}
+        self._faults |= {int(self.index.starts[part.shard]) + number: fault for number, *fault in head.faults}
         self._entered[part] = (columns, is_file, is_local), layouts
         return self._entered[part]
 

@@ -18,12 +18,15 @@ from ..device.convert import NAMED
 from ..device.fields import Converters
 from ..device.normalize import is_normalize
 from ..device.transfer import async_gpu_transfer, sync_gpu_transfer
+from ..order.shares import phases
 from ..order.shuffles import Blocks, BlockShuffle, Shuffle, TrueShuffle, WindowShuffle
+from ..sources.exclusion import Exclusion
 from ..sources.indexes import check_indexed
-from ..sources.joins import find_join
+from ..sources.joins import find_joins, named_joins
 from ..sources.manifest import find_shards
-from ..sources.plan import SourcePlan
+from ..sources.plan import Partners, SourcePlan
 from ..sources.source import Source
+from ..state.rules import CURRENT
 from ..storage.access import Access
 from ..storage.urls import label, scheme
 from ..tar.fields import LABELS, Field, Selection, extension, parse_fields
@@ -226,34 +229,46 @@ def source_plans(
     for name, source in given.items():
         shards = find_shards(source.urls, access)
         selects = tuple(function for function in (source.select, select) if function is not None)
-        table_join, partners = find_join(source, shards.urls, access)
+        joins = find_joins(source, shards.urls, access)
+        summaries = dict(shards.summaries)
         if indexed:
             check_indexed(shards, source.urls, source.key)
-        if indexed and partners and source.join:
-            check_indexed(partners, source.join, source.key)
-        sees_whole_sample = (
-            selects or sorts or source.join or recipe.decode or recipe.pipeline or recipe.maps[name or None]
-        )
+        for join, partners in joins.shards.items() if indexed else ():
+            check_indexed(partners, named_joins(source)[join], source.key)
+            summaries |= partners.summaries
+        schedule = source.weight if isinstance(source.weight, Mapping) else {0: source.weight}
+        functions = selects, source.expand, recipe.decode, recipe.pipeline, recipe.maps[name or None]
+        sees_whole_sample = sorts or source.join or any(functions)
         own_fields = None if sees_whole_sample else recipe.fields
         fields = None if recipe.reshapes else own_fields
         plan = SourcePlan(
             name=name,
-            weight=float(source.weight),
+            weights=tuple(sorted((int(start), float(weight)) for start, weight in schedule.items())),
             urls=shards.urls,
             counts=shards.counts,
             selection=Selection(fields, recipe.codecs.max_member_size, source.key == "last_dot", name or None),
             first_shard=first_shard,
             subset=source.subset and (source.subset[0], source.subset[1]),
             selects=selects,
-            table_join=table_join,
-            partners=partners.urls if partners else None,
+            table_joins=joins.tables,
+            partners=tuple(Partners(join, partners.urls) for join, partners in joins.shards.items()),
+            expand=source.expand,
             own_fields=own_fields,
             manifest=_manifest(source),
-            summaries={**shards.summaries, **(partners.summaries if partners else {})} if indexed else {},
+            summaries=summaries if indexed else {},
         )
         plans.append(plan)
         first_shard += len(shards.urls)
+    for start, weights in phases([plan.weights for plan in plans], CURRENT):
+        if not any(weights):
+            raise ValueError(f"From sample {start:,} on, every source has weight 0. End the run with batches instead.")
     return tuple(plans)
+
+
+def exclusion(exclude: Any, sources: Sequence[SourcePlan]) -> Exclusion | None:
+    if exclude is None:
+        return None
+    return Exclusion(exclude, {label(url) for source in sources for url in source.urls}) or None
 
 
 def _manifest(source: Source) -> str | None:

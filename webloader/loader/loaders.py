@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Literal, Self
 
@@ -46,6 +47,7 @@ class WebLoader(DataLoaderHabits):
         epochs: int | None = 1,
         rewind: bool = True,
         select: Callable[[Any], object] | None = None,
+        exclude: Iterable[str | tuple[str, str]] | None = None,
         map: Function | None = None,
         fields: str | Iterable[str] | Mapping[str, str] | None = None,
         decode: bool | str | Function = True,
@@ -91,13 +93,14 @@ class WebLoader(DataLoaderHabits):
         if not rewind and epochs is not None:
             raise ValueError("rewind=False goes on through an endless stream. Pass epochs=None with it, and batches.")
         parts, sources = arguments.item_fields(fields), arguments.sources(urls)
+        exclude = list(exclude) if isinstance(exclude, Iterator) else exclude
         mode = choose_mode(
             batching,
             checks.whole_or_none("batch_size", batch_size),
             checks.one_of("errors", errors, ("raise", "skip", "replace")),
             has_pipeline=bool(checks.as_list(pipeline)),
+            excludes=isinstance(exclude, Sized) and len(exclude) > 0,
         )
-        mode.check(parts.fields, partial_batches=bool(partial_batches))
         if not mode.batched and (collate or batch_transforms):
             raise ValueError("collate and batch_transforms work on batches. Pass a batch_size.")
         if group is not None and not (hasattr(group, "rank") and hasattr(group, "size")):
@@ -106,13 +109,17 @@ class WebLoader(DataLoaderHabits):
             if function is not None:
                 checks.function(name, function)
         batch_parts = arguments.item_fields(mode.batch_fields) if mode.batch_fields else parts
-        collated = collate is not None
+        collated = collate is not None or mode.collates
+        codecs = arguments.codecs(decode, decoders, parts, allow_pickle, max_member_size, max_pixels)
         convert = Converters(
-            arguments.per_field("converters", converters, batch_parts, collated=collated), *batch_parts, mode.batched
+            arguments.per_field("converters", converters, batch_parts, collated=collated),
+            *batch_parts,
+            mode.batched,
+            codecs.clips,
         )
         recipe = Recipe(
             *parts,
-            codecs=arguments.codecs(decode, decoders, parts, allow_pickle, max_member_size, max_pixels),
+            codecs=codecs,
             decode=decode if callable(decode) else None,
             maps={name or None: tuple(f for f in (s.map, map) if f is not None) for name, s in sources.items()},
             pipeline=tuple(checks.function("pipeline", stage) for stage in checks.as_list(pipeline)),
@@ -124,11 +131,16 @@ class WebLoader(DataLoaderHabits):
             raise_on_error=errors == "raise",
             joins=any(source.join is not None for source in sources.values()),
         )
+        mode.check(recipe, partial_batches=bool(partial_batches))
         access = arguments.access(timeout, storage_options, cache_dir, cache_size)
         order = arguments.shuffle(shuffle)
         source_plans = arguments.source_plans(
             sources, select, recipe, access, sorts=mode.sorts, indexed=order.needs_index
         )
+        exclusion = arguments.exclusion(exclude, source_plans)
+        recipe = replace(recipe, exclude=exclusion) if mode.excludes_outputs else recipe
+        if isinstance(shuffle, str) and any(source.expand for source in source_plans):
+            raise ValueError('expand does not go with shuffle="all", which permutes stored samples. Use Blocks().')
         seekable = order.seekable and mode.seekable and not any(source.filters for source in source_plans)
         by_ranks = arguments.streams_by_ranks(streams, order) and not seekable  # which all ranks share at no cost
         plan = Plan(
@@ -144,9 +156,10 @@ class WebLoader(DataLoaderHabits):
             window_share=1 / 4 if mode.sorts else 1 / 2,
             raise_on_error=recipe.raise_on_error,
             keeps_lost_places=mode.replaces and not mode.sorts,
-            seekable=seekable,
+            seekable=seekable and not exclusion,
             verbose=bool(verbose),
             named_members=arguments.named_members(recipe, convert, source_plans),
+            exclude=exclusion,
         )
         processes = checks.whole_or_none("processes", processes, 0)
         options = Options(

@@ -57,9 +57,8 @@ class Run:
         first_use.announce()
         if options.rank is not None and options.world_size is not None:
             self.find_rank()
-        for source in self._sources:
-            if source.table_join:
-                weakref.finalize(self, source.table_join.forget)
+        for table_join in (table_join for source in self._sources for table_join in source.table_joins):
+            weakref.finalize(self, table_join.forget)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

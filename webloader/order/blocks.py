@@ -32,9 +32,9 @@ class PieceOrder(NumberedOrder):
         plan = context.plan
         self._identity = "blocks", plan.seed, plan.epoch, source.name
         self._layout = BlockLayout(self._index, length, self._identity)
-        unread = position or Unread(len(self._index))
+        unread = position or Unread(len(self._index), source.items)
         self._window = unread.window or window or _SCATTERED_WINDOW
-        self.position = self._with_window_first(unread._replace(window=self._window))
+        self.position = self._with_window_first(unread._replace(window=self._window, items=source.items))
         self._last_pass_with_data = -1 if position is None else self.pass_number
         self._numbers = np.arange(0)  # those that remain of the first piece, once they are worked out
 
@@ -67,8 +67,10 @@ class PieceOrder(NumberedOrder):
         earlier = piece.pass_number * len(self._index)
         if isinstance(piece, Listed):
             numbers = np.frombuffer(piece.numbers, NUMBER)
+            if self._source.expand:
+                numbers = np.unique(numbers // self._source.items)
             return numbers + earlier, numbers // self._layout.length
-        assert isinstance(piece, Window)
+        assert not isinstance(piece, Stretch)
         numbers, blocks = self._layout.samples(*piece[:3])
         rows = permutation(len(numbers), (*self._identity, *piece[:3]))[piece.first : piece.last]
         return numbers[rows] + earlier, blocks[rows]
@@ -99,6 +101,8 @@ class PieceOrder(NumberedOrder):
 class BlockOrder(PieceOrder):
     """`share` is the source's part of the window and the memory."""
 
+    windows_held = 1
+
     def __init__(
         self, source: SourcePlan, context: ReaderContext, position: Unread | None, window: int, size: int, share: float
     ) -> None:
@@ -106,13 +110,13 @@ class BlockOrder(PieceOrder):
         plan, index = context.plan, source.index
         mean = max(index.archive_size // max(len(index), 1), 1)
         memory, window = int(plan.max_memory * share), math.ceil(window * share)
-        fitting = max(int(memory * plan.window_share) // mean, 1)
+        fitting = max(int(memory * plan.window_share) // mean // self.windows_held, 1)
         if fitting < min(window, len(index) // plan.schedule.streams):
             context.warning = (
                 f"max_memory closes the shuffle window at {fitting:,} of {window:,} samples, so the shuffle is weaker. "
                 "Raise max_memory, or give Blocks a smaller size."
             )
-        length = min(block_length(index, size), 1 << fitting.bit_length() - 1)
+        length = block_length(index, min(size, plan.max_memory // 8))  # not by its share, which a resume may change
         super().__init__(source, context, position, length, min(window, fitting))
         ahead = int(min(_AHEAD * share, memory // 4 // plan.streams_per_rank)) // mean
         self._group = min(max(ahead // 2 // length, 1), _MOST_IN_A_GROUP)  # blocks that are started together

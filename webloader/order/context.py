@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Awaitable, Callable, Iterator
+import pickle
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..decode.sample import Members, Sample, blame, name_of
-from ..errors import LoaderError, restated
-from ..sources.plan import SourcePlan
+from ..errors import LoaderError, SampleError, restated
+from ..sources.plan import MOST_ITEMS, SourcePlan
 from ..storage.files import OpenFiles
-from ..tar.table import Table
+from ..tar.fields import LABELS
+from ..tar.table import Table, text
 from .members import NamedMembers
 from .plan import IDLE_PASSES, Plan
 
 _ERRORS_PER_TASK = 1000  # it decides the order; past it the parent gets to say whether to give up
 
 
+class Prepared(NamedTuple):
+    table: Table
+    filtered: int = 0
+    unmatched: int = 0  # samples that a join had nothing for
+
+
 class ReaderContext:
     def __init__(self, plan: Plan, files: OpenFiles, progress: Callable[[int], None]) -> None:
         self.plan, self.files = plan, files
-        self.members = Members(plan.codecs, files, plan.access)
+        self.members = Members(plan.codecs, files, plan.access, (plan.seed, plan.epoch))
         self.named_members = NamedMembers(plan.named_members)
         self.replaying = False  # whether samples are being drawn again after a resume
         self.diverged = False  # whether such samples differ from a state's key sum
@@ -56,27 +64,45 @@ class ReaderContext:
             return True
         return self.halted
 
-    def apply_filters(
-        self, table: Table, source: SourcePlan, join: Callable[[Table], Table] | None = None
-    ) -> tuple[Table, int]:
-        """Apply `subset`, `join` and `select`. Also return how many samples a join had nothing for.
+    def prepared(self, table: Table, source: SourcePlan, join: Callable[[Table], Table] | None = None) -> Prepared:
+        """Apply `subset`, `join`, `select` and `expand`. A sample on which a function fails becomes a faulty row."""
+        filtered, has_decoder = 0, self.plan.codecs.has_decoder
 
-        A sample on which `select` fails becomes a faulty row.
-        """
+        def kept(rows: Sequence[bool]) -> Table:
+            nonlocal filtered
+            filtered += len(rows) - sum(rows)
+            return table[np.array(rows, bool)]
+
+        def expanded(items: Sequence[Any]) -> Table:
+            nonlocal filtered
+            for row in (row for row, own in enumerate(items) if len(own or ()) > MOST_ITEMS):
+                problem = f"it expands to {len(items[row]):,} samples, over the fixed limit of {MOST_ITEMS:,}."
+                table.layouts[row] = SampleError(table.layouts[row].url, text(table.keys[row]), None, problem)
+                table.faulty = True
+            filtered += sum(sound and not own for own, sound in zip(items, table.sound_rows.tolist(), strict=True))
+            return table.expanded(items)
+
         if source.subset:
             low, high = source.subset
-            table = table[np.array([not key or low <= _fraction(key) < high for key in table.keys], bool)]
-        if source.table_join:
-            table = source.table_join.load(self.plan.access, self.progress).joined(table, self.plan.codecs.has_decoder)
-        if join:
-            table = join(table)
-        unmatched = sum(getattr(layout, "matches", 1) == 0 for layout in table.layouts) if source.joins else 0
+            table = kept([not key or low <= _fraction(key) < high for key in table.keys])
+        table, unmatched = join(table) if join else table, 0
+        for table_join in source.table_joins:
+            columns = table_join.load(self.plan.access, self.progress)
+            if table_join.expands:
+                before, table = filtered, expanded(columns.rows_by_sample(table, has_decoder))
+                unmatched = filtered - before
+            else:
+                table = columns.joined(table, has_decoder)
+        if joins := len(source.joins):
+            unmatched += sum(getattr(layout, "matches", joins) < joins for layout in table.layouts)
         if source.selects:
             answers = self.call(lambda sample: all(_truth(f(sample)) for f in source.selects), table, "select")
-            table = table[np.array([answer is not False for answer in answers], bool)]
+            table = kept([answer is not False for answer in answers])
+        if callable(source.expand):
+            table = expanded(self.call(lambda sample: _items(source.expand(sample)), table, "expand"))
         if table.faulty and self.plan.raise_on_error and not (sound := table.sound_rows).all():
             table = table[: sound.argmin() + 1]  # up to the first error
-        return table, unmatched
+        return Prepared(table, filtered, unmatched)
 
     def call(self, function: Callable[[Sample], Any], table: Table, argument: str) -> list[Any]:
         """A user's function's answer for each row. Where it fails the row becomes faulty, and the answer is None."""
@@ -112,8 +138,8 @@ class ReaderContext:
                 "select does not keep the samples that it kept before the resume, so of those that were being "
                 "shuffled or batched then, some may be lost or repeated. Change select and its tables between epochs."
             )
-        for source in self.plan.sources:
-            if source.table_join and (mismatch := source.table_join.mismatch(ended=read_whole)):
+        for table_join in (table_join for source in self.plan.sources for table_join in source.table_joins):
+            if mismatch := table_join.mismatch(ended=read_whole):
                 return mismatch
         return self.named_members.warning(ended=read_whole)
 
@@ -145,6 +171,19 @@ def _truth(answer: object) -> bool:
     if isinstance(answer, Iterator | Awaitable) or callable(answer):  # these are true, whatever they would give
         raise TypeError(f"it must return True or False, not a {type(answer).__name__}")
     return bool(answer)
+
+
+def _items(answer: Any) -> list[dict[str, Any]]:
+    items: list[Any] = (
+        list(answer) if isinstance(answer, Iterable) and not isinstance(answer, Mapping | str) else [None]
+    )
+    if not all(isinstance(item, Mapping) and not isinstance(item, Sample) for item in items):
+        raise TypeError('it must return a list of small dicts, such as [{"start": 0}, {"start": 30}]')
+    fields = [{name.lower(): value for name, value in item.items() if value is not None} for item in items]
+    if any(label in own for own in fields for label in LABELS):
+        raise ValueError(f"its dicts may not have {', '.join(LABELS)}")
+    pickle.dumps(fields)  # so that it is this sample that fails
+    return fields
 
 
 def _fraction(key: bytes) -> float:

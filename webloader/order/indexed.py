@@ -6,19 +6,17 @@ import sys
 from contextlib import suppress
 
 import numpy as np
-from zlib_ng.zlib_ng import crc32
 
 from ..index.summary import Index
 from ..index.tables import IndexedTables
-from ..sources.partners import out_of_line, read_members
+from ..sources.indexed_partners import IndexedPartners
 from ..sources.plan import SourcePlan
 from ..storage.access import Unreadable
 from ..storage.files import File
-from ..storage.urls import label
 from ..tar.fetching import TableFetch
-from ..tar.table import Layout, Table
+from ..tar.table import Table
 from ..tar.walk import BLOCK
-from .context import ReaderContext
+from .context import Prepared, ReaderContext
 
 _COLD_TASKS = 16  # after one miss of the page cache, so many tasks are read ahead without asking
 _LONGEST_ADVICE = 1 << 26  # a longer run is of an unsorted shard, and mostly other samples
@@ -32,9 +30,11 @@ class IndexedSamples:
         assert source.index is not None
         self.index, self._source, self._context = source.index, source, context
         self.tables = self._tables_of(source.index, raise_on_error=context.plan.raise_on_error)
-        partners = source.partner_index
-        self._partners = None if partners is None else self._tables_of(partners, raise_on_error=True)
-        self._lined_up: set[int] = set()  # the shards whose partners have been checked
+        self._partners = [
+            IndexedPartners(own, self._tables_of(own.index, raise_on_error=True), self.tables, context.files)
+            for own in source.partners
+            if own.index is not None
+        ]
         self._cold = 0
         self._judged = self._own_bytes = self._inflated_bytes = 0
 
@@ -50,7 +50,10 @@ class IndexedSamples:
         table = self.table(numbers)
         fetch = TableFetch(table, self._context.members.fetcher, self._context.progress)
         if table.needs_fetching:
-            fetch.start(ahead=True)
+            # Memory is planned by the mean size. Where samples are much larger, the workers fetch them.
+            usual = len(table) * self.index.archive_size / len(self.index)
+            fitting = np.searchsorted(table.footprints.cumsum(), 1.5 * usual + self._context.plan.max_memory // 256)
+            fetch.start(rows=int(fitting), ahead=True)
         starts = np.flatnonzero(np.diff(numbers, prepend=-2) != 1)
         firsts = np.minimum.reduceat(table.offsets.min(1, initial=sys.maxsize, where=table.sizes > 0), starts)
         ends = np.maximum.reduceat((table.offsets + table.sizes).max(1, initial=0), starts)
@@ -63,9 +66,10 @@ class IndexedSamples:
     def finish(self, fetch: TableFetch) -> Table:
         return fetch.finish_or_lose(raise_on_error=self._context.plan.raise_on_error)
 
-    def filtered(self, table: Table) -> tuple[Table, int]:
-        """As `apply_filters` gives them."""
-        return self._context.apply_filters(table, self._source, None if self._partners is None else self._joined)
+    def prepared(self, table: Table) -> Prepared:
+        if self._source.selection.fields is None and (passes := self._stored(table) // len(self.index)).any():
+            table = table.in_passes(passes.tolist())
+        return self._context.prepared(table, self._source, self._joined if self._partners else None)
 
     def read_ahead(self, table: Table) -> None:
         """From a cold disk, a worker would wait for each member in turn."""
@@ -86,7 +90,7 @@ class IndexedSamples:
 
     def table(self, numbers: np.ndarray) -> Table:
         table = self.tables[numbers % len(self.index)]
-        table.numbers = numbers
+        table.numbers = numbers * self._source.items
         if self.tables.whole_shards.reads_again:
             self._context.warning = (
                 "These shards cannot be entered in the middle, and do not fit in memory together, so each is read "
@@ -96,10 +100,10 @@ class IndexedSamples:
 
     def _tables_of(self, index: Index, *, raise_on_error: bool) -> IndexedTables:
         context, plan = self._context, self._context.plan
-        memory = plan.max_memory // len(plan.sources)
-        fetcher = context.members.fetcher
+        memory, selection = plan.max_memory, self._source.selection
+        sharers = sum(1 + len(source.partners) for source in plan.sources)
         return IndexedTables(
-            index, self._source.selection, fetcher, memory, context.progress, raise_on_error=raise_on_error
+            index, selection, context.members.fetcher, memory, context.progress, sharers, raise_on_error=raise_on_error
         )
 
     def _judge(self, table: Table) -> None:
@@ -115,33 +119,12 @@ class IndexedSamples:
                 "from a seek point before it. shuffle=Blocks() mixes nearly as well, and inflates them once."
             )
 
-    def _joined(self, table: Table) -> Table:
-        """Hashes tell which of the partner's samples may have a key, and then the keys themselves are compared."""
-        assert self._partners is not None and self._source.partner_index is not None and table.numbers is not None
-        rows = np.flatnonzero(table.sound_rows).tolist()
-        own_shards = self.index.shards(table.numbers[rows] % len(self.index)).tolist()
-        self._check_lined_up(sorted(set(own_shards) - self._lined_up))
-        starts, asking, numbers = self._source.partner_index.starts, [], []
-        for row, shard, hashes in zip(rows, own_shards, self._partners.hashes(own_shards), strict=True):
-            for number in np.flatnonzero(hashes == crc32(table.keys[row])).tolist():
-                asking.append(row)
-                numbers.append(starts[shard] + number)
-        found = self._partners.fetched(self._partners[np.array(numbers, np.int64)])
-        members: list[dict[str, bytes] | None] = [None] * len(table)
-        for row, partner in zip(asking, found.rows(), strict=True):
-            if partner[1] != table.keys[row] or members[row] is not None:
-                continue
-            if type(partner[0]) is Layout:
-                members[row] = read_members(partner, self._context.files)
-            else:
-                table.layouts[row], table.faulty = partner[0], True
-        return table.extended(members)
+    def _stored(self, table: Table) -> np.ndarray:
+        assert table.numbers is not None
+        return np.asarray(table.numbers // self._source.items)
 
-    def _check_lined_up(self, shards: list[int]) -> None:
-        index = self._source.partner_index
-        assert self._partners is not None and index is not None
-        for shard, ours, theirs in zip(shards, self.tables.hashes(shards), self._partners.hashes(shards), strict=True):
-            for number in np.flatnonzero(~np.isin(theirs, ours))[:1]:
-                (key,) = self._partners.keys(np.array([index.starts[shard] + number]))
-                raise out_of_line(index.urls[shard], key, label(self.index.urls[shard]))
-        self._lined_up.update(shards)
+    def _joined(self, table: Table) -> Table:
+        shards = self.index.shards(self._stored(table) % len(self.index))
+        for partners in self._partners:
+            table = partners.joined(table, shards)
+        return table

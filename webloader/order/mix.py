@@ -2,37 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from itertools import groupby
-from operator import itemgetter
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..state.positions import SOURCE
+from ..state.positions import SOURCE, ReaderPosition
 from ..tar.table import Table
 from .context import ReaderContext
-from .shares import Shares, whole_weights
+from .shares import Shares, phases
 
 
 class Mix:
-    """`positions` may hold sources that are no longer in the mix. Those are kept for their return."""
+    """The position may hold sources that are no longer in the mix. Those are kept for their return."""
 
-    def __init__(self, context: ReaderContext, positions: Mapping[str, Any], served: Mapping[str, int] | None) -> None:
-        plan, self._context, self._first_positions = context.plan, context, positions
-        self.names = tuple(source.name for source in plan.sources)
-        weights = whole_weights([source.weight for source in plan.sources], plan.rules)
-        # Half of the window goes by weight and half evenly, so that a light source is still shuffled.
-        total = sum(weights)
-        shares = [(weight / total + 1 / len(self.names)) / 2 for weight in weights]
-        self._orders = [
-            plan.shuffle.order(source, context, positions.get(source.name), share)
-            for source, share in zip(plan.sources, shares, strict=True)
+    def __init__(self, context: ReaderContext, position: ReaderPosition) -> None:
+        plan, self._context, self._first_positions = context.plan, context, position.sources
+        self.names, self.drawn = tuple(source.name for source in plan.sources), position.drawn
+        self._phases = [  # the streams take turns, so each reaches a change after its own part of those samples
+            (len(range(plan.stream, start, plan.schedule.streams)), weights)
+            for start, weights in phases([source.weights for source in plan.sources], plan.rules)
         ]
-        counts = dict.fromkeys(self.names, 0) if served is None else served
+        # Half of the window goes by weight and half evenly, so that a light source is still shuffled.
+        by_weight = np.mean([[weight / sum(weights) for weight in weights] for _, weights in self._phases], 0).tolist()
+        self._orders = [
+            plan.shuffle.order(source, context, position.sources.get(source.name), (share + 1 / len(self.names)) / 2)
+            for source, share in zip(plan.sources, by_weight, strict=True)
+        ]
+        counts = dict.fromkeys(self.names, 0) if position.served is None else position.served
+        self._share_between({n: counts[name] for n, name in enumerate(self.names) if name in counts})
+
+    def _share_between(self, served: dict[int, int]) -> None:
+        """The sources that have not ended. If only ones of weight 0 are left, they are read, for a whole epoch."""
+        weights = next(weights for start, weights in reversed(self._phases) if start <= self.drawn)
+        weights = weights if any(weights[source] for source in served) else [1] * len(weights)
+        self._resting = [source for source in served if not weights[source]]
         self._shares = Shares(
-            weights, {n: counts[name] for n, name in enumerate(self.names) if name in counts}, plan.rules
+            weights, {n: count for n, count in served.items() if weights[n]}, self._context.plan.rules
         )
+        self._next_change = next((start for start, _ in self._phases if start > self.drawn), sys.maxsize)
 
     @property
     def positions(self) -> dict[str, Any]:
@@ -41,11 +50,16 @@ class Mix:
 
     @property
     def served(self) -> dict[str, int]:
-        return {self.names[source]: count for source, count in self._shares.served.items()}
+        return {self.names[n]: count for n, count in (dict.fromkeys(self._resting, 0) | self._shares.served).items()}
 
     @property
     def pass_numbers(self) -> list[int]:
         return [order.pass_number for order in self._orders]
+
+    @property
+    def pass_number(self) -> int:
+        """That every source which is being read has reached."""
+        return min(order.pass_number for n, order in enumerate(self._orders) if n not in self._resting)
 
     @property
     def ended(self) -> bool:
@@ -59,16 +73,18 @@ class Mix:
         """The next rows, and the source of each."""
         tables, sources = [], [np.zeros(0, SOURCE)]
         while count and self._shares.served and not self._context.interrupted:
-            draws = self._shares.draw(count)
+            draws = self._shares.draw(min(count, self._next_change - self.drawn))
             table, given = self.gather(draws)
             tables.append(table)
             sources.append(given)
-            count -= len(table)
+            count, self.drawn = count - len(table), self.drawn + len(table)
+            left = sorted([*self._shares.served, *self._resting])
             # An error cuts a take short too, and a run that resumes past it still needs the source.
             if len(given) < len(draws) and not self._context.halted:
                 short = np.bincount(given, minlength=len(self.names)) < np.bincount(draws, minlength=len(self.names))
-                left = {n: 0 for n in self._shares.served if not (short[n] and self._orders[n].ended)}
-                self._shares = Shares(self._shares.weights, left, self._context.plan.rules)
+                self._share_between({n: 0 for n in left if not (short[n] and self._orders[n].ended)})
+            elif self.drawn == self._next_change:
+                self._share_between(dict.fromkeys(left, 0))
         return Table.joined(tables), np.concatenate(sources)
 
     def gather(self, draws: np.ndarray) -> tuple[Table, np.ndarray]:
@@ -86,19 +102,26 @@ class Mix:
         filled = np.concatenate(places)
         return Table.joined(tables)[np.argsort(filled)], draws[np.sort(filled)]
 
-    def again(self, sources: Sequence[str], numbers: Sequence[int]) -> Table:
-        """These samples of indexed sources, in this order."""
-        orders: dict[str, Any] = dict(zip(self.names, self._orders, strict=True))
-        runs = groupby(zip(sources, numbers, strict=True), itemgetter(0))
-        return Table.joined([orders[name].again(np.array([number for _, number in run])) for name, run in runs])
+    def again(self, sources: Sequence[str], numbers: Sequence[int]) -> tuple[Table, np.ndarray]:
+        """These samples of indexed sources in this order, and whether each is still there."""
+        tables: list[Table] = []
+        rows, wanted = np.full(len(numbers), -1), np.array(numbers, np.int64)
+        for name, order in zip(self.names, list[Any](self._orders), strict=True):
+            if (own := np.array([source == name for source in sources], bool)).any():
+                found = (table := order.again(wanted[own])).rows_numbered(wanted[own])
+                rows[own] = np.where(found < 0, -1, found + sum(map(len, tables)))
+                tables.append(table)
+        return Table.joined(tables)[rows[rows >= 0]], rows >= 0
 
     def jump(self, count: int) -> bool:
-        """Pass over unfiltered permutations' samples by arithmetic. False if a source might end among them."""
+        """Pass over unfiltered permutations' samples by arithmetic. False if a source might end, or a weight change."""
         shares, orders = self._shares.copy(), list[Any](self._orders)
         steps = shares.skip(count)
+        if self.drawn + count >= self._next_change:
+            return False
         if not steps or any(orders[source].remaining < step for source, step in steps.items()):
             return False
-        self._shares = shares
+        self._shares, self.drawn = shares, self.drawn + count
         for source, step in steps.items():
             orders[source].position += step
         return True

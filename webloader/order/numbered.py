@@ -9,7 +9,7 @@ import numpy as np
 
 from ..sources.plan import SourcePlan
 from ..tar.table import Table
-from .context import ReaderContext
+from .context import Prepared, ReaderContext
 from .indexed import IndexedSamples
 
 
@@ -45,8 +45,8 @@ class NumberedOrder(ABC):
         while count and not self.ended and not context.interrupted:
             context.progress()
             pass_number, drawn = self.pass_number, self._draw(count)
-            table, unmatched = self._samples.filtered(drawn)
-            context.filtered += len(drawn) - len(table)
+            table, filtered, unmatched = self._prepared(drawn)
+            context.filtered += filtered
             context.unmatched += unmatched
             parts.append(part := context.drop_errors(table))
             count -= len(part)
@@ -62,8 +62,12 @@ class NumberedOrder(ABC):
         return table
 
     def again(self, numbers: np.ndarray) -> Table:
-        """Samples that this or another stream has taken before."""
-        return self._context.drop_errors(self._samples.filtered(self._samples.table(numbers))[0])
+        """Samples that this or another stream has taken before, in any order and perhaps with others."""
+        stored = self._samples.table(np.unique(numbers // self._source.items))
+        return self._context.drop_errors(self._samples.prepared(stored).table)
+
+    def _prepared(self, drawn: Table) -> Prepared:
+        return self._samples.prepared(drawn)
 
     def _read_ahead(self, table: Table) -> None:
         self._samples.read_ahead(table)

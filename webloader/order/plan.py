@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ..decode.members import Codecs
+from ..sources.exclusion import Exclusion
 from ..sources.plan import SourcePlan
 from ..state.rules import CURRENT, Rules
 from ..state.schedule import BatchSchedule
@@ -33,6 +34,7 @@ class Plan:
     seekable: bool  # whether any task is reached by arithmetic, so that all ranks can share one stream at no cost
     verbose: bool
     named_members: Mapping[str, str]  # that should turn up in the samples, each with the argument that names it
+    exclude: Exclusion | None = None
     keeps_short: bool = True  # whether a batch that is not full is delivered
     epoch: int = 0
     rules: Rules = CURRENT

@@ -34,6 +34,13 @@ def whole_weights(weights: Sequence[float], rules: Rules) -> list[int]:
     return [int(ratio * cycle) for ratio in simple]
 
 
+def phases(schedules: Sequence[Sequence[tuple[int, float]]], rules: Rules) -> list[tuple[int, list[int]]]:
+    """Each number of samples at which a weight changes, with all the sources' whole weights from there on."""
+    starts = sorted({start for schedule in schedules for start, _ in schedule})
+    weights = ([max(step for step in schedule if step[0] <= start)[1] for schedule in schedules] for start in starts)
+    return [(start, whole_weights(own, rules)) for start, own in zip(starts, weights, strict=True)]
+
+
 class Shares:
     """`served` has the sources that take part, each with its samples in this cycle."""
 

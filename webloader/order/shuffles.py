@@ -160,8 +160,11 @@ class BlockShuffle(DealtShuffle):
 
     def order(self, source: SourcePlan, context: ReaderContext, position: Any, share: float) -> Order:
         from .blocks import BlockOrder
+        from .expanded import ExpandedBlockOrder
 
-        return BlockOrder(source, context, position, self.blocks.window, self.blocks.size, share)
+        return (ExpandedBlockOrder if source.expand else BlockOrder)(
+            source, context, position, self.blocks.window, self.blocks.size, share
+        )
 
     def for_padding(self) -> Shuffle:
         return BlockShuffle(Blocks(1, self.blocks.size))

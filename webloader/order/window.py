@@ -11,11 +11,11 @@ import numpy as np
 
 from ..common.codec import from_msgpack, to_msgpack
 from ..sources.partners import with_partners
-from ..sources.plan import SourcePlan
+from ..sources.plan import SourcePlan, prefix_of
 from ..state.positions import WindowPosition
 from ..tar.piece import Piece
 from ..tar.reader import Cursor, Reading, Shard, ShardReader
-from ..tar.table import EMPTY, Table
+from ..tar.table import EMPTY, OVERHEAD, Table
 from .context import ReaderContext
 from .deal import deal
 from .seeds import Identity, permutation
@@ -56,7 +56,7 @@ class WindowOrder:
         self._width = math.ceil(whole_width * share)  # shards that are open at a time
         self._shards_ahead = math.ceil(_SHARDS_AHEAD * share)
         self._size = math.ceil(shuffle * share) or plan.task_size
-        self._run = min(LONGEST_RUN, math.ceil(self._size / min(self._width, len(source.urls))))
+        self._run = min(1 if source.expand else LONGEST_RUN, math.ceil(self._size / min(self._width, len(source.urls))))
 
         memory = int(plan.max_memory * share)
         self._max_footprint = max(int(memory * plan.window_share) if shuffle else memory // 8, self._width)
@@ -70,7 +70,7 @@ class WindowOrder:
             ),
             context.files,
             max_held=memory // 8 // min(self._width, at_once),
-            read_ahead=memory // 4 // at_once // plan.streams_per_rank // (2 if source.partners else 1),
+            read_ahead=memory // 4 // at_once // plan.streams_per_rank // (1 + len(source.partners)),
             keeps_lost_places=plan.keeps_lost_places,
             verbose=plan.verbose,
         )
@@ -186,13 +186,7 @@ class WindowOrder:
             table, footprint = reader.take(
                 min(self._run, self._size - window.count), self._max_footprint // self._width
             )
-            if self._source.filters or self._source.joins:
-                read = len(table)
-                table, unmatched = self._context.apply_filters(table, self._source)
-                window.filtered += read - len(table)
-                window.unmatched += unmatched
-            if self._source.filters or self._source.table_join:
-                footprint = int(table.footprints.sum())
+            table, footprint = self._prepared(table, footprint, window)
             if table:
                 window.parts.append(table)
             window.count, window.footprint = window.count + len(table), window.footprint + footprint
@@ -207,6 +201,18 @@ class WindowOrder:
             or (window.faulty and self._raise_on_error)
             or (not self._open_now and self._opened == len(self._pieces))
         )
+
+    def _prepared(self, table: Table, footprint: int, window: _Window) -> tuple[Table, int]:
+        source = self._source
+        if source.selection.fields is None and (pass_number := window.start.pass_number):
+            table = table.in_passes([pass_number] * len(table))
+        if source.filters or source.joins:
+            table, filtered, unmatched = self._context.prepared(table, source)
+            window.filtered += filtered
+            window.unmatched += unmatched
+        if source.expand:  # its rows are of one stored sample, whose members they share
+            return table, int(table.footprints[:1].sum()) + OVERHEAD * len(table)
+        return table, int(table.footprints.sum()) if source.filters or source.table_joins else footprint
 
     def _open_shards(self) -> None:
         while True:
@@ -223,8 +229,8 @@ class WindowOrder:
         progress = partial(self._context.progress, source.first_shard + piece.shard)
         progress()
         count = source.counts[piece.shard] if source.counts else None
-        join = partial(with_partners, source.partners[piece.shard]) if source.partners else None
-        shard = Shard(source.urls[piece.shard], count, join)
+        joins = [partial(with_partners, own.urls[piece.shard], prefix_of(own.name)) for own in source.partners]
+        shard = Shard(source.urls[piece.shard], count, joins)
         return ShardReader(shard, piece, cursor, self._reading, progress)
 
     def _deal(self) -> list[Piece]:

@@ -36,12 +36,13 @@ def indexed(source: SourcePlan, access: Access, processes: int, *, raise_on_erro
     """The source with its index and the counts from that. One that it has is kept, unless the shards have changed."""
     store = IndexStore(access, last_dot=source.selection.last_dot, processes=processes)
     index = store.find(source.urls, source.summaries, source.index, source.manifest)
-    partners = store.find(source.partners, source.summaries, source.partner_index, None) if source.partners else None
-    if index is source.index and partners is source.partner_index:
+    partners = [store.find(own.urls, source.summaries, own.index, None) for own in source.partners]
+    if index is source.index and partners == [own.index for own in source.partners]:
         return source
-    for error in [*(index.damage if raise_on_error else ()), *(() if partners is None else partners.damage)]:
+    for error in [*(index.damage if raise_on_error else ()), *(error for own in partners for error in own.damage)]:
         raise error
     for url, claimed, found in zip(source.urls, source.counts or (), index.summaries, strict=False):
         if claimed != found.samples and not found.damage and source.index is None:
             raise miscount(label(url), claimed, found.samples, last_dot=source.selection.last_dot)
-    return replace(source, counts=index.counts, index=index, partner_index=partners)
+    indexed_partners = tuple(replace(own, index=found) for own, found in zip(source.partners, partners, strict=True))
+    return replace(source, counts=index.counts, index=index, partners=indexed_partners)

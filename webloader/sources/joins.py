@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from ..errors import ShardError, restated
 from ..storage.access import Access
-from ..storage.specs import expand, matches
+from ..storage.specs import Urls, expand, matches
 from ..storage.urls import label
 from . import tables
 from .manifest import Shards, find_shards
@@ -18,18 +19,41 @@ from .table_join import TableJoin
 _FORMS = f"join takes shards, or tables whose names end in one of {', '.join(tables.SUFFIXES)}."
 
 
-def find_join(source: Source, urls: list[str], access: Access) -> tuple[TableJoin | None, Shards | None]:
-    """The tables, or else a partner for each of the source's shards."""
-    names = [] if source.join is None else expand(source.join)
-    if names and all(tables.is_table(name, access) for name in names):
-        files = tuple(url for name in names for url in matches(name, access))
+class Joins(NamedTuple):
+    tables: tuple[TableJoin, ...]
+    shards: dict[str, Shards]  # by each join's name, a partner for each of the source's shards
+
+
+def named_joins(source: Source) -> dict[str, Urls]:
+    joins = source.join if isinstance(source.join, Mapping) else {} if source.join is None else {"": source.join}
+    if len({name.lower() for name in joins}) < len(joins):
+        raise ValueError(f"The joins {list(joins)} would share fields, since case does not count. Rename one.")
+    return {name.lower(): joins[name] for name in sorted(joins)}
+
+
+def find_joins(source: Source, urls: list[str], access: Access) -> Joins:
+    key_columns = {str(name).lower(): on for name, on in source.on.items()} if isinstance(source.on, Mapping) else None
+    table_joins, shards = [], {}
+    for name, spec in named_joins(source).items():
+        names = expand(spec)
+        if not all(tables.is_table(one, access) for one in names):
+            shards[name] = _partners(source, names, urls, access)
+            continue
+        files = tuple(url for one in names for url in matches(one, access))
         for url in files:
             tables.check_readable(url)
-        return TableJoin(files, source.on, uuid.uuid4().hex), None
-    if source.on != "key":
-        raise ValueError(f"on={source.on!r} finds the key of a table's row, but join names no table. Leave it out.")
-    if not names:
-        return None, None
+        on: Any = source.on if key_columns is None else key_columns.pop(name, "key")
+        table_joins.append(TableJoin(files, on, uuid.uuid4().hex, name, source.expand == "join"))
+    if key_columns or (source.on != "key" and not table_joins):
+        raise ValueError(
+            f"on={source.on!r} finds the key of a table's row, but join names no such table. Leave it out."
+        )
+    if source.expand == "join" and len(table_joins) != 1:
+        raise ValueError(f'expand="join" needs one joined table to take the rows of, and there are {len(table_joins)}.')
+    return Joins(tuple(table_joins), shards)
+
+
+def _partners(source: Source, names: list[str], urls: list[str], access: Access) -> Shards:
     for name in names:
         if tables.has_suffix(name, tables.OTHER_SUFFIXES):
             raise ValueError(f"{_FORMS} Convert {label(name)}.")
@@ -43,7 +67,7 @@ def find_join(source: Source, urls: list[str], access: Access) -> tuple[TableJoi
             f"{label(urls[0])}. Joined shards must line up one to one; otherwise join a .parquet or .jsonl table."
         )
     ordered_by_user = names == partners and expand(source.urls) == urls
-    return None, Shards(partners if ordered_by_user else _paired_by_number(urls, partners), None, found.summaries)
+    return Shards(partners if ordered_by_user else _paired_by_number(urls, partners), None, found.summaries)
 
 
 def _paired_by_number(urls: Sequence[str], partners: list[str]) -> list[str]:

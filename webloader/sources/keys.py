@@ -52,10 +52,10 @@ class Keys:
         suspects = np.flatnonzero(hashes[1:] == hashes[:-1])
         return next((int(rows[at + 1]) for at in suspects if self[rows[at]] == self[rows[at + 1]]), None)
 
-    def find(self, wanted: Sequence[bytes]) -> dict[int, int]:
-        """By the place of each key that has one, its row."""
+    def find(self, wanted: Sequence[bytes]) -> list[tuple[int, int]]:
+        """Pairs of a key's place in the list and a row that has it, in order."""
         candidates = self._exact.candidates(list(map(hash, wanted)))
-        return {place: row for place, row in candidates if self[row] == wanted[place]}
+        return [(place, row) for place, row in candidates if self[row] == wanted[place]]
 
     def near_miss(self, wanted: Sequence[bytes]) -> tuple[bytes, bytes] | None:
         """One of these keys, and a row's that is only spelt in another way."""

@@ -20,7 +20,7 @@ _AHEAD = 32  # samples of the partner that are looked at, to notice early that i
 
 
 def with_partners(
-    partner: str, runs: Iterator[Run], url: str, reading: Reading, progress: Callable[[], None]
+    partner: str, prefix: str, runs: Iterator[Run], url: str, reading: Reading, progress: Callable[[], None]
 ) -> Iterator[Run]:
     """The partner may lack samples, but may have none that the shard does not."""
     reading = replace(reading, keeps_lost_places=False)
@@ -37,7 +37,7 @@ def with_partners(
         first, row = waiting.popitem(last=False)
         if first != key:
             raise out_of_line(partner, first, url)
-        return read_members(row, reading.files)
+        return read_members(row, reading.files, prefix)
 
     with closing(ShardReader(Shard(partner), Piece(0), Cursor(), reading, progress)) as reader:
         for run in runs:
@@ -51,10 +51,10 @@ def with_partners(
             raise out_of_line(partner, next(iter(waiting)), url)
 
 
-def read_members(row: Row, files: OpenFiles) -> dict[str, bytes]:
+def read_members(row: Row, files: OpenFiles, prefix: str = "") -> dict[str, bytes]:
     layout, _, cells = row
     return {
-        field: files.read(layout.file, size, offset) if data is None else data
+        prefix + field: files.read(layout.file, size, offset) if data is None else data
         for field, (offset, size, data) in zip(layout.fields, cells, strict=False)
     }
 

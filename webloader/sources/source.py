@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,6 +13,8 @@ from ..common import checks
 if TYPE_CHECKING:
     from ..storage.specs import Urls
 
+KeyOf = str | Callable[[dict[str, Any]], Any]
+
 
 @dataclass(frozen=True, repr=False)  # the URLs may hold secrets
 class Source:
@@ -20,13 +22,14 @@ class Source:
 
     urls: Urls
     _: KW_ONLY
-    weight: float = 1
+    weight: float | Mapping[int, float] = 1
     select: Callable[[Any], object] | None = None
     map: Callable[[Any], Mapping[str, Any]] | None = None
     subset: tuple[float, float] | None = None
-    join: Urls | None = None
-    on: str | Callable[[dict[str, Any]], Any] = "key"
+    join: Urls | Mapping[str, Urls] | None = None
+    on: KeyOf | Mapping[str, KeyOf] = "key"
     key: Literal["first_dot", "last_dot"] = "first_dot"
+    expand: Callable[[Any], Iterable[Mapping[str, Any]]] | Literal["join"] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.urls, Mapping):
@@ -35,8 +38,16 @@ class Source:
             )
         if self.join is not None and not self.join:
             raise ValueError(f"join={self.join!r} names nothing. Pass a table or shards, or None.")
-        if isinstance(self.weight, bool) or not isinstance(self.weight, Real) or not 0 < self.weight < math.inf:
+        if isinstance(self.join, Mapping) and not all(
+            isinstance(name, str) and urls for name, urls in self.join.items()
+        ):
+            raise ValueError('Several joins each have a name and a table or shards, as in {"clean": "clean/"}.')
+        if isinstance(self.weight, Mapping):
+            _check_schedule(self.weight)
+        elif not _is_weight(self.weight) or not self.weight:
             raise ValueError(f"weight={self.weight!r} must be a number above zero. To stop a source, leave it out.")
+        if self.expand is not None:
+            checks.one_of("expand", self.expand, ["join"], or_function=True)
         for name in "select", "map":
             if getattr(self, name) is not None:
                 checks.function(name, getattr(self, name))
@@ -44,6 +55,23 @@ class Source:
             ends = checks.as_list(self.subset)
             if len(ends) != 2 or not all(isinstance(end, Real) for end in ends) or not 0 <= ends[0] < ends[1] <= 1:
                 raise ValueError(f"subset={self.subset!r} must be (low, high), with 0 <= low < high <= 1.")
-        if not isinstance(self.on, str) and not callable(self.on):
+        if not all(isinstance(on, str) or callable(on) for on in _values(self.on)):
             raise TypeError(f"on={self.on!r} must be a column's name, or a function from a row to its key.")
         checks.one_of("key", self.key, ("first_dot", "last_dot"))
+
+
+def _values(value: Any) -> list[Any]:
+    return list(value.values()) if isinstance(value, Mapping) else [value]
+
+
+def _is_weight(value: Any) -> bool:
+    return not isinstance(value, bool) and isinstance(value, Real) and 0 <= float(value) < math.inf
+
+
+def _check_schedule(weights: Mapping[Any, Any]) -> None:
+    starts = [checks.whole("a key of weight", start, 0) for start in weights]
+    if 0 not in starts or not all(map(_is_weight, weights.values())) or not any(weights.values()):
+        raise ValueError(
+            f"weight={weights!r} must give a weight from each of some numbers of samples on, the first of them 0, "
+            "as in {0: 5, 1_000_000: 2}. One at least must be above zero."
+        )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -13,12 +12,12 @@ import numpy as np
 from ..errors import ShardError, raise_if_shortage
 from ..storage.access import Access
 from ..storage.urls import label
-from ..tar.fields import member_type
+from ..tar.fields import extension, member_type
 from ..tar.table import Layout, Table, encoded, text
 from .keys import Keys
+from .plan import prefix_of
+from .source import KeyOf
 from .tables import Record, Rows, Text, read_rows
-
-KeyOf = str | Callable[[Record], Any]
 
 _PATIENCE = 1000  # samples without a row, after which the keys are likely to be written differently
 _LABELS = ("cls", "cls2", "class")
@@ -30,6 +29,8 @@ class TableJoin(NamedTuple):
     urls: tuple[str, ...]
     on: KeyOf
     token: str  # tells one loader's join from another's, since a function cannot be compared
+    name: str = ""  # which its fields take as a prefix
+    expands: bool = False  # whether each of a key's rows makes a sample
 
     def load(self, access: Access, progress: Callable[[], None]) -> Columns:
         if self.token not in _loaded:
@@ -46,13 +47,13 @@ class TableJoin(NamedTuple):
 
 class Columns:
     def __init__(self, join: TableJoin, access: Access, progress: Callable[[], None]) -> None:
-        self._name = label(join.urls[0])
+        self._name, self._prefix = label(join.urls[0]), prefix_of(join.name)
         self._key_column = join.on.lower() if isinstance(join.on, str) else None
         self._files: list[Rows] = []
         self._starts = [0]  # each file's first row
         self.keys = Keys(self._read(join, access, progress), progress)
-        if (row := self.keys.repeated()) is not None:
-            problem = f"key {text(self.keys[row])!r} is repeated. Keep one row for each key."
+        if not join.expands and (row := self.keys.repeated()) is not None:
+            problem = f"key {text(self.keys[row])!r} is repeated. Keep one row for each key, or pass expand='join'."
             raise ShardError(label(join.urls[self._file_of(row)]), problem)
         self._served = np.zeros(len(self.keys), np.uint32)  # for each row, a checksum of the shard that took it
         self._asked, self._first_asked, self._matched = 0, b"", False
@@ -72,18 +73,22 @@ class Columns:
 
     def joined(self, table: Table, has_decoder: Callable[[str], bool]) -> Table:
         """Bytes become members, to be decoded as any are. Other values stay what they are, and nulls are absent."""
-        members: list[dict[str, bytes] | None] = [None] * len(table)
-        pickled: list[tuple[str, ...]] = [()] * len(table)
+        fields: list[Record | None] = [None] * len(table)
+        for place, record in self._fields(table, has_decoder):
+            fields[place] = record
+        return table.extended(fields) if fields.count(None) < len(table) else table
+
+    def rows_by_sample(self, table: Table, has_decoder: Callable[[str], bool]) -> list[list[Record]]:
+        rows: list[list[Record]] = [[] for _ in range(len(table))]
+        for place, record in self._fields(table, has_decoder):
+            rows[place].append(record)
+        return rows
+
+    def _fields(self, table: Table, has_decoder: Callable[[str], bool]) -> Iterator[tuple[int, Record]]:
         for place, record in self._records(self._rows_of(table)):
-            layout = table.layouts[place]
-            values = {
-                field: _as_value(field, value, layout, has_decoder)
-                for name, value in record.items()
-                if value is not None and (field := name.lower()) != self._key_column
-            }
-            members[place] = {name: v if isinstance(v, bytes) else pickle.dumps(v) for name, v in values.items()}
-            pickled[place] = tuple(name for name, value in values.items() if not isinstance(value, bytes))
-        return table.extended(members, pickled) if members.count(None) < len(table) else table
+            values = ((name.lower(), value) for name, value in record.items() if value is not None)
+            named = ((self._prefix + name, value) for name, value in values if name != self._key_column)
+            yield place, {field: _as_value(field, value, table.layouts[place], has_decoder) for field, value in named}
 
     def mismatch(self, *, ended: bool) -> str | None:
         if self._warning or self._matched or self._asked < (1 if ended else _PATIENCE):
@@ -95,16 +100,16 @@ class Columns:
             "If they should match, pass a function that gives the key as on=."
         )
 
-    def _rows_of(self, table: Table) -> dict[int, int]:
-        """By the place of each sample that has one, its row."""
+    def _rows_of(self, table: Table) -> list[tuple[int, int]]:
+        """Pairs of a sample's place and a row with its key."""
         places = np.flatnonzero(table.sound_rows).tolist() if table.faulty else range(len(table))
         wanted = [table.keys[place] for place in places]
         found = self.keys.find(wanted)
         self._first_asked = self._first_asked or next(iter(wanted), b"")
         self._asked, self._matched = self._asked + len(wanted), self._matched or bool(found)
-        rows = {places[number]: row for number, row in found.items()}
+        rows, matched = [(places[number], row) for number, row in found], {number for number, _ in found}
         if not self._warning:
-            missed = [key for number, key in enumerate(wanted) if number not in found]
+            missed = [key for number, key in enumerate(wanted) if number not in matched]
             self._warning = self._near_miss(missed) or self._served_twice(table, rows)
         return rows
 
@@ -116,8 +121,8 @@ class Columns:
             "the same text: save them so, or pass a function that gives the key as on=. stats().unmatched counts them."
         )
 
-    def _served_twice(self, table: Table, rows: dict[int, int]) -> str | None:
-        for place, row in rows.items():
+    def _served_twice(self, table: Table, rows: list[tuple[int, int]]) -> str | None:
+        for place, row in rows:
             url = table.layouts[place].url
             shard = zlib.crc32(encoded(url)) or 1
             if self._served[row] not in (0, shard):
@@ -128,10 +133,10 @@ class Columns:
             self._served[row] = shard
         return None
 
-    def _records(self, rows: dict[int, int]) -> Iterator[tuple[int, Record]]:
-        places, numbers = np.array(list(rows), int), np.array(list(rows.values()), int)
+    def _records(self, rows: list[tuple[int, int]]) -> Iterator[tuple[int, Record]]:
+        places, numbers = np.array(rows, int).reshape(-1, 2).T
         files = self._file_of(numbers)
-        for file in set(files.tolist()):
+        for file in sorted(set(files.tolist())):
             records = self._files[file].take((numbers[files == file] - self._starts[file]).tolist())
             yield from zip(places[files == file].tolist(), records, strict=True)
 
@@ -143,7 +148,7 @@ def _as_value(field: str, value: Any, layout: Layout, has_decoder: Callable[[str
     """Bytes for what is to be decoded as a member: a CSV's cell, or a label that was saved as text or as a float."""
     is_cell = isinstance(value, Text)
     if member_type(field) == "integer" and isinstance(value, str | float):
-        is_label = is_cell or field in _LABELS or field in layout.fields
+        is_label = is_cell or extension(field) in _LABELS or field in layout.fields
         if is_label and (number := _WHOLE_NUMBER(str(value))):
             return number[1].encode()
     if is_cell:

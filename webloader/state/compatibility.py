@@ -16,8 +16,8 @@ GATHER = (
     "and pass that list to each rank. With torch.distributed.checkpoint, save webloader.stateful(loader)."
 )
 
-_COMPARED_BY_SOURCE = {"sources", "weights", "indexed"}
-_DATA = {"shards", "counts", "join", "select", "every_member"}  # these may differ between epochs
+_JUDGED_ELSEWHERE = {"sources", "weights", "indexed", "exclude"}
+_DATA = {"shards", "counts", "join", "select", "expand", "every_member"}  # these may differ between epochs
 
 
 def check_setup(saved: State, setup: Setup, *, between_epochs: bool) -> None:
@@ -41,7 +41,7 @@ def _may_change(name: str, before: Any, setup: Setup, *, between_epochs: bool) -
     if name == "batch_size":
         still_batched = "batching" in setup or None not in (before, setup.get(name))
         return between_epochs or still_batched
-    return name in _COMPARED_BY_SOURCE or (between_epochs and name in _DATA)
+    return name in _JUDGED_ELSEWHERE or (between_epochs and name in _DATA)
 
 
 def _in_telling_order(now: Setup, before: Setup) -> list[str]:
@@ -97,5 +97,5 @@ def differs(name: str, saved: Any, now: Any) -> StateError:
 def unknown_sources() -> StateError:
     return StateError(
         "A source cannot leave the mix here, since it is unknown which samples it gave to the task in progress. "
-        "Have the pipeline keep each sample's __key__, or change the sources between epochs."
+        "Give it a weight of 0 from here on, or change the sources between epochs. A pipeline can keep each __key__."
     )

@@ -108,6 +108,7 @@ def _encode_stream(number: int, stream: StreamPosition) -> Json:
         "served": reader.served,
         "held": reader.pending and _encode_pending(reader.pending),
         "begun": reader.begun,
+        "drawn": reader.drawn,
     }
 
 
@@ -173,6 +174,7 @@ def _decode_stream(stream: Json) -> StreamPosition:
         served=stream["served"],
         pending=stream["held"] and _decode_pending(stream["held"]),
         begun=tuple(BegunTask(*task) for task in stream.get("begun", ())),
+        drawn=stream.get("drawn", 0),
     )
     return StreamPosition(
         batch=stream["batch"],
@@ -202,7 +204,7 @@ def _decode_sources(sources: Json) -> dict[str, Any]:
 
 def _decode_unread(unread: Json) -> Unread:
     pieces = [[piece[0], _decode_numbers(piece[1])] if len(piece) == 2 else piece for piece in unread["pieces"]]
-    return Unread.decode([unread["total"], unread["window"], unread["next_pass"], pieces])
+    return Unread.decode([unread["total"], unread["items"], unread["window"], unread["next_pass"], pieces])
 
 
 def _decode_numbers(text: str) -> bytes:

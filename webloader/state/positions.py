@@ -84,12 +84,13 @@ class ReaderPosition(NamedTuple):
     served: Mapping[str, int] | None = None  # by each source that is still in the mix, its samples in this cycle
     pending: PendingPosition | None = None
     begun: tuple[BegunTask, ...] = ()  # these come first
+    drawn: int = 0  # samples that the mix has given, by which its weights change
 
     @classmethod
     def decode(cls, encoded: bytes) -> ReaderPosition:
-        task, sources, served, plain, begun = from_msgpack(encoded)
+        task, sources, served, plain, begun, drawn = from_msgpack(encoded)
         pending = plain and PendingPosition(*plain[:-1], _source_positions(plain[-1]))  # type: ignore[call-arg]
-        return cls(task, _source_positions(sources), served, pending, tuple(BegunTask(*task) for task in begun))
+        return cls(task, _source_positions(sources), served, pending, tuple(BegunTask(*task) for task in begun), drawn)
 
 
 def _source_positions(plain: Mapping[str, Any]) -> dict[str, Any]:

@@ -26,11 +26,22 @@ class _Left(NamedTuple):
 
 
 def redeal(
-    states: Sequence[State], begun: EpochPosition, setup: Setup, totals: Mapping[str, int], rank: int, world_size: int
+    states: Sequence[State],
+    begun: EpochPosition,
+    turn: int,
+    setup: Setup,
+    totals: Mapping[str, int],
+    ranks: tuple[int, int],
 ) -> EpochPosition:
-    """Every rank works out the same deal, and keeps its own hand. `totals` has each source's number of samples."""
+    """Every rank works out the same deal, and keeps its own hand.
+
+    `turn` is the first that was not consumed, and `totals` has each source's number of samples.
+    """
     assert begun.streams
-    former = _latest_positions(states, begun.streams)
+    (rank, world_size), former = ranks, _latest_positions(states, begun.streams)
+    for stream, position in enumerate(former):
+        if position.total is None and position.batch * begun.streams + stream < turn and setup["uneven"] != "allow":
+            raise StateError(f"The place of stream {stream} does not follow from the states given. {GATHER}")
     left = [_left_of(stream, position) for stream, position in enumerate(former)]
     tasks = [task for own in left for whole in own.begun if (task := _within(whole, totals)).numbers]
 
@@ -44,7 +55,8 @@ def redeal(
 
     # Numbers go on from the highest so far, so that no task is seeded as an earlier one was.
     batch = max(1, *(max(position.batch, position.task + 1) for position in former))
-    reader = ReaderPosition(batch, sources, begun=tuple(tasks[rank::world_size]))
+    drawn = len(range(rank, sum(ReaderPosition.decode(position.reader).drawn for position in former), world_size))
+    reader = ReaderPosition(batch, sources, begun=tuple(tasks[rank::world_size]), drawn=drawn)
     steps = sum(state.position.step for state in states) * states[0].world_size // len(states) // world_size
     former_sources = {**begun.retired, **states[0].setup.get("sources", {})}
     return replace(
@@ -98,11 +110,11 @@ def _dealt_source(
 ) -> Unread:
     """One new stream's part of a source. What every stream gets is added to `counts`."""
     former = [own.unread.get(name, Unread(total)) for own in left]
-    next_pass = max(unread.next_pass for unread in former)
+    next_pass, items = max(unread.next_pass for unread in former), max(unread.items for unread in former)
     by_pass: dict[int, list[list[Piece]]] = defaultdict(lambda: [[] for _ in left])
     for stream, (own, unread) in enumerate(zip(left, former, strict=True)):
         waiting = np.array([number for source, number in own.waiting if source == name], NUMBER)
-        pass_numbers, numbers = np.divmod(waiting, max(total, 1))
+        pass_numbers, numbers = np.divmod(waiting, max(total, 1) * items)
         listed = [Listed(n, numbers[pass_numbers == n].tobytes()) for n in np.unique(pass_numbers).tolist()]
         behind = [share_of_pass(total, n, stream, len(left)) for n in range(unread.next_pass, next_pass)]
         for piece in *listed, *unread.pieces, *behind:
@@ -111,4 +123,4 @@ def _dealt_source(
     for stream in range(len(counts)) if passes else ():
         first = next_pass * total + (stream - next_pass * total) % len(counts)
         counts[stream] += len(range(first, passes * total, len(counts)))  # type: ignore[operator]
-    return Unread(total, None, next_pass, tuple(pieces))
+    return Unread(total, items, None, next_pass, tuple(pieces))

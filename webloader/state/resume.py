@@ -36,8 +36,9 @@ def resume(states: Sequence[State], loader: Resuming) -> EpochPosition:
     setup, rank, world_size, streams, by_ranks, totals = loader
     own = next((state for state in states if (state.rank, state.world_size) == (rank, world_size)), None)
     saved = own or states[0]
-    unchanged = own is not None and not (_rebatched(own.setup, setup) or _remixed(own.setup, setup))
-    unchanged = unchanged and not (by_ranks and saved.position.streams != world_size)
+    rearranged = own is None or _rebatched(saved.setup, setup) or _remixed(saved.setup, setup)
+    rearranged = rearranged or (by_ranks and saved.position.streams != world_size)
+    unchanged = not rearranged and not _excludes_others(saved.setup, setup)
     if unchanged:
         states = [saved]  # the other ranks' positions do not matter to this one
     _check_same_epoch(states)
@@ -54,10 +55,10 @@ def resume(states: Sequence[State], loader: Resuming) -> EpochPosition:
         return saved.position
 
     next_turns = _next_turns(states, begun)
-    if by_ranks or begun.dealt:
+    if rearranged and (by_ranks or begun.dealt):
         point = _resize_point(next_turns, None)
         _check_not_interleaved((*begun.resize_points, point), min(next_turns), begun.streams or 1)
-        return redeal(states, begun, setup, totals, rank, world_size)
+        return redeal(states, begun, min(next_turns), setup, totals, (rank, world_size))
     if saved.world_size == world_size:
         position = replace(begun, turn=next_turns[rank], step=saved.position.step)
         position = replace(position, finished=False, maybe_finished=saved.position.finished)
@@ -73,6 +74,10 @@ def _rebatched(before: Setup, now: Setup) -> bool:
 
 def _remixed(before: Setup, now: Setup) -> bool:
     return before.get("weights") != now.get("weights")
+
+
+def _excludes_others(before: Setup, now: Setup) -> bool:
+    return before.get("exclude") != now.get("exclude")
 
 
 def _in_step(setup: Setup) -> bool:
@@ -142,12 +147,12 @@ def _with_streams(
     before, first_turn = states[0].setup, min(point.next_turns)
     remixed, rebatched = _remixed(before, setup), _rebatched(before, setup)
     points = (*position.resize_points, point)
-    if remixed or rebatched:
+    if remixed or rebatched or _excludes_others(before, setup):
         _check_not_interleaved(points, first_turn, position.streams)
     schedule = BatchSchedule(position.streams, setup["batch_size"], _still_needed(points, setup, first_turn))
 
     # Reading again cannot tell which samples an older mix gave, nor which sorted tasks lost all of theirs.
-    ends_replay = remixed or (rebatched and _sorts_and_loses_samples(before))
+    ends_replay = remixed or _excludes_others(before, setup) or (rebatched and _sorts_and_loses_samples(before))
     replayable = all(state.position.replayable for state in states)
     positions = {}
     for stream in schedule.streams_of(position.turn, world_size):
@@ -176,8 +181,8 @@ def _check_not_interleaved(points: Sequence[ResizePoint], first_turn: int, strea
     """Batches can be cut anew only if no consumed batch of a stream lies after an unconsumed one."""
     if any(max(point.next_turns) > first_turn and streams % len(point.next_turns) for point in points):
         raise StateError(
-            "Ranks that shared streams stopped at different points, so batch_size, streams and the mix must stay as "
-            'they were. Change them between epochs, or use uneven="pad".'
+            "Ranks that shared streams stopped at different points, so batch_size, streams, exclude and the mix "
+            'must stay as they were. Change them between epochs, or use uneven="pad".'
         )
 
 

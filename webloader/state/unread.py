@@ -46,6 +46,24 @@ class Window(NamedTuple):
         return self._replace(first=self.first + first, last=self.first + last)
 
 
+class Expanded(NamedTuple):
+    """A window whose samples were expanded and then shuffled. So many of the results are `taken`."""
+
+    pass_number: int
+    start: int
+    stop: int
+    first: int
+    last: int
+    taken: int
+
+    @property
+    def length(self) -> int:
+        return self.last - self.first
+
+    def cut(self, first: int, last: int) -> Expanded:
+        raise AssertionError("only its own reader knows what it holds")
+
+
 class Listed(NamedTuple):
     """Samples by their numbers in the index. They were waiting for a batch when the run was resized."""
 
@@ -60,22 +78,23 @@ class Listed(NamedTuple):
         return Listed(self.pass_number, self.numbers[first * NUMBER.itemsize : last * NUMBER.itemsize])
 
 
-Piece = Stretch | Window | Listed
-_BY_LENGTH: dict[int, Any] = {len(kind._fields): kind for kind in (Stretch, Window, Listed)}
+Piece = Stretch | Window | Expanded | Listed
+_BY_LENGTH: dict[int, Any] = {len(kind._fields): kind for kind in (Stretch, Window, Expanded, Listed)}
 
 
 class Unread(NamedTuple):
     """These pieces, and then the stream's share of each pass from `next_pass` on."""
 
     total: int  # samples in a pass
+    items: int = 1  # how many numbers each takes up, which with `expand` is many
     window: int | None = None  # its size, which a resumed stream keeps; None leaves it to the loader
     next_pass: int = 0
     pieces: tuple[Piece, ...] = ()
 
     @classmethod
     def decode(cls, plain: Sequence[Any]) -> Unread:
-        total, window, next_pass, pieces = plain
-        return cls(total, window, next_pass, tuple(_BY_LENGTH[len(piece)](*piece) for piece in pieces))
+        total, items, window, next_pass, pieces = plain
+        return cls(total, items, window, next_pass, tuple(_BY_LENGTH[len(piece)](*piece) for piece in pieces))
 
 
 def share_of_pass(total: int, pass_number: int, stream: int, streams: int) -> Stretch:
@@ -91,11 +110,14 @@ def deal_again(pieces: Sequence[Sequence[Piece]], dealt: np.ndarray) -> list[lis
     To read any part of a window takes nearly all of its blocks, so windows stay whole as far as the shares allow.
     """
     streams = len(dealt)
+    hands: list[list[Piece]] = [[] for _ in range(streams)]
+    for former, own in enumerate(pieces):
+        hands[former % streams] += [piece for piece in own if isinstance(piece, Expanded)]
+    pieces = [[piece for piece in own if not isinstance(piece, Expanded)] for own in pieces]
     each, extra = divmod(sum(piece.length for own in pieces for piece in own), streams)
     room = np.full(streams, each)
     room[np.argsort(dealt, kind="stable")[:extra]] += 1
     dealt += room
-    hands: list[list[Piece]] = [[] for _ in range(streams)]
 
     def give(piece: Piece, stream: int) -> Piece:
         if count := min(piece.length, int(room[stream])):

@@ -18,9 +18,9 @@ from .compression import Corrupt
 from .excerpt_cache import ExcerptCache
 from .fetch import fetch_range, remote_object, unreadable_file
 from .files import Archive
-from .readahead import Chunks, ReadAhead
+from .readahead import Chunks, ReadAhead, Silent
 from .seeking import SeekPoint, inflate_from
-from .server import MOST_REQUESTS
+from .server import MOST_REQUESTS, server_of
 from .urls import scheme
 
 TINY = 8  # bytes; so little is its own checksum
@@ -93,14 +93,14 @@ class Fetch:
         """`waiting` is called again and again until it is there."""
         if self._results[number] is None:
             self._start_more()
-            self._request_of[number].finish(waiting)
+            self._finish(self._request_of[number], waiting)
         return self._results[number]  # type: ignore[return-value]
 
     def all(self, waiting: Callable[[], None]) -> list[Any]:
         for request in self._requests:
             self._start_more()
-            request.finish(waiting)
-        return self._results
+            self._finish(request, waiting)
+        return list(self._results)
 
     @property
     def unfinished(self) -> int:
@@ -112,6 +112,17 @@ class Fetch:
         self._unstarted.clear()
         for request in self._requests:
             request.close()
+
+    def _finish(self, request: _Request, waiting: Callable[[], None]) -> None:
+        """A failure is the result of each excerpt that had not come. A silent server is waited for only once."""
+        try:
+            request.finish(waiting)
+        except Silent as error:
+            for other in self._requests:
+                if server_of(other.url) is server_of(request.url):
+                    other.fail(error)
+        except Unreadable as error:
+            request.fail(error)
 
     def _start_more(self) -> None:
         if self._unstarted:
@@ -137,7 +148,7 @@ class _Request:
         self, fetcher: Fetcher, archive: Archive, run: list[tuple[Excerpt, int]], results: list[Any], *, ahead: bool
     ) -> None:
         self._fetcher, self._archive, self._run, self._results = fetcher, archive, run, results
-        self._is_remote = bool(scheme(archive.url))
+        self.url, self._is_remote = archive.url, bool(scheme(archive.url))
         self._held = fetcher.held.get(archive)
         self.has_thread = (ahead or self._is_remote) and self._held is None
         self._transfer = Transfer(awaited=threading.Event())
@@ -149,30 +160,25 @@ class _Request:
             self._thread = ReadAhead(self._work(), 1, self._transfer, self._fetcher.access.timeout)
 
     def finish(self, waiting: Callable[[], None]) -> None:
-        """A failure is the result of each excerpt that had not come before it."""
         if self.done:
             return
         self._transfer.awaited.set()
-        try:
-            if self.has_thread:
-                self.start()
-                self._thread.take(waiting)  # type: ignore[union-attr]
-            else:
-                for _ in self._work():
-                    waiting()
-        except Unreadable as error:
-            self._fail(error)
-            if self._thread:
-                self._thread.close()
+        if self.has_thread:
+            self.start()
+            self._thread.take(waiting)  # type: ignore[union-attr]
+        else:
+            for _ in self._work():
+                waiting()
 
     def close(self) -> None:
         if self._thread and not self.done:
             self._thread.close()
 
-    def _fail(self, error: Unreadable) -> None:
+    def fail(self, error: Unreadable) -> None:
         for _, number in self._run:
             if self._results[number] is None:
                 self._results[number] = error
+        self.close()
         self.done = True
 
     def _work(self) -> Chunks:

@@ -14,6 +14,10 @@ from .access import TICK, Transfer, Unreadable
 Chunks = Generator[bytes, None, None]
 
 
+class Silent(Unreadable):
+    """Nothing came within the timeout."""
+
+
 class ReadAhead:
     """With `limit` bytes buffered the thread waits for room, or ends early if `gives_up()` says so."""
 
@@ -81,7 +85,7 @@ class ReadAhead:
                 clock, heard = Clock(), transfer.heard
             elif clock.now() > self._timeout:
                 cause = f" ({transfer.trouble})" if transfer.trouble else ""
-                raise Unreadable(f"no data for {self._timeout:g} s{cause}. Raise timeout to wait longer.")
+                raise Silent(f"no data for {self._timeout:g} s{cause}. Raise timeout to wait longer.")
 
     def close(self) -> None:
         self._transfer.stop.set()

@@ -21,11 +21,11 @@ class TableFetch:
         self._fetches: list[tuple[Fetch, list[int]]] = []
         self._started: dict[int, tuple[Fetch, int]] = {}
 
-    def start(self, column: int | None = None, *, ahead: bool = False) -> None:
-        """Begin on one column, or on all. Of a compressed sample all comes anyway."""
+    def start(self, column: int | None = None, *, rows: int | None = None, ahead: bool = False) -> None:
+        """Begin on one column or on all, in the first `rows` or in all. Of a compressed sample all comes anyway."""
         table, width = self._table, self._table.data.shape[1]
         files = [layout.file if type(layout) is Layout else None for layout in table.layouts.tolist()]
-        columns = (np.ravel(values).tolist() for values in (table.offsets, table.sizes, table.data))
+        columns = (np.ravel(values[:rows]).tolist() for values in (table.offsets, table.sizes, table.data))
         cells, wanted = [], []
         for cell, (offset, size, where) in enumerate(zip(*columns, strict=True)):
             archive = files[cell // width]

@@ -46,7 +46,7 @@ Join = Callable[[Iterator[Run], str, "Reading", Callable[[], None]], Iterator[Ru
 class Shard(NamedTuple):
     url: str
     samples: int | None = None  # from a manifest
-    join: Join | None = None  # adds the members of another shard
+    joins: Sequence[Join] = ()  # each adds the members of another shard
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class ShardReader:
         if self._runs is None:
             return start
         # Stragglers and partners are told only by a walk that has seen the samples before, so they pin the cursor.
-        pinned = self._strays or self._shard.join
+        pinned = self._strays or self._shard.joins
         offset, clean = (start.offset, start.samples - start.since) if pinned else (self._offset, self._clean)
         return Cursor(offset, self._samples - clean, self._strays, self._samples, self._buffer.plain, self._buffer.size)
 
@@ -199,8 +199,8 @@ class ShardReader:
                     f"{self._buffer.size} now. Restore the shard, or start the epoch afresh."
                 )
             runs = self._grouper.runs(saved.offset)
-            if shard.join:
-                runs = shard.join(runs, self._url, self._reading, self._progress)
+            for join in shard.joins:
+                runs = join(runs, self._url, self._reading, self._progress)
             for run in runs:
                 passed += len(run.ends)
                 yield run

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +30,7 @@ class Layout:
     source: str | None = None  # its name in a mix
     pickled: tuple[str, ...] = ()  # the fields that hold a joined table's values
     matches: int = 0  # how many joins had something for it
+    pass_number: int = 0  # if a function may ask for its seed
 
 
 # A member's offset, its size, and its bytes. Those are None if they are left in a local plain tar, and if they are
@@ -131,20 +133,43 @@ class Table:
     def errors(self) -> list[LoaderError]:
         return [kind for kind in dict.fromkeys(self.layouts) if isinstance(kind, LoaderError)] if self.faulty else []
 
-    def extended(self, members: Sequence[Mapping[str, bytes] | None], pickled: Sequence[tuple[str, ...]] = ()) -> Table:
-        """With what a join has for each row, if anything, added to its members or in their place."""
+    def extended(self, fields: Sequence[Mapping[str, Any] | None]) -> Table:
+        """With more fields for each row, if any, beside its members or in their place. Bytes become members."""
         layouts: dict[Any, Layout] = {}
         rows: list[Row] = []
-        for number, ((layout, key, cells), extra) in enumerate(zip(self.rows(), members, strict=True)):
+        for (layout, key, cells), extra in zip(self.rows(), fields, strict=True):
             if extra is not None and type(layout) is Layout:
                 merged = dict(zip(layout.fields, cells, strict=False))
-                merged.update((field, (0, len(data), data)) for field, data in extra.items())
-                kind = layout, tuple(merged), pickled[number] if pickled else ()
-                if kind not in layouts:
+                pickled = [field for field in layout.pickled if field not in extra]
+                for field, value in extra.items():
+                    data = value if isinstance(value, bytes) else pickle.dumps(value)
+                    merged[field] = 0, len(data), data
+                    pickled += [field] * (data is not value)
+                if (kind := (layout, tuple(merged), tuple(pickled))) not in layouts:
                     layouts[kind] = replace(layout, fields=kind[1], pickled=kind[2], matches=layout.matches + 1)
                 layout, cells = layouts[kind], list(merged.values())
             rows.append((layout, key, cells))
         return replace(Table.of(rows), numbers=self.numbers)
+
+    def expanded(self, items: Sequence[Sequence[Mapping[str, Any]]]) -> Table:
+        """A row for each of each sample's items, with their fields, and `#` and a number after its key."""
+        own = [each if sound else [None] for each, sound in zip(items, self.sound_rows, strict=True)]
+        places = [place for each in own for place in range(len(each))]
+        table = self[np.repeat(np.arange(len(self)), list(map(len, own)))].extended([i for each in own for i in each])
+        named = zip(table.keys.tolist(), places, table.sound_rows, strict=True)
+        table.keys = objects([b"%s#%d" % (key, place) if sound else key for key, place, sound in named])
+        table.numbers = None if table.numbers is None else table.numbers + np.array(places, np.int64)
+        return table
+
+    def in_passes(self, pass_numbers: Sequence[int]) -> Table:
+        pairs = list(zip(self.layouts.tolist(), pass_numbers, strict=True))
+        stamped = {(old, n): replace(old, pass_number=n) if type(old) is Layout else old for old, n in set(pairs)}
+        return replace(self, layouts=objects(list(map(stamped.__getitem__, pairs))))
+
+    def rows_numbered(self, numbers: np.ndarray) -> np.ndarray:
+        """The row that has each of these numbers, or -1."""
+        rows = dict(zip([] if self.numbers is None else self.numbers.tolist(), range(len(self)), strict=True))
+        return np.array([rows.get(number, -1) for number in numbers.tolist()], np.int64)
 
     def to_buffers(self) -> list[Any]:
         """Buffers for `from_buffers`. The large members are moved there, so that each can be freed once it is sent."""
@@ -155,7 +180,7 @@ class Table:
             self.data[place] = None
         layouts = self.layouts.tolist()
         numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
-        kinds = [kind and (kind.url, kind.file, kind.fields, kind.source, kind.pickled) for kind in numbers]
+        kinds = [k and (k.url, k.file, k.fields, k.source, k.pickled, 0, k.pass_number) for k in numbers]
         rows = list(map(numbers.__getitem__, layouts)), self.keys.tolist(), self.data.ravel().tolist()
         cells = self.data.shape, self.offsets.tobytes(), self.sizes.tobytes()
         return [to_msgpack((kinds, *rows, *cells, large)), *moved]

@@ -1,0 +1,176 @@
+"""`Audio` and `Video`, against decoding from the start with the libraries alone."""
+
+import io
+import sys
+from fractions import Fraction
+from functools import cache
+
+import av
+import numpy as np
+import pytest
+import soundfile
+from commands import command, facts
+from helpers import noise, run, write_tar
+from PIL import Image
+
+from webloader import Audio, CenterCrop, RandomResizedCrop, SampleError, Video, WebLoader, normalize
+
+SOUNDS = {
+    "wav": ("WAV", None),
+    "flac": ("FLAC", None),
+    "mp3": ("MP3", None),
+    "ogg": ("OGG", None),
+    "opus": ("OGG", "OPUS"),
+}
+VIDEOS = {
+    "mp4": ("mp4", "libx264", "aac"),
+    "webm": ("webm", "libvpx-vp9", "libopus"),
+    "mkv": ("matroska", "libx264", "flac"),
+}
+
+
+def tone(rate, seconds=2):
+    return np.sin(np.arange(rate * seconds) * 2 * np.pi * 440 / rate).astype(np.float32)
+
+
+@cache
+def sound(kind):
+    form, subtype = SOUNDS[kind]
+    soundfile.write(file := io.BytesIO(), tone(48_000)[:, None] * [0.6, 0.2], 48_000, subtype, format=form)
+    return file.getvalue()
+
+
+@cache
+def video(kind="mp4", times=tuple(range(60)), rotation=0, **options):
+    form, codec, audio_codec = VIDEOS[kind]
+    with av.open(file := io.BytesIO(), "w", form) as container:
+        pictures = container.add_stream(
+            codec, 30, {"g": "12", **options}, width=64, height=48, time_base=Fraction(1, 30)
+        )
+        if rotation:
+            pictures.set_display_rotation(rotation)
+        track = container.add_stream(audio_codec, 48_000, layout="stereo")
+        for number, time in enumerate(times):
+            pixels = np.roll(noise(6, 8, 3).repeat(8, 0).repeat(8, 1), number, 1)
+            (frame := av.VideoFrame.from_ndarray(pixels, "rgb24")).pts = time
+            container.mux(pictures.encode(frame))
+        frame = av.AudioFrame.from_ndarray(tone(48_000) * np.float32([[0.6], [0.2]]), "fltp", "stereo")
+        frame.rate, frame.pts = 48_000, 0
+        container.mux([*track.encode(frame), *track.encode(), *pictures.encode()])
+    return file.getvalue()
+
+
+def every_frame(data):
+    with av.open(io.BytesIO(data)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+@pytest.mark.parametrize("kind", [*SOUNDS, *VIDEOS])
+def test_sound_is_mixed_down_and_resampled(kind):
+    data = sound(kind) if kind in SOUNDS else video(kind)
+    mono, stereo = Audio(16_000)(data), Audio(mono=False)(data)
+    assert mono.dtype == stereo.dtype == np.float32 and mono.flags.c_contiguous and stereo.flags.c_contiguous
+    assert mono.shape == pytest.approx((32_000,), abs=400) and stereo.shape == pytest.approx((2, 96_000), abs=1200)
+    assert [*stereo.std(1), mono.std()] == pytest.approx(np.array([0.6, 0.2, 0.4]) / 2**0.5, rel=0.04)
+    assert np.abs(np.fft.rfft(mono[:16_000])).argmax() == 440
+
+
+@pytest.mark.parametrize("kind", [*SOUNDS, *VIDEOS])
+def test_an_empty_or_cut_file_is_never_a_short_result(kind):
+    data = sound(kind) if kind in SOUNDS else video(kind)
+    for decode in [Audio()] + [Video(2)] * (kind in VIDEOS):
+        for size in 0, 7, 50, len(data) // 3, len(data) * 9 // 10:
+            with pytest.raises(Exception, match=r"empty|cut short|no audio|Invalid data|lost sync|End of file"):
+                decode(data[:size])
+
+
+def test_sound_that_was_written_to_a_pipe_has_no_length_and_is_read():
+    wav, flac = bytearray(sound("wav")), bytearray(sound("flac"))
+    wav[40:44], flac[22:26] = b"\xff" * 4, bytes(4)
+    for data in wav, flac:
+        np.testing.assert_allclose(Audio()(bytes(data)), Audio()(sound("wav")), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "data", [lambda: video(), lambda: video("webm"), lambda: video("mkv", **{"x264-params": "open-gop=1"})]
+)
+def test_chosen_frames_are_those_of_decoding_everything(data):
+    frames = every_frame(data := data())
+    for decode, numbers in [
+        (Video(8), np.linspace(0, 59, 8).round().astype(int)),
+        (Video(2), [0, 59]),
+        (Video(60), range(60)),
+        (Video(4, stride=7), [19, 26, 33, 40]),
+        (Video(4, stride=25), [0, 25, 50, 59]),
+        (Video(62), [*range(60), 59, 59]),
+    ]:
+        np.testing.assert_array_equal(decode(data), frames[list(numbers)], strict=True)
+
+
+def test_frames_are_spread_in_time_and_upright():
+    uneven = video(times=(*range(20), 40, 60))
+    np.testing.assert_array_equal(Video(4)(uneven), every_frame(uneven)[[0, 19, 20, 21]])
+    turned = video(rotation=90)
+    expected = Image.fromarray(every_frame(turned)[0]).rotate(90, expand=True)  # counterclockwise, as the tag counts
+    np.testing.assert_array_equal(Video(2)(turned)[0], expected)
+
+
+def test_a_clip_has_one_box_and_goes_through_converters_and_normalize(tmp_path):
+    shard = write_tar(tmp_path / "x.tar", [(f"{n}.mp4", video()) for n in range(4)])
+    options = {"fields": "mp4", "decoders": {"mp4": Video(3, stride=2, random=True)}, "batch_size": 4}
+    crop = RandomResizedCrop(16, flip=0.5)
+    ((fused,),), ((later,),) = (WebLoader(shard, transforms=[chain], **options) for chain in ([crop], [np.array, crop]))
+    np.testing.assert_array_equal(fused, later, strict=True)
+    assert fused.shape == (4, 3, 16, 16, 3) and len({clip.tobytes() for clip in fused}) == 4
+    assert len({frame.tobytes() for frame in crop(np.stack([noise(30, 40, 3)] * 5))}) == 1
+    ((tensor,),) = WebLoader(
+        shard, transforms=crop, converters="torch", multi_pipe=normalize([0, 0.5, 1], 2), **options
+    )
+    np.testing.assert_allclose(tensor, np.moveaxis((fused / 255 - [0, 0.5, 1]) / 2, -1, 2), atol=1e-6)
+    assert CenterCrop(8)(fused[0]).shape == (3, 8, 8, 3)
+
+
+def test_seconds_come_from_the_header(tmp_path):
+    members = [
+        (f"{n}.{kind}", sound(kind) if kind in SOUNDS else video(kind)) for n, kind in enumerate(SOUNDS | VIDEOS)
+    ]
+    loader = WebLoader(
+        write_tar(tmp_path / "x.tar", members), map=lambda s: {"s": s.seconds(";".join(SOUNDS | VIDEOS))}
+    )
+    assert [item["s"] for item in loader] == pytest.approx([2] * 8, abs=0.1)
+
+
+def test_input_past_a_limit_is_refused_before_it_is_decoded(monkeypatch):
+    flac = bytearray(sound("flac"))
+    flac[22:26] = b"\x7f\xff\xff\xff"
+    with pytest.raises(ValueError, match="fixed limit"):
+        Audio()(bytes(flac))
+    monkeypatch.setattr("webloader.decode.video._frames", None)
+    with pytest.raises(ValueError, match="fixed limits"):
+        Video(1 << 20)(video())
+
+
+def test_a_playlist_opens_nothing_else(tmp_path):
+    (tmp_path / "secret.mp4").write_bytes(video())
+    shard = write_tar(tmp_path / "x.tar", [("0.mp4", f"ffconcat version 1.0\nfile {tmp_path}/secret.mp4\n".encode())])
+    with pytest.raises(SampleError):
+        list(WebLoader(shard, decoders={"mp4": Video(1)}))
+
+
+def test_the_decoders_import_no_torch(tmp_path):
+    (tmp_path / "x").write_bytes(video())
+    code = "import sys, webloader as w; d = open('x', 'rb').read(); w.Audio(8000)(d), w.Video(2)(d)"
+    code += "; print('torch' in sys.modules)"
+    assert run(sys.executable, "-c", code, cwd=tmp_path).stdout == "False\n"
+
+
+def test_the_commands_know_audio_and_video(tmp_path):
+    members = [(f"{n}.{field}", data) for n in range(2) for field, data in (("flac", sound("flac")), ("mp4", video()))]
+    shard = write_tar(tmp_path / "x.tar", members)
+    exec(facts("info", shard)["code"].replace("MultiWebLoader", "WebLoader"), scope := {})
+    assert [tuple(column.shape) for column in next(iter(scope["loader"]))] == [(2, 8, 3, 48, 64), (2, 32_000)]
+    assert facts("show", shard, "-o", tmp_path / "x.png")["keys"] == ["0", "1"]
+    assert facts("check", shard, "--processes", 0) == {"samples": 2, "errors": []}
+    write_tar(shard, [*members, ("2.flac", b""), ("3.flac", sound("flac")[:999]), ("4.mp4", video()[:999])])
+    status, report, _ = command("check", shard, "--processes", 0)
+    assert status == 1 and "2 good samples, 3 problems" in report

@@ -1,0 +1,58 @@
+"""`Blocks` with `expand`: a window's samples are all expanded, and then what they gave is shuffled."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..sources.plan import SourcePlan
+from ..state.unread import NUMBER, Expanded, Listed, Piece, Unread
+from ..tar.table import Table
+from .blocks import BlockOrder
+from .context import Prepared, ReaderContext
+from .seeds import permutation
+
+
+class ExpandedBlockOrder(BlockOrder):
+    windows_held = 2  # the one that is being taken is whole until its end, and the next is on its way
+
+    def __init__(
+        self, source: SourcePlan, context: ReaderContext, position: Unread | None, window: int, size: int, share: float
+    ) -> None:
+        super().__init__(source, context, position, window, size, share)
+        self._table: Table | None = None  # of the first piece
+        self._rows = np.arange(0)  # those that remain, in their order
+
+    def _prepared(self, drawn: Table) -> Prepared:
+        return Prepared(drawn)
+
+    def _draw(self, count: int) -> Table:
+        piece, *rest = self.position.pieces
+        if self._table is None:
+            self._table = self._load(piece)
+        if self._plan.raise_on_error and self._table.errors():
+            return self._table[-1:]  # the window was cut short there, so no place in it would hold for a resume
+        rows, self._rows = self._rows[:count], self._rows[count:]
+        table = self._table[rows[rows >= 0]]
+        if not len(self._rows):
+            self._table = None
+        elif isinstance(piece, Listed):
+            rest.insert(0, piece.cut(len(rows), piece.length))
+        else:
+            rest.insert(0, Expanded(*piece[:5], getattr(piece, "taken", 0) + len(rows)))  # type: ignore[call-arg]
+        self.position = self._with_window_first(self.position._replace(pieces=tuple(rest)))
+        return table
+
+    def _load(self, piece: Piece) -> Table:
+        if not self._windows:
+            self._open_next()
+        table, filtered, unmatched = self._samples.prepared(self._next_rows(piece, self._windows[0].remaining))
+        if isinstance(piece, Listed):
+            first = piece.pass_number * len(self._index) * self._source.items
+            self._rows = table.rows_numbered(np.frombuffer(piece.numbers, NUMBER) + first)
+            return table
+        taken = getattr(piece, "taken", 0)
+        self._rows = permutation(len(table), (*self._identity, "expanded", *piece[:5]))[taken:]
+        if not taken:
+            self._context.filtered += filtered
+            self._context.unmatched += unmatched
+        return table

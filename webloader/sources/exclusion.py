@@ -1,0 +1,44 @@
+"""The `exclude` argument."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..tar.table import Table, encoded, text
+
+_FORMS = 'a list of keys, or of (url, key) pairs as origins gives them, such as ["000123"]'
+
+
+class Exclusion:
+    """A key also stands for the samples that `expand` makes of it."""
+
+    def __init__(self, entries: Any, shards: Collection[str]) -> None:
+        if isinstance(entries, str | bytes | Mapping) or not isinstance(entries, Iterable):
+            raise TypeError(f"exclude must be {_FORMS}, not a {type(entries).__name__}.")
+        self._names: set[tuple[str | None, bytes]] = set()
+        for entry in entries:
+            url, key = entry if isinstance(entry, list | tuple) and len(entry) == 2 else (None, entry)
+            if not isinstance(key, str) or (url is None and key in shards):
+                raise TypeError(f"exclude has the entry {entry!r:.200}, but must be {_FORMS}.")
+            if url is not None and url not in shards:
+                raise ValueError(f"exclude names a shard of key {key!r} that this loader does not have.")
+            self._names.add((url, encoded(key)))
+
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
+    def __contains__(self, name: tuple[Any, bytes | None]) -> bool:
+        layout, key = name
+        url, keys = getattr(layout, "url", None), (key, key.rpartition(b"#")[0]) if key and b"#" in key else (key,)
+        return any((None, own) in self._names or (url, own) in self._names for own in keys)
+
+    def rows(self, table: Table) -> np.ndarray:
+        return np.array([name in self for name in zip(table.layouts.tolist(), table.keys.tolist(), strict=True)], bool)
+
+    @property
+    def entries(self) -> list[tuple[str, str]]:
+        """Without their folders, so that a state outlives a move."""
+        return sorted(((url or "").rpartition("/")[2], text(key)) for url, key in self._names)
