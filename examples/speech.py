@@ -1,6 +1,6 @@
 """Speech in batches of at most 20 seconds, with transcripts from a JSON Lines file as NeMo keeps them.
 
-Needs `soundfile`.
+Needs the `audio` extra.
 """
 
 import io
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from webloader import Budget, MultiWebLoader, Source, TarWriter
+from webloader import Audio, Budget, MultiWebLoader, Source, TarWriter
 
 RATE = 16_000
 
@@ -39,7 +39,7 @@ with tempfile.TemporaryDirectory() as folder:
         shuffle=1000,
         batching=Budget(20, length=lambda sample: sample["duration"]),
         fields="flac text",
-        decoders={"flac": lambda data: soundfile.read(io.BytesIO(data), dtype="float32")[0]},
+        decoders={"flac": Audio(RATE)},
         collate=collate,
         converters="torch",
     )

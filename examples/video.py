@@ -1,47 +1,63 @@
-"""A random clip of eight frames from each video. Needs PyAV, the package `av`."""
+"""Video classification, on a random clip of each video. Needs the `video` extra.
+
+    python examples/video.py FOLDER    # or under torchrun; a second run goes on from the last checkpoint
+"""
 
 import io
-import random
-import tempfile
-from itertools import islice
+import sys
+from pathlib import Path
 
 import av
 import numpy as np
+from transformers import TrainingArguments, VideoMAEConfig, VideoMAEForVideoClassification, set_seed
+from transformers.trainer_utils import get_last_checkpoint
 
-from webloader import MultiWebLoader, TarWriter
+from webloader import CenterCrop, MultiWebLoader, RandomResizedCrop, TarWriter, Video, normalize
+from webloader.huggingface import Trainer
 
-FRAMES = 8
-
-
-def clip(data):
-    with av.open(io.BytesIO(data)) as video:
-        start = random.randint(0, video.streams.video[0].frames - FRAMES)  # seeded by the loader, so it repeats
-        frames = islice(video.decode(video=0), start, start + FRAMES)
-        return np.stack([frame.to_ndarray(width=32, height=24, format="rgb24") for frame in frames])
+folder = Path(sys.argv[1])
+arguments = TrainingArguments(folder, num_train_epochs=2, save_steps=2, learning_rate=0.003, use_cpu=True)
 
 
-def fading(count):
-    file = io.BytesIO()
-    with av.open(file, "w", "mp4") as video:
-        stream = video.add_stream("mpeg4", 25, width=64, height=48)
-        for n in range(count):
-            video.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((48, 64, 3), 8 * n, np.uint8), "rgb24")))
+def fading(count, brightens):
+    with av.open(file := io.BytesIO(), "w", "mp4") as video:
+        stream = video.add_stream("libx264", 25, width=64, height=48)
+        for level in np.linspace(0, 255, count, dtype=np.uint8)[:: 1 if brightens else -1]:
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((48, 64, 3), level), "rgb24")))
         video.mux(stream.encode())
     return file.getvalue()
 
 
-with tempfile.TemporaryDirectory() as folder:
-    with TarWriter(f"{folder}/videos.tar") as shard:
-        for n, count in enumerate([30, 4, 12, 20, 9]):
-            shard.write({"__key__": n, "mp4": fading(count), "json": {"frames": count}})
+# Stand-ins for your shards, and for `from_pretrained`. Some videos are shorter than a clip.
+with arguments.main_process_first():
+    if not (folder / "videos.tar").exists():
+        with TarWriter(folder / "videos.tar") as shard:
+            for n in range(22):
+                shard.write({"__key__": n, "mp4": fading(6 + n, brightens=n % 2), "cls": n % 2})
+set_seed(0)
+sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+model = VideoMAEForVideoClassification(VideoMAEConfig(image_size=32, num_frames=8, num_labels=2, **sizes))
 
-    loader = MultiWebLoader(
-        folder,
-        select=lambda sample: sample["json"]["frames"] >= FRAMES,
-        shuffle="all",  # a window would hold few videos, and an index holds none
-        fields="mp4",
-        decoders={"mp4": clip},
-        batch_size=2,
+
+def clips(video, crop, **options):
+    return MultiWebLoader(
+        folder / "videos.tar",
+        fields={"pixel_values": "mp4", "labels": "cls"},
+        decoders={"mp4": video},
+        transforms={"pixel_values": crop},  # one box and one flip for all of a clip's frames
+        batch_size=4,
+        converters="torch",  # B×T×3×H×W
+        multi_pipe=normalize(mean=0.45, std=0.225, field="pixel_values"),
+        **options,
     )
-    for (clips,) in loader:
-        print(clips.shape, "brightening:", bool((np.diff(clips.mean((2, 3, 4))) > 0).all()))
+
+
+trainer = Trainer(
+    model,
+    arguments,
+    train_dataset=clips(Video(8, stride=2, random=True), RandomResizedCrop(32, flip=0.5), shuffle="all"),
+    eval_dataset=clips(Video(8), CenterCrop(32, resize=32)),
+    compute_metrics=lambda found: {"videos": len(found.label_ids)},
+)
+trainer.train(get_last_checkpoint(folder))
+print(trainer.evaluate()["eval_videos"], "videos evaluated")

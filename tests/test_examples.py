@@ -1,4 +1,4 @@
-"""The examples run, and do what they say."""
+"""The examples run, and do what they say. Those for the Transformers trainer are run by recipes_job.py."""
 
 import re
 import sys
@@ -29,7 +29,6 @@ def test_digits_are_learnt_and_each_is_validated_once():
         ("pretraining", ["(4, 128) {'books': 0.1, 'code': 0.3, 'web': 0.6}"]),
         ("speech", ["40 clips in 11 batches", "the largest holds 20 seconds"]),
         ("aspect_buckets", [f"(4, 3, {size}) a teal rectangle, number {n}" for n, size in enumerate(SIZES)]),
-        ("video", ["(2, 8, 24, 32, 3) brightening: True"] * 2),
     ],
 )
 def test_examples_print_what_they_should(name, output):

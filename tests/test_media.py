@@ -174,3 +174,13 @@ def test_the_commands_know_audio_and_video(tmp_path):
     write_tar(shard, [*members, ("2.flac", b""), ("3.flac", sound("flac")[:999]), ("4.mp4", video()[:999])])
     status, report, _ = command("check", shard, "--processes", 0)
     assert status == 1 and "2 good samples, 3 problems" in report
+
+
+@pytest.mark.parametrize("kind", [*SOUNDS, "mp4"])
+def test_a_stretch_of_sound_is_that_part_of_the_whole(kind):
+    data, audio = sound(kind) if kind in SOUNDS else video(kind), Audio()
+    assert audio(data, 0.7505, 0.5) == pytest.approx(audio(data)[36_024:60_024], abs=0.02)
+    assert len(audio(data, 1.5, 0.55)) == len(audio(data, 1.5)) == len(audio(data)) - 72_000
+    for offset, duration in (1.5, 1), (3, None), (-1, 1), (0, 0):
+        with pytest.raises(ValueError, match=r"it ends at 2|no stretch"):
+            audio(data, offset, duration)

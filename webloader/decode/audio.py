@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from .containers import CUT, check_installed, container_seconds, is_container, o
 
 MAX_SAMPLES = 1 << 29  # of all channels, before and after resampling: 2 GiB, or over nine hours of mono at 16 kHz
 
+_OVERRUN = 0.1  # seconds by which a stretch may pass the end, since manifests round their times
 _UNKNOWN_LENGTH = 1 << 62  # and more, as libsndfile gives it
 _STREAMED = (0, 0x7FFFF000, 0x7FFFFFFF, 0xFFFFFFFF)  # what programs that write to a pipe give as a WAV's size
 
@@ -30,8 +31,11 @@ class Audio:
         checks.flag("mono", self.mono)
         check_installed("Audio", "audio", "soundfile", "soxr")
 
-    def __call__(self, data: bytes) -> np.ndarray:
-        samples, rate = (_track if is_container(data) else _sound)(data, self.rate)
+    def __call__(self, data: bytes, offset: float = 0, duration: float | None = None) -> np.ndarray:
+        """All of the sound, or `duration` seconds from `offset` on."""
+        if offset < 0 or (duration is not None and duration <= 0):
+            raise ValueError(f"no stretch of sound has the offset {offset} and the duration {duration}")
+        samples, rate = (_track if is_container(data) else _sound)(data, self.rate, _Stretch(offset, duration))
         if not samples.size:
             raise ValueError("it holds no sound")
         if self.mono:  # a product is many times quicker than a mean over so short an axis
@@ -44,12 +48,24 @@ class Audio:
         return np.ascontiguousarray(samples.T)
 
 
+class _Stretch(NamedTuple):
+    offset: float = 0
+    duration: float | None = None
+
+    def within(self, frames: int, rate: int) -> range:
+        start = round(self.offset * rate)
+        stop = frames if self.duration is None else start + round(self.duration * rate)
+        if max(start, stop - _OVERRUN * rate) > frames:
+            raise ValueError(f"it ends at {frames / rate:.2f} s, and is asked for as far as {max(start, stop) / rate:.2f} s")
+        return range(start, min(stop, frames))
+
+
 def seconds(data: bytes) -> float:
     """Of audio or video, from its header."""
     if is_container(data):
         return container_seconds(data)
     with _opened(data) as file:
-        frames = file.frames if file.frames < _UNKNOWN_LENGTH else len(_sound(data, None)[0])
+        frames = file.frames if file.frames < _UNKNOWN_LENGTH else len(_sound(data, None, _Stretch())[0])
         return float(frames / file.samplerate)
 
 
@@ -69,20 +85,23 @@ def _opened(data: bytes) -> Any:
         ) from None
 
 
-def _sound(data: bytes, target: int | None) -> tuple[np.ndarray, int]:
+def _sound(data: bytes, target: int | None, stretch: _Stretch) -> tuple[np.ndarray, int]:
     with _opened(data) as file:
         if file.frames >= _UNKNOWN_LENGTH:  # a FLAC that was written to a pipe, in which libsndfile cannot seek
-            return _track(data, target)
-        _check_length(file.frames, file.channels, file.samplerate, target)
-        samples = file.read(dtype="float32", always_2d=True)
+            return _track(data, target, stretch)
+        wanted = stretch.within(file.frames, file.samplerate)
+        _check_length(len(wanted), file.channels, file.samplerate, target)
+        if wanted.start:
+            file.seek(wanted.start)
+        samples = file.read(len(wanted), dtype="float32", always_2d=True)
         # An MP3 without a Xing or Info header has only an estimate of its length.
         is_estimate = file.format == "MP3" and not _has_frame_count(data)
-        if len(samples) < file.frames and not is_estimate:
-            raise ValueError(f"{CUT}, or damaged: it gives {len(samples):,} of its {file.frames:,} samples")
+        if len(samples) < len(wanted) and not is_estimate:
+            raise ValueError(f"{CUT}, or damaged: it gives {len(samples):,} of {len(wanted):,} samples")
         return samples, file.samplerate
 
 
-def _track(data: bytes, target: int | None) -> tuple[np.ndarray, int]:
+def _track(data: bytes, target: int | None, stretch: _Stretch) -> tuple[np.ndarray, int]:
     with open_container(data) as container:
         import av
 
@@ -96,7 +115,8 @@ def _track(data: bytes, target: int | None) -> tuple[np.ndarray, int]:
                 parts.append(frame.to_ndarray().reshape(frame.samples, -1))
                 frames, rate = frames + frame.samples, frame.rate
                 _check_length(frames, parts[-1].shape[1], rate, target)
-        return np.concatenate(parts[1:] or parts), rate
+        wanted = stretch.within(frames, rate) if frames else range(0)
+        return np.concatenate(parts[1:] or parts)[wanted.start : wanted.stop], rate
 
 
 def _check_length(frames: int, channels: int, rate: int, target: int | None) -> None:
