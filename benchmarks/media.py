@@ -19,7 +19,9 @@ ROW = 4096
 def write_shards(folder, field, members, samples):
     paths, members = [f"{folder}/{field}-{n}.tar" for n in range(4)], cycle(members)
     for path in paths:
-        corpus.write_shard(path, ((n, {"cls": b"0", field: data}) for n, data in enumerate(islice(members, samples // 4))))
+        corpus.write_shard(
+            path, ((n, {"cls": b"0", field: data}) for n, data in enumerate(islice(members, samples // 4)))
+        )
     return paths
 
 
@@ -27,8 +29,12 @@ def against_webdataset(rounds, shards, field, decode, batch_size, **options):
     import webdataset as wds
 
     dataset = wds.WebDataset(shards, shardshuffle=4).shuffle(16).to_tuple(field, "cls").map_tuple(decode, int)
-    theirs = torch.utils.data.DataLoader(dataset.batched(batch_size), None, num_workers=WORKERS, persistent_workers=True)
-    with MultiWebLoader(shards, fields=[field, "cls"], shuffle=16, batch_size=batch_size, processes=WORKERS, **options) as ours:
+    theirs = torch.utils.data.DataLoader(
+        dataset.batched(batch_size), None, num_workers=WORKERS, persistent_workers=True
+    )
+    with MultiWebLoader(
+        shards, fields=[field, "cls"], shuffle=16, batch_size=batch_size, processes=WORKERS, **options
+    ) as ours:
         rate(theirs), rate(ours)
         base, found = ratios(rounds, lambda: rate(theirs), ours=lambda: rate(ours))
     return f"{base * found['ours']:,.0f} samples/s, {found['ours']:.2f}× webdataset"
@@ -38,7 +44,9 @@ def fitting(rounds, folder):
     """Chats of log-normal length, about 400 tokens, which the workers tokenize."""
     rng, words = np.random.default_rng(0), " ".join(corpus.captions()).split()
     lengths = rng.lognormal(5.3, 0.9, 2000).astype(int).clip(1, ROW // 3)
-    shards = write_shards(folder, "txt", [" ".join(words[n : n + size]).encode() for n, size in enumerate(lengths)], 8000)
+    shards = write_shards(
+        folder, "txt", [" ".join(words[n : n + size]).encode() for n, size in enumerate(lengths)], 8000
+    )
     corpus.shards("web")
     tokenizer = corpus.tokenizer()
     tokenizer.no_padding(), tokenizer.enable_truncation(ROW)
@@ -103,7 +111,10 @@ def video(rounds, folder):
 
     shards = write_shards(folder, "mp4", map(panning, np.random.default_rng(0).spawn(2)), 64)
     options = {"decoders": {"mp4": Video(8)}, "transforms": [CenterCrop(224, resize=224), None]}
-    yield "eight frames at 224, of 10 s of H.264 at 360p", against_webdataset(rounds, shards, "mp4", decode, 4, **options)
+    yield (
+        "eight frames at 224, of 10 s of H.264 at 360p",
+        against_webdataset(rounds, shards, "mp4", decode, 4, **options),
+    )
 
 
 def rows(rounds):

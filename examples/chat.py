@@ -1,6 +1,6 @@
 """Chat fine-tuning under the Transformers trainer: whole conversations share rows, and only the answers are learnt.
 
-    python examples/chat.py FOLDER    # or under torchrun; a second run goes on from the last checkpoint
+python examples/chat.py FOLDER    # or under torchrun; a second run goes on from the last checkpoint
 """
 
 import sys

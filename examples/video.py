@@ -1,6 +1,6 @@
 """Video classification, on a random clip of each video. Needs the `video` extra.
 
-    python examples/video.py FOLDER    # or under torchrun; a second run goes on from the last checkpoint
+python examples/video.py FOLDER    # or under torchrun; a second run goes on from the last checkpoint
 """
 
 import io

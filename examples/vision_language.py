@@ -1,6 +1,6 @@
 """A vision-language model, on a mix that moves from captions to pages with several images, with text throughout.
 
-    python examples/vision_language.py FOLDER    # or under torchrun; a second run goes on from the last checkpoint
+python examples/vision_language.py FOLDER    # or under torchrun; a second run goes on from the last checkpoint
 """
 
 import sys

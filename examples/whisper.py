@@ -1,6 +1,6 @@
 """Whisper, on segments of long recordings that a NeMo manifest lists. Needs the `audio` extra.
 
-    python examples/whisper.py FOLDER    # or under torchrun; a second run goes on from the last checkpoint
+python examples/whisper.py FOLDER    # or under torchrun; a second run goes on from the last checkpoint
 """
 
 import io

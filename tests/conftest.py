@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 
 import pytest
-from helpers import make_shards, workers
+from helpers import make_shards, own_processes
 from servers import Web, serving
 
 with suppress(ImportError):  # the CUDA tests run without it
@@ -57,9 +57,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def no_worker_is_left():
     yield
-    if workers():
+    if own_processes():
         gc.collect()  # a caught exception's traceback may still refer to the loader
-        assert not workers()
+        assert not own_processes()
 
 
 @pytest.fixture(scope="session", autouse=True)

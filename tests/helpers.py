@@ -151,14 +151,29 @@ def record(loader):
     return steps, states
 
 
-def workers(pid=None):
-    """A process's live children, oldest first: a new loader's reader, then its decode workers."""
+def own_processes(pid=None):
+    """All that a process's loaders have started and that live, oldest first."""
     found = []
-    for child in psutil.Process(pid).children():
+    for child in psutil.Process(pid).children(recursive=True):
         with suppress(psutil.Error):
             if "webloader.workers" in child.cmdline():
                 found.append(child)
     return sorted(found, key=lambda child: (child.create_time(), child.pid))
+
+
+def fork_servers(pid=None):
+    found = []
+    for process in own_processes(pid):
+        with suppress(psutil.Error):
+            if "server" in process.cmdline() and process.ppid() == (pid or os.getpid()):
+                found.append(process)
+    return found
+
+
+def workers(pid=None):
+    """A new loader's reader, then its decode workers."""
+    servers = fork_servers(pid)
+    return [process for process in own_processes(pid) if process not in servers]
 
 
 def alive(process):

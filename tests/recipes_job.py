@@ -96,7 +96,9 @@ def test_packed_chats_have_the_loss_of_each_one_alone(monkeypatch):
 
 
 def test_the_vision_language_mix_follows_its_schedule(monkeypatch):
-    counts = {name: s["samples"] for name, s in run_example("vision_language", monkeypatch)["loader"].stats().sources.items()}
+    counts = {
+        name: s["samples"] for name, s in run_example("vision_language", monkeypatch)["loader"].stats().sources.items()
+    }
     assert counts["pages"] > 0 and 12 <= counts["captions"] <= 16
 
 

@@ -11,7 +11,7 @@ import time
 import numpy as np
 import psutil
 import pytest
-from helpers import alive, arenas, eventually, labels, run, script, stream, workers
+from helpers import alive, arenas, eventually, labels, own_processes, run, script, stream, workers
 
 from webloader import MultiWebLoader, WebLoader
 
@@ -19,7 +19,7 @@ OPTIONS = {"fields": "png cls", "batch_size": 10}
 
 
 def clean():
-    return not workers() and not arenas()
+    return not own_processes() and not arenas()
 
 
 @pytest.fixture(autouse=True)

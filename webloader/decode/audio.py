@@ -14,6 +14,7 @@ from .containers import CUT, check_installed, container_seconds, is_container, o
 MAX_SAMPLES = 1 << 29  # of all channels, before and after resampling: 2 GiB, or over nine hours of mono at 16 kHz
 
 _OVERRUN = 0.1  # seconds by which a stretch may pass the end, since manifests round their times
+_MP3_LEAD = 1 << 15  # samples; an MP3 frame borrows bits from those before it, so the first after a seek are silent
 _UNKNOWN_LENGTH = 1 << 62  # and more, as libsndfile gives it
 _STREAMED = (0, 0x7FFFF000, 0x7FFFFFFF, 0xFFFFFFFF)  # what programs that write to a pipe give as a WAV's size
 
@@ -56,7 +57,9 @@ class _Stretch(NamedTuple):
         start = round(self.offset * rate)
         stop = frames if self.duration is None else start + round(self.duration * rate)
         if max(start, stop - _OVERRUN * rate) > frames:
-            raise ValueError(f"it ends at {frames / rate:.2f} s, and is asked for as far as {max(start, stop) / rate:.2f} s")
+            raise ValueError(
+                f"it ends at {frames / rate:.2f} s, and is asked for as far as {max(start, stop) / rate:.2f} s"
+            )
         return range(start, min(stop, frames))
 
 
@@ -91,9 +94,10 @@ def _sound(data: bytes, target: int | None, stretch: _Stretch) -> tuple[np.ndarr
             return _track(data, target, stretch)
         wanted = stretch.within(file.frames, file.samplerate)
         _check_length(len(wanted), file.channels, file.samplerate, target)
-        if wanted.start:
-            file.seek(wanted.start)
-        samples = file.read(len(wanted), dtype="float32", always_2d=True)
+        lead = min(wanted.start, _MP3_LEAD if file.format == "MP3" else 0)
+        if wanted.start > lead:
+            file.seek(wanted.start - lead)
+        samples = file.read(lead + len(wanted), dtype="float32", always_2d=True)[lead:]
         # An MP3 without a Xing or Info header has only an estimate of its length.
         is_estimate = file.format == "MP3" and not _has_frame_count(data)
         if len(samples) < len(wanted) and not is_estimate:

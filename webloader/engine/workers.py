@@ -15,6 +15,7 @@ from ..order.plan import Plan
 from ..workers.arena import Arena
 from ..workers.cores import default_processes
 from ..workers.inline import InlinePool
+from ..workers.launchers import Launcher
 from ..workers.pickling import dumps
 from ..workers.pool import Pool
 from ..workers.processes import ProcessPool
@@ -147,7 +148,7 @@ class WorkerGroup:
         messages = depth(self.size, self._queue_size)
         tasks, results = 2 * messages + _READ_AHEAD, 3 * messages + _HELD_BY_THE_CONSUMER
         self._arena = Arena.create(tasks + results)
-        reader = ProcessPool(1, self._timeout, self._arena, tasks)
+        reader = ProcessPool(1, self._timeout, self._arena, tasks, Launcher())
         return reader, ProcessPool(self.size, self._timeout, self._arena, results)
 
     def _stop(self) -> None:

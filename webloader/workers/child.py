@@ -5,37 +5,19 @@ from __future__ import annotations
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import zmq
 
-from ..errors import WorkerError
-from ..storage.access import working_folder
 from . import protocol
 from .arena import Arena
+from .launchers import Launcher
 
 _LONGEST_FOLDER = 70  # a socket's whole path must fit in about 100 bytes
-_REAP_WAIT = 10.0  # a process stuck in the kernel, as on a dead mount, cannot be waited for
-_ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "RAYON", "NUMEXPR")}
-# Left alone, glibc returns image-sized blocks to the kernel and faults them in again for every
-# sample, and grows a separate heap for each fetching thread.
-_ONE_WARM_HEAP = {
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 27),
-    "MALLOC_ARENA_MAX": "1",
-}
-
-
-def environment() -> dict[str, str]:
-    """What a worker's jobs see. The settings for starting it stay out, since they would reach commands too."""
-    return {**os.environ, **_ONE_THREAD, "OPENCV_FOR_THREADS_NUM": "1"}
 
 
 @contextmanager
@@ -55,9 +37,9 @@ def uninterrupted() -> Iterator[None]:
 
 
 class Child:
-    """A fresh interpreter in a process group of its own, so that Ctrl-C reaches only the parent."""
-
-    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], arena: Arena | None) -> None:
+    def __init__(
+        self, context: zmq.Context[zmq.Socket[bytes]], arena: Arena | None, launcher: Launcher, job: bytes
+    ) -> None:
         short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER
         # Only this user can enter the folder, and it goes as soon as the child has connected.
         self._folder: str | None = tempfile.mkdtemp(prefix="webloader-", dir=None if short else "/tmp")
@@ -69,7 +51,7 @@ class Child:
                 file.write(bytes(protocol.Heartbeat.SIZE))
                 self.heartbeat = protocol.Heartbeat(file.fileno())
                 shared = [file.fileno(), *([arena.descriptor] if arena else [])]
-                self._process, self._keeper = _start([address, str(os.getpid()), *map(str, shared)], shared)
+                self.process = launcher.launch(address, shared, job)
         except BaseException:
             self.close()
             raise
@@ -89,17 +71,10 @@ class Child:
 
     @property
     def death(self) -> str | None:
-        code = self._process.returncode
+        code = self.process.status
         if code is None:
             return None
         return f"exited with status {code}" if code >= 0 else f"died of signal {-code} ({signal.strsignal(-code)})"
-
-    def kill(self) -> None:
-        self._process.kill()
-
-    def reap(self) -> None:
-        if self._keeper is not threading.current_thread():  # the garbage collector can run in any thread
-            self._keeper.join(_REAP_WAIT)
 
     def close(self) -> None:
         self.socket.close()
@@ -109,28 +84,3 @@ class Child:
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._folder = None
-
-
-def _start(arguments: list[str], descriptors: list[int]) -> tuple[subprocess.Popen[bytes], threading.Thread]:
-    """Linux signals a child when the thread that started it ends, so each gets a thread that outlives it."""
-    started: Future[subprocess.Popen[bytes]] = Future()
-    command = [sys.executable, "-P", "-u", "-m", "webloader.workers", *arguments]
-    path = os.pathsep.join(os.path.join(working_folder(), entry) for entry in sys.path)
-    variables = {**_ONE_WARM_HEAP, **environment(), "PYTHONPATH": path}
-
-    def keep() -> None:
-        try:
-            process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=descriptors, env=variables, process_group=0
-            )
-        except Exception as error:
-            started.set_exception(WorkerError(f"A worker cannot be started: {error}. Use fewer processes."))
-            return
-        started.set_result(process)
-        process.wait()
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)  # whatever a user's function started
-
-    keeper = threading.Thread(target=keep, name="webloader-keeper", daemon=True)
-    keeper.start()
-    return started.result(), keeper

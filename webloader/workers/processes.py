@@ -21,8 +21,9 @@ from ..errors import LoaderError, WorkerError, raise_if_shortage
 from ..storage.access import working_folder
 from . import protocol
 from .arena import Arena
-from .child import Child, environment, uninterrupted
+from .child import Child, uninterrupted
 from .daemons import open_standard_streams
+from .launchers import Launcher, environment, sharing_launcher
 from .pickling import dumps
 from .pool import STRIKES, Crash, Pool, Ticket
 from .wire import Serializer, deserialize
@@ -47,8 +48,11 @@ class _Worker:
 
 
 class ProcessPool(Pool):
-    def __init__(self, size: int, timeout: float, arena: Arena | None, slots: int) -> None:
+    def __init__(
+        self, size: int, timeout: float, arena: Arena | None, slots: int, launcher: Launcher | None = None
+    ) -> None:
         super().__init__()
+        self._launcher = launcher or sharing_launcher()
         open_standard_streams()
         self._size, self._timeout, self._arena = size, timeout, arena
         self._free = arena.claim(slots) if arena else []
@@ -97,17 +101,19 @@ class ProcessPool(Pool):
     def close(self) -> None:
         workers, self._workers = self._workers, []
         for worker in workers:
-            worker.child.kill()
+            worker.child.process.kill()
         for worker in workers:
-            worker.child.reap()
+            worker.child.process.reap()
             worker.child.close()
             worker.tickets.clear()  # a traceback may keep the worker, and must not keep its slots
+        self._launcher.close()
         self._queue.clear()
         self._context.destroy()
 
     def _hire(self) -> _Worker:
         with uninterrupted():
-            self._workers.append(_Worker(Child(self._context, self._arena), self._clock.now()))
+            child = Child(self._context, self._arena, self._launcher, self._job_frames[0])
+            self._workers.append(_Worker(child, self._clock.now()))
         return self._workers[-1]
 
     def _assign(self, ticket: Ticket) -> None:
@@ -168,8 +174,8 @@ class ProcessPool(Pool):
                 _check_room(heartbeat[3])
 
     def _replace(self, worker: _Worker, cause: str | None) -> None:
-        worker.child.kill()
-        worker.child.reap()
+        worker.child.process.kill()
+        worker.child.process.reap()
         number, mark, *_ = worker.child.heartbeat.read()
         worker.child.close()
         self._workers.remove(worker)

@@ -16,6 +16,8 @@ Job = Callable[[Any, Callable[[tuple[int, ...], DTypeLike], np.ndarray], Callabl
 
 JOB, TASK = range(2)  # from the parent
 HELLO, READY, DONE, FAILED, LOG = range(2, 7)  # from the child
+FORKED, EXITED, NOTE = range(3)  # from a fork server
+REPORT_SIZE = 1 << 12  # at most, of a message to or from a fork server
 
 IDLE, LOADING = 0, -1  # in place of a task's number
 NOWHERE = -1  # in place of a mark
