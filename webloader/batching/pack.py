@@ -68,12 +68,9 @@ class PackedTokens(RegroupedRows):
         return True
 
     def direct_outputs(self, table: Table, worker: WorkerContext) -> Outputs | None:
-        values = direct.direct_values(worker.recipe, table, worker.members, worker.mark)
-        try:
-            arrays = list(map(packing.as_tokens, values or ()))
-        except ValueError:
-            return None
-        return self._tokens(arrays, table.layouts.tolist(), table.keys.tolist(), worker) if arrays else None
+        separator = self.argument.separator
+        found = direct.direct_documents(worker.recipe, table, worker.members, separator, worker.allocate, worker.mark)
+        return found and self._tokens(found, table.layouts.tolist(), table.keys.tolist(), worker)
 
     def outputs(self, made: Rows, task: Task, worker: WorkerContext) -> Outputs:
         assert worker.recipe.fields
@@ -81,16 +78,16 @@ class PackedTokens(RegroupedRows):
         if not arrays:
             return Outputs()
         layouts, keys = zip(*made.names, strict=True)
-        return self._tokens(arrays, layouts, keys, worker)
+        return self._tokens(packing.joined(arrays, self.argument.separator, worker.allocate), layouts, keys, worker)
 
     def _ends(self, outputs: Outputs) -> Sequence[int]:
         ends: list[int] = outputs.parcel[1].tolist()
         return ends
 
     def _tokens(
-        self, arrays: list[np.ndarray], layouts: Sequence[Layout], keys: Sequence[bytes], worker: WorkerContext
+        self, documents: packing.Documents, layouts: Sequence[Layout], keys: Sequence[bytes], worker: WorkerContext
     ) -> Outputs:
-        tokens, ends = packing.joined(arrays, self.argument.separator, worker.allocate)
+        tokens, ends = documents
         return Outputs(
             len(tokens),
             parcel=[tokens, ends],

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+HEADER_SIZE = 29
 
 _SIZE = struct.Struct(">16xII")
 _DEPTH, _COLOUR = 24, 25  # their places in the file
@@ -22,18 +25,22 @@ def depth(data: bytes) -> int:
     return data[_DEPTH]
 
 
-def decode(data: bytes, target: str) -> np.ndarray | None:
-    """None where Pillow must decode: it differs on transparency and scaling, and has the last word on damage."""
+def decoder(header: bytes, target: str) -> Callable[[bytes], np.ndarray] | None:
+    """None where Pillow must decode, since it differs on transparency and scaling."""
     import pyspng
 
-    bits = data[_DEPTH]
-    if bits <= 8 and (target == "RGB" or (target, data[_COLOUR], bits) in (("L", _GREY, 8), ("RGBA", _RGBA, 8))):
-        try:
-            pixels: np.ndarray = pyspng.load(data, target)
-        except RuntimeError:
-            return None
-        return pixels
+    bits = header[_DEPTH]
+    if bits <= 8 and (target == "RGB" or (target, header[_COLOUR], bits) in (("L", _GREY, 8), ("RGBA", _RGBA, 8))):
+        return partial(pyspng.load, format=target)
     return None
+
+
+def decode(data: bytes, target: str) -> np.ndarray | None:
+    """None also for a damaged file, on which Pillow has the last word."""
+    try:
+        return load(data) if (load := decoder(data, target)) else None
+    except RuntimeError:
+        return None
 
 
 def is_16_bit_colour(data: bytes) -> bool:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 # A message costs the parent the same whatever it holds, so small tasks come from the reader in bundles.
-_BUNDLE = 8
+_BUNDLE = 16
 _BUNDLE_BYTES = 1 << 22
-_QUICK = 0.01  # seconds; tasks that take less go to the workers in pairs, for the same reason
+_QUICK = (
+    0.01  # seconds; tasks that take less go to the workers in pairs, for the same reason, or from half that in fours
+)
+_MOST_TOGETHER = 4
 
 
 def depth(workers: int, queue_size: int | None) -> int:
@@ -23,7 +26,7 @@ class FlowLimits:
         self.bundle = 1  # tasks in a message from the reader
         self.together = 1  # tasks in a message to a worker
         self._depth, self._budget, self._output_copies = depth(workers, queue_size), max_memory // 8, output_copies
-        self._may_pair, self._pairs_fit = workers > 0 and queue_size is None, False
+        self._may_pair, self._most_together = workers > 0 and queue_size is None, 1
         self._task_bytes = self._output_bytes = 0  # the largest so far
         self._seconds = 4 * _QUICK  # a running mean of a task's time
 
@@ -38,7 +41,8 @@ class FlowLimits:
             self._update()
         if self._may_pair:
             self._seconds += (seconds - self._seconds) / 4
-            self.together = 2 if self._seconds < _QUICK and self._pairs_fit else 1
+            wanted = 1 if self._seconds >= _QUICK else 2 if self._seconds >= _QUICK / 2 else _MOST_TOGETHER
+            self.together = min(wanted, self._most_together)
 
     def _update(self) -> None:
         if not self.workers:
@@ -47,6 +51,6 @@ class FlowLimits:
         message_bytes = self._task_bytes + self._output_bytes * self._output_copies
         fitting = self._budget // message_bytes if self._output_bytes else 0
         self.messages = min(self._depth, max(self.workers, fitting))
-        self._pairs_fit = 2 * self._depth * message_bytes <= self._budget
+        self._most_together = max(self._budget // (self._depth * max(message_bytes, 1)), 1)
         self.tasks = self._budget // task_bytes
-        self.bundle = max(min(self._depth, _BUNDLE, min(_BUNDLE_BYTES, self._budget // 8) // task_bytes), 1)
+        self.bundle = max(min(2 * self._depth, _BUNDLE, min(_BUNDLE_BYTES, self._budget // 8) // task_bytes), 1)

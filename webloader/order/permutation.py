@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 from ..sources.plan import SourcePlan
-from ..tar.table import Table
+from ..tar.table import EMPTY, Table
 from .context import ReaderContext
 from .numbered import NumberedOrder
 from .seeds import number
@@ -18,6 +18,7 @@ _ROUNDS = 10
 _SHORTEST_SIDE = 16  # on a smaller square, so few rounds would favour some orders
 
 _CHUNK = 8192
+_MOST_AHEAD = 2048
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -57,6 +58,8 @@ class PermutationOrder(NumberedOrder):
         self._places = range(plan.stream, min(total, sys.maxsize), plan.schedule.streams)
         self.position = position or 0
         self._chunk, self._chunk_start = np.arange(0), 0
+        self._ahead, self._ahead_start = EMPTY, self.position  # samples that are looked up and not yet drawn
+        self._looked_up, self._only_local_plain = 0, True
         self._last_pass_with_data = self.pass_number if self.position else -1
 
     @property
@@ -75,6 +78,18 @@ class PermutationOrder(NumberedOrder):
         self.position = len(self._places)
 
     def _draw(self, count: int) -> Table:
+        if self.position != self._ahead_start or not self._ahead:
+            # A look-up costs about the same for any number of samples, so a reader that goes straight on takes more.
+            goes_on = self.position == self._ahead_start and self._only_local_plain
+            self._looked_up = max(count, min(2 * self._looked_up, _MOST_AHEAD) if goes_on else 0)
+            self._ahead = self._samples.scattered(self._next_numbers(self._looked_up))
+            self._only_local_plain = self._only_local_plain and not self._ahead.needs_fetching
+        table, self._ahead = self._ahead[:count], self._ahead[count:]
+        self.position = self._ahead_start = self.position + len(table)
+        return table
+
+    def _next_numbers(self, count: int) -> np.ndarray:
+        """So many, or fewer."""
         total = len(self._index)
         if not 0 <= self.position - self._chunk_start < len(self._chunk):
             # One that has jumped will do so again, past other ranks' batches.
@@ -83,6 +98,4 @@ class PermutationOrder(NumberedOrder):
             pass_numbers, within = np.divmod(np.arange(places.start, places.stop, places.step), total)
             keys = _scrambled(pass_numbers.astype(np.uint64) * _GOLDEN + self._key)
             self._chunk, self._chunk_start = permuted(within, total, keys) + pass_numbers * total, self.position
-        numbers = self._chunk[self.position - self._chunk_start :][:count]
-        self.position += len(numbers)
-        return self._samples.scattered(numbers)
+        return self._chunk[self.position - self._chunk_start :][:count]
