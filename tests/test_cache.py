@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
+from commands import facts
 from helpers import ROOT, eventually, labels, make_shards, run, script
 
 from webloader import ShardError, WebLoader
@@ -83,12 +84,10 @@ def test_a_damaged_entry_is_reported_once_and_fetched_again(urls, cache):
 
 def test_an_entry_that_vanishes_falls_back_to_streaming(urls, cache, caplog, monkeypatch):
     numbers(urls[0], cache)
-    exists = Path.exists
 
     def evicted_just_after(path):
-        found = exists(path)
         path.unlink(missing_ok=True)
-        return found
+        return path.suffix == ".shard"
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "exists", evicted_just_after)
@@ -124,3 +123,53 @@ def test_jobs_share_a_cache_with_one_killed_in_mid_download(web, urls, cache):
 def test_a_cache_of_format_1_still_serves(cache):
     shutil.copytree(ROOT / "tests/fixtures/cache", cache)
     assert numbers("nowhere://bucket/0.tgz", cache) == list(range(12))
+
+
+@pytest.fixture
+def large(web, tmp_path):
+    """Two shards of 12 MB, which is more than a reader with little memory fetches ahead."""
+    paths = make_shards(tmp_path, [120] * 2, members=lambda ids: (m for n in ids for m in heavy(n)))
+    return [f"{web.url}/{Path(path).name}" for path in paths], sum(map(os.path.getsize, paths))
+
+
+def heavy(n):
+    return (f"{n}.bin", bytes([n]) * 100_000), (f"{n}.cls", b"%d" % n)
+
+
+def reader(urls, cache, **options):
+    loader = WebLoader(urls, fields="bin cls", cache_dir=cache, max_memory=1 << 24, **options)
+    return (n for data, n in loader if data == bytes([n]) * 100_000)
+
+
+def test_ranks_that_share_a_cache_fetch_a_shard_once_and_wait_for_no_ones_loop(web, large, cache):
+    urls, size = large
+    paused = reader(urls, cache)
+    assert next(paused) == 0
+    assert list(reader(urls, cache)) == list(range(240)) and list(paused) == list(range(1, 240))
+    assert sum(web.sent) == size and len(files(cache, "shard")) == 2 and not list(cache.glob("v1/claims/*"))
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_download_that_its_rank_leaves_is_finished_by_another(web, large, cache, tmp_path, replaced):
+    url, size = large[0][0], large[1]
+    leaving, staying = reader(url, cache), reader(url, cache)
+    assert next(leaving) == next(staying) == 0
+    leaving.close()
+    if replaced:
+        os.utime(tmp_path / "shard-000.tar", (1, 1))
+        with pytest.raises(ShardError, match="changed"):
+            list(staying)
+    else:
+        assert list(staying) == list(range(1, 120)) and sum(web.sent) < 0.8 * size
+        assert [path.read_bytes() for path in files(cache, "shard")] == [(tmp_path / "shard-000.tar").read_bytes()]
+
+
+@pytest.mark.parametrize("shuffle", ["9", "Blocks(20)"])
+def test_processes_that_start_together_fetch_everything_once(web, large, cache, tmp_path, shuffle):
+    facts("index", *tmp_path.glob("shard-*"), "-o", tmp_path / "all.json", "--offsets", "--processes", 1)
+    web.latency = 0.2
+    loader = f"WebLoader('{web.url}/all.json', fields='bin', shuffle={shuffle}, cache_dir={str(cache)!r})"
+    code = f"from webloader import Blocks, WebLoader; print(len(list({loader})))"
+    jobs = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(3)]
+    assert [job.communicate()[0] for job in jobs] == [b"240\n"] * 3
+    assert sum(web.sent) < 1.02 * large[1]

@@ -16,7 +16,7 @@ import webloader
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"```(python|sh)\n(.*?)```", re.DOTALL)
 LAYERS = """errors common storage workers tar index sources decode state order batching ranks device engine loader
-    lightning huggingface feeds cli""".split()
+    ray lightning huggingface feeds cli""".split()
 
 
 @pytest.mark.filterwarnings("ignore:No GPU was found", "ignore:torch.distributed is disabled")

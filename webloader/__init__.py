@@ -104,8 +104,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "loader":
-        return importlib.import_module(".loader", __name__)
+    if name in ("loader", "ray"):
+        return importlib.import_module(f".{name}", __name__)
     for module, names in _HOMES.items():
         if name in names.split():
             globals()[name] = getattr(importlib.import_module(f".{module}", __name__), name)

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import click
 import numpy as np
 
-from ..errors import SampleError, ShardError
-from ..loader.loaders import MultiWebLoader, run_of
+from ..loader.loaders import run_of
 from ..sources.table_join import TableJoin
 from ..storage.access import Access
-from ..tar.fields import LABELS, parse_fields
 from ..tar.table import encoded, text
-from .media import media_decoders
-from .output import counted, json_option, key_option, progress, report, some, source_of, urls_argument
-
-_UNUSED_DECODER = "decoders has an entry"
+from .checking import CheckJob, examine, examine_on_ray
+from .output import counted, json_option, key_option, progress, ray_option, report, some, source_of, urls_argument
 
 
 @click.command()
@@ -27,6 +22,7 @@ _UNUSED_DECODER = "decoders has an entry"
 @click.option("--on", default="key", show_default=True, help="The joined table's key column.")
 @click.option("--allow-pickle", is_flag=True, help="Load pickled members, which can run code.")
 @click.option("--processes", type=click.IntRange(0), help="Decode workers.")
+@ray_option
 @key_option
 @json_option
 def check(
@@ -36,6 +32,7 @@ def check(
     on: str,
     allow_pickle: bool,
     processes: int | None,
+    ray: str | None,
     key: str,
     as_json: bool,
 ) -> int:
@@ -43,54 +40,37 @@ def check(
 
     Exits with 1 if there is any.
     """
-    warnings.filterwarnings("ignore", _UNUSED_DECODER)
-    loader = MultiWebLoader(
-        source_of(urls, key, join=join or None, on=on),
-        fields=fields and {str(field): str(field) + "?" * field.optional for field in parse_fields(fields)},
-        decode="rgb8",
-        decoders=media_decoders(frames=8),
-        transforms=lambda value: isinstance(value[0] if type(value) is list and value else value, bytes),
-        errors="skip",
-        max_errors=None,
-        allow_pickle=allow_pickle,
-        processes=processes,
-        world_size=1,
-    )
-    matches = next(map(_Matches, run_of(loader).options.plan.sources[0].table_joins), None)
-    left_as_bytes: set[str] = set()
-    with loader, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", RuntimeWarning)
-        warnings.filterwarnings("ignore", _UNUSED_DECODER)
-        try:
-            for is_bytes in progress(loader, "Checking"):  # the values need not travel
-                left_as_bytes.update(name for name, answer in is_bytes.items() if answer and name not in LABELS)
-                if matches:
-                    matches.add(loader.origins[0][1])
-        except (SampleError, ShardError):
-            if loader.stats().samples or not loader.stats().skipped:  # with no good sample at all, the list says why
-                raise
-    stats = loader.stats()
+    job, matches = CheckJob(fields, allow_pickle, key), None
+    if ray and join:
+        raise ValueError("--join compares all shards with one table, so it does not go with --ray. Run it by itself.")
+    if ray:
+        found = examine_on_ray(job, urls, ray, processes)
+    else:
+        loader = job.loader(source_of(urls, key, join=join or None, on=on), processes)
+        matches = next(map(_Matches, run_of(loader).options.plan.sources[0].table_joins), None)
+        found = examine(
+            loader, progress(loader, "Checking"), (lambda: matches.add(loader.origins[0][1])) if matches else None
+        )
     errors = [
         {"message": str(error), **{name: getattr(error, name, None) for name in ("url", "offset", "key", "field")}}
-        for error in stats.skipped
+        for error in found.errors
     ]
-    notes = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
-    facts: dict[str, Any] = {"samples": stats.samples, "errors": errors}
-    lines = [*map(str, stats.skipped), *(f"warning: {note}" for note in notes)]
-    if left_as_bytes:
-        facts["not_decoded"] = sorted(left_as_bytes)
-        lines.append(f"not checked, since there is no decoder for them: {', '.join(sorted(left_as_bytes))}")
+    facts: dict[str, Any] = {"samples": found.samples, "errors": errors}
+    lines = [*map(str, found.errors), *(f"warning: {note}" for note in found.notes)]
+    if found.left_as_bytes:
+        facts["not_decoded"] = sorted(found.left_as_bytes)
+        lines.append(f"not checked, since there is no decoder for them: {', '.join(sorted(found.left_as_bytes))}")
     if join:
-        facts |= {"unmatched": stats.unmatched, "warnings": notes}
+        facts |= {"unmatched": found.unmatched, "warnings": found.notes}
         lines.append(
-            f"{counted(stats.unmatched, 'sample')} with nothing to join{matches.examples() if matches else ''}"
+            f"{counted(found.unmatched, 'sample')} with nothing to join{matches.examples() if matches else ''}"
         )
     if matches:
-        for error in stats.skipped:
+        for error in found.errors:
             matches.add(getattr(error, "key", None))
         facts["unused_rows"], examples = matches.unused_rows()
         lines.append(f"{counted(facts['unused_rows'], 'row')} with no sample{examples}")
-    report(as_json, facts, [*lines, f"{counted(stats.samples, 'good sample')}, {counted(len(errors), 'problem')}"])
+    report(as_json, facts, [*lines, f"{counted(found.samples, 'good sample')}, {counted(len(errors), 'problem')}"])
     return 1 if errors else 0
 
 

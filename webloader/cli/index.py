@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import closing
@@ -18,7 +19,7 @@ from ..storage.urls import label, scheme
 from ..workers.cores import default_processes
 from ..workers.processes import ProcessPool
 from .indexing import CountJob, IndexJob, ShardJob, parts_folder
-from .output import counted, json_option, key_option, progress, report, urls_argument
+from .output import counted, json_option, key_option, progress, ray_option, report, urls_argument
 
 _MOST_FAILURES = 20  # so many mean that something is wrong with all of them
 
@@ -30,6 +31,7 @@ _MOST_FAILURES = 20  # so many mean that something is wrong with all of them
 @click.option("--offsets", is_flag=True, help='Also write the index that shuffle="all" and Blocks need.')
 @click.option("--part", metavar="I/N", help="Do only part I of N, counted from 0, and write no manifest.")
 @click.option("--overwrite", is_flag=True, help="Replace the manifest if it exists.")
+@ray_option
 @key_option
 @json_option
 def index(
@@ -39,6 +41,7 @@ def index(
     offsets: bool,
     part: str | None,
     overwrite: bool,
+    ray: str | None,
     key: str,
     as_json: bool,
 ) -> None:
@@ -60,7 +63,12 @@ def index(
 
     settings = output, access, key == "last_dot"
     job = IndexJob(*settings) if offsets else CountJob(*settings, shared=bool(part))
-    listed, done_before = _done(shards, _results(job, shards, processes or default_processes()))
+    listed, done_before = _done(shards, _results(job, shards, processes, ray))
+    parts = [str(shard.summary.place) for shard in listed if shard.summary] if ray and not scheme(output) else []
+    if not all(map(os.path.exists, parts)):
+        raise ValueError(
+            "The nodes wrote the index to disks of their own. Give -o a bucket, or a folder that all share."
+        )
     samples = sum(shard.samples or 0 for shard in listed)
     facts: dict[str, Any] = {"samples": samples, "shards": len(shards), "done_before": done_before}
     line = f"{counted(samples, 'sample')} in {counted(len(shards), 'shard')}"
@@ -81,10 +89,18 @@ def _own_shards(part: str | None) -> slice:
     return slice(int(match[1]), None, int(match[2]))
 
 
-def _results(job: ShardJob, shards: list[str], processes: int) -> Iterator[Any]:
-    with closing(ProcessPool(min(processes, len(shards)), job.access.timeout, None, 0)) as pool:
+def _results(job: ShardJob, shards: list[str], processes: int | None, ray: str | None) -> Iterator[Any]:
+    if ray:
+        from ..ray.workers import on_every_core
+
+        workers = on_every_core(ray, len(shards), processes)
+        count, pool = workers.count, workers.pool(job.access.timeout, None, 0)
+    else:
+        count = min(processes or default_processes(), len(shards))
+        pool = ProcessPool(count, job.access.timeout, None, 0)
+    with closing(pool):
         pool.begin(job)
-        yield from progress(pool.in_order(shards, 4 * processes), "Reading", len(shards))
+        yield from progress(pool.in_order(shards, 4 * count), "Reading", len(shards))
 
 
 def _done(shards: list[str], results: Iterator[Any]) -> tuple[list[Listed], int]:

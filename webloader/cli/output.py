@@ -15,6 +15,9 @@ T = TypeVar("T")
 
 urls_argument = click.argument("urls", nargs=-1, required=True)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+ray_option = click.option(
+    "--ray", metavar="ADDRESS", help="Spread the shards over this Ray cluster: HOST:PORT, or auto."
+)
 key_option = click.option(
     "--key",
     type=click.Choice(["first_dot", "last_dot"]),

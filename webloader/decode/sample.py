@@ -235,6 +235,8 @@ def _bytes(sample: Sample, field: str, most: int | None = None) -> bytes:
     try:
         if data[cell] is None:
             return members.files.read(layout.file, most or sizes[cell], offsets[cell])  # type: ignore[arg-type]
+        if type(data[cell]) is str:
+            raise Unreadable(data[cell])
         return fetch.get(cell) if fetch and type(data[cell]) is tuple else bytes(data[cell])
     except Unreadable as error:
         raise ShardError(layout.url, str(error), offsets[cell]) from None

@@ -59,6 +59,20 @@ class Dispatcher:
         self._messages: list[tuple[Ticket, list[Work]]] = []  # at the workers
         self._to_join: deque[Step] = deque()
 
+    @property
+    def decoding(self) -> bool:
+        """Whether any work is at the decode workers."""
+        return bool(self._messages)
+
+    def ready(self) -> int:
+        """How many decoded tasks wait for the loop. Any thread may ask."""
+        finished = self._decoders.finished()
+        unread = {
+            work for ticket, message in list(self._messages) if ticket.done or ticket in finished for work in message
+        }
+        tasks = (task for queue in list(self._queues) for task in list(queue.sent))
+        return sum(task.size > 0 and (task.reply is not None or task in unread) for task in tasks)
+
     def add(self, queue: TaskQueue) -> None:
         """Have a queue worked on before it is asked for."""
         self._queues.append(queue)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import time
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -76,10 +75,8 @@ class Epoch:
         own = itertools.islice(turns.steps(looks_ahead=policy.looks_ahead), self._limit)
         steps = policy.watch(self._joined_ahead(engine, own))
         for step in steps:
-            asked = time.perf_counter()
-            goes_on = policy.goes_on(step)
-            if self._world_size > 1:
-                self._tally.ranks += time.perf_counter() - asked
+            with self._tally.timing("ranks") if self._world_size > 1 else nullcontext():
+                goes_on = policy.goes_on(step)
             if not goes_on:
                 self._count_dropped(policy, itertools.chain([step], steps))
                 break
@@ -146,9 +143,8 @@ class Epoch:
         if world_size > 1 and group is not None and group.size() >= world_size:
             agreement = agreement_in(group, self._rank, world_size, plan.access.timeout, self.token.check)
             try:
-                asked = time.perf_counter()
-                agreement.meet(common_to_ranks(options, plan, self._start, world_size, counted=bool(settled)))
-                self._tally.ranks += time.perf_counter() - asked
+                with self._tally.timing("ranks"):
+                    agreement.meet(common_to_ranks(options, plan, self._start, world_size, counted=bool(settled)))
                 yield settled or (AgreedPadding if uneven == "pad" else AgreedDropping)(agreement)
             except BaseException as error:
                 agreement.leave(GeneratorExit() if isinstance(error, Cancelled) else error)

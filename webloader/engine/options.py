@@ -14,6 +14,7 @@ from ..device.fields import Converters
 from ..order.plan import Plan
 from ..sources.plan import SourcePlan
 from ..state.positions import EpochPosition
+from ..workers.pool import RemoteWorkers
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Options:
     streams: int | None
     streams_by_ranks: bool  # whether what is unread is dealt again when the world size changes
     group: Any
-    processes: int | None
+    processes: int | RemoteWorkers | None
     queue_size: int | None
     warned: set[str] = field(default_factory=set)
 

@@ -15,6 +15,7 @@ from ..order.context import ReaderContext
 from ..order.plan import Plan
 from ..state.positions import ReaderPosition
 from ..storage.files import OpenFiles
+from ..tar.table import Table
 from ..workers.parcels import wrap
 from .tasks import StreamTasks
 
@@ -52,6 +53,7 @@ class ReadJob:
         for count in range(request.tasks):
             stream.skip_to(request.first + count * request.stride)
             task = stream.cut()
+            task.samples = self._for_workers(task.samples, stream.context)
             if self._own_process:
                 task.samples = wrap(task.samples.to_buffers(), allocate)
             now = time.perf_counter()
@@ -59,6 +61,9 @@ class ReadJob:
             yield task
             if task.last:
                 return
+
+    def _for_workers(self, table: Table, context: ReaderContext) -> Table:
+        return table
 
     def _stream(self, request: ReadRequest, progress: Callable[[int], None]) -> StreamTasks:
         self._files = self._files or OpenFiles(own_process=self._own_process)
@@ -77,3 +82,12 @@ class ReadJob:
             stream.close()
         if self._files:
             self._files.close()
+
+
+class CarryingReadJob(ReadJob):
+    """For workers on other machines."""
+
+    def _for_workers(self, table: Table, context: ReaderContext) -> Table:
+        from ..tar.carrying import with_local_members  # which brings the network's code
+
+        return with_local_members(table, context.files, context.members.fetcher, context.progress)

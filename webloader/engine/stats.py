@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from ..common.meter import Traffic
 from ..errors import LoaderError
 
 _LOSSES_KEPT = 100_000  # the latest, so that an endless iteration stays within bounds
+
+
+class WorkerFigures(NamedTuple):
+    size: int = 0
+    restarts: int = 0
+    ready: int = 0
+    decoding: bool = False
 
 
 @dataclass
@@ -31,11 +41,23 @@ class Tally:
     ranks: float = 0.0
     inside: float = 0.0  # the loader's `next()`, waiting included
     consumer: float = 0.0
+    waiting: tuple[str, float] | None = None  # for which of "wait" and "ranks" just now, and since when
+    earlier_traffic: Traffic = field(default_factory=Traffic)
 
-    def reset(self) -> None:
-        vars(self).update(vars(Tally()))
+    def reset(self, traffic: Traffic) -> None:
+        vars(self).update(vars(Tally(earlier_traffic=traffic)))
 
-    def report(self, restarts: int, processes: int, names: list[str]) -> Stats:
+    @contextmanager
+    def timing(self, kind: str) -> Iterator[None]:
+        self.waiting = kind, (started := time.perf_counter())
+        try:
+            yield
+        finally:
+            self.waiting = None
+            setattr(self, kind, getattr(self, kind) + time.perf_counter() - started)
+
+    def report(self, workers: WorkerFigures, traffic: Traffic, names: list[str]) -> Stats:
+        """Any thread may ask."""
         seconds = {
             "read": self.read,
             "decode": self.decode,
@@ -44,10 +66,34 @@ class Tally:
             "convert": max(self.inside - self.wait - self.ranks, 0.0),
             "consumer": self.consumer,
         }
-        counts = self.samples, self.batches, list(self.skipped), self.padded, self.dropped
-        passes = [min((of_stream[n] for of_stream in self.passes.values()), default=0) for n in range(len(names))]
+        traffic = traffic.since(self.earlier_traffic)
+        if waiting := self.waiting:
+            seconds[waiting[0]] += (so_far := time.perf_counter() - waiting[1])
+            if waiting[0] == "wait":  # the stage that it waits for has not yet said how long it took
+                seconds["decode" if workers.decoding else "read"] += so_far * max(workers.decoding * workers.size, 1)
+        streams = list(self.passes.values())
+        passes = [min((of_stream[n] for of_stream in streams), default=0) for n in range(len(names))]
         sources = {name: {"samples": self.sources[name], "passes": passes[n]} for n, name in enumerate(names) if name}
-        return Stats(*counts, restarts, processes, seconds, self.filtered, self.dropped_tokens, sources, self.unmatched)
+        return Stats(
+            samples=self.samples,
+            batches=self.batches,
+            skipped=list(self.skipped),
+            padded=self.padded,
+            dropped=self.dropped,
+            restarts=workers.restarts,
+            processes=workers.size,
+            seconds=seconds,
+            filtered=self.filtered,
+            dropped_tokens=self.dropped_tokens,
+            sources=sources,
+            unmatched=self.unmatched,
+            fetched=traffic.fetched,
+            requests=traffic.requests,
+            retries=traffic.retries,
+            cache_hits=traffic.cache_hits,
+            ready=workers.ready,
+            _outage=traffic.outage,
+        )
 
 
 @dataclass(frozen=True)
@@ -66,10 +112,25 @@ class Stats:
     dropped_tokens: int
     sources: dict[str, dict[str, int]]
     unmatched: int
+    fetched: int
+    requests: int
+    retries: int
+    cache_hits: int
+    ready: int
+    _outage: str
+
+    def as_dict(self) -> dict[str, float]:
+        """Flat names and numbers, for a metrics logger."""
+        flat = {name: value for name, value in vars(self).items() if isinstance(value, int)}
+        sources = {f"sources/{name}/{what}": n for name, own in self.sources.items() for what, n in own.items()}
+        seconds = {f"seconds/{stage}": value for stage, value in self.seconds.items()}
+        return {**flat, "skipped": len(self.skipped), **seconds, **sources}
 
     @property
     def bottleneck(self) -> Literal["read", "decode", "consumer", "ranks"]:
         """The stages run side by side, so the one that was busy longest sets the pace."""
+        if self._outage:
+            return "read"
         read, decode = self.seconds["read"], self.seconds["decode"] / max(self.processes, 1)
         consumer = self.seconds["convert"] + self.seconds["consumer"]
         if self.seconds["ranks"] > max(read, decode, consumer):
@@ -80,6 +141,8 @@ class Stats:
 
     @property
     def advice(self) -> str:
+        if self._outage:
+            return f"There is an outage. {self._outage}. Check the store and the network."
         if self.bottleneck == "ranks":
             return "This rank waits for others: look at the slowest one's stats(), or pass a manifest."
         if self.bottleneck == "read":
@@ -95,10 +158,12 @@ class Stats:
         rate = f", {self.samples / elapsed:,.0f} samples/s" if elapsed else ""
         stages = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in self.seconds.items())
         sources = "".join("{}: {samples:,} samples, {passes} passes\n".format(n, **s) for n, s in self.sources.items())
+        traffic = f"fetched {self.fetched:,} bytes, requests {self.requests:,}, retries {self.retries:,}, "
+        traffic = f"{traffic}cache hits {self.cache_hits:,}\n" * bool(self.requests or self.cache_hits)
         return (
             f"{self.samples:,} samples in {self.batches:,} batches{rate}, {self.processes} workers\n"
             f"filtered {self.filtered:,}, skipped {len(self.skipped)}, padded {self.padded}, dropped {self.dropped}, "
-            f"unmatched {self.unmatched:,}, restarts {self.restarts}\n{sources}"
+            f"unmatched {self.unmatched:,}, restarts {self.restarts}\n{sources}{traffic}"
             f"seconds: {stages}\n"
             f"bottleneck: {self.bottleneck}. {self.advice}"
         )

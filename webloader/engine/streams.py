@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -55,9 +54,8 @@ class Engine:
             self.tally.decode += step.outputs.seconds
 
     def _wait(self, ready: Callable[[], bool], queue: TaskQueue | None) -> None:
-        asked = time.perf_counter()
-        self.work_until(ready, queue)
-        self.tally.wait += time.perf_counter() - asked
+        with self.tally.timing("wait"):
+            self.work_until(ready, queue)
 
 
 class StreamSteps:

@@ -11,14 +11,14 @@ from ..tar.table import EMPTY
 
 class StreamTasks:
     def __init__(self, mode: BatchingMode, context: ReaderContext, position: ReaderPosition) -> None:
-        self._context, self._plan = context, context.plan
+        self.context, self._plan = context, context.plan
         self._batcher = mode.batcher(context, position)
         self.next_number = position.task
         self._from_start = position.task == 0
         self._halted = False  # by an error that is to be raised
 
     def cut(self) -> Task:
-        context, batcher, number = self._context, self._batcher, self.next_number
+        context, batcher, number = self.context, self._batcher, self.next_number
         begun = batcher.begun[0] if batcher.begun else None
         table, before = (EMPTY, b"") if self._halted else batcher.cut(number)
         context.named_members.look_at(table)
@@ -53,7 +53,7 @@ class StreamTasks:
         """Go on to a later task, or to the end. Those between are another rank's, or were consumed."""
         if number > self.next_number and self._batcher.jump(self.next_number, number):
             self.next_number = number
-            self._context.clear_notes()
+            self.context.clear_notes()
         while self.next_number < number:
             skipped = self.cut()
             if skipped.last:

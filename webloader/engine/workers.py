@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..batching.mode import BatchingMode
+from ..common.meter import Meters
 from ..errors import Shortage, WorkerError, forked
 from ..order.plan import Plan
+from ..storage.access import Access
 from ..workers.arena import Arena
 from ..workers.cores import default_processes
 from ..workers.inline import InlinePool
 from ..workers.launchers import Launcher
 from ..workers.pickling import dumps
-from ..workers.pool import Pool
+from ..workers.pool import Pool, RemoteWorkers
 from ..workers.processes import ProcessPool
 from .decoding import DecodeJob
 from .dispatcher import Dispatcher, TaskQueue
 from .flow import FlowLimits, depth
 from .options import Options
-from .reading import ReadJob
+from .reading import CarryingReadJob, ReadJob
+from .stats import WorkerFigures
 
 _HELD_BY_THE_CONSUMER = 8  # slots for batches past the pool: looked ahead at, being copied, in use
 _READ_AHEAD = 16  # slots for tasks that wait for a worker
@@ -47,8 +53,11 @@ class CancelToken:
 class WorkerGroup:
     """`close` may be called at any time: from another thread, a signal handler or the garbage collector."""
 
-    def __init__(self, processes: int | None, queue_size: int | None, timeout: float) -> None:
-        self.size = default_processes() if processes is None else processes
+    def __init__(self, processes: int | RemoteWorkers | None, queue_size: int | None, timeout: float) -> None:
+        self._remote = processes if isinstance(processes, RemoteWorkers) else None
+        self.size = processes.count if isinstance(processes, RemoteWorkers) else local_processes(processes)
+        self.meters = Meters()
+        self._dispatcher: Callable[[], Dispatcher | None] = lambda: None
         self._queue_size, self._timeout = queue_size, timeout
         self._pools: tuple[Pool, Pool] | None = None
         self._arena: Arena | None = None
@@ -64,6 +73,11 @@ class WorkerGroup:
     def restarts(self) -> int:
         return self._past_restarts + sum(pool.restarts for pool in self._pools or ())
 
+    def figures(self) -> WorkerFigures:
+        """Any thread may ask."""
+        now = self._dispatcher()
+        return WorkerFigures(self.size, self.restarts, now.ready() if now else 0, bool(now and now.decoding))
+
     def claim(self) -> CancelToken:
         with self._lock:
             self._cancel_timer()
@@ -77,11 +91,12 @@ class WorkerGroup:
             if own_process:
                 self._functions = _checksum(options.functions())
             reader, decoders = self._pools = self._pools or self._start()
-            reader.begin(ReadJob(plan, mode, own_process=own_process))
-            identity, access = (plan.seed, plan.epoch), plan.access
+            reader.begin((CarryingReadJob if self._remote else ReadJob)(plan, mode, own_process=own_process))
+            identity, access = (plan.seed, plan.epoch), _access_for_decoding(plan)
             decoders.begin(DecodeJob(options.recipe, mode.for_workers(), identity, plan.is_mix, own_process, access))
             limits = FlowLimits(self.size, self._queue_size, plan.max_memory, mode.copies_in_flight)
-            return Dispatcher(reader, decoders, plan, mode, limits)
+            self._dispatcher = weakref.ref(dispatcher := Dispatcher(reader, decoders, plan, mode, limits))
+            return dispatcher
 
     def can_go_on(self, token: CancelToken, options: Options) -> bool:
         """Whether an earlier epoch's jobs are still in place, and have the user's functions as they are now."""
@@ -102,6 +117,7 @@ class WorkerGroup:
         if os.getpid() != self.pid:
             return
         with suppress(Cancelled), self._working(token):
+            self._dispatcher = lambda: None
             for pool in self._pools or ():
                 pool.begin(None)
             if self._pools and self.size and not finished:
@@ -148,8 +164,12 @@ class WorkerGroup:
         messages = depth(self.size, self._queue_size)
         tasks, results = 2 * messages + _READ_AHEAD, 3 * messages + _HELD_BY_THE_CONSUMER
         self._arena = Arena.create(tasks + results)
+        make_pool = self._remote.pool if self._remote else partial(ProcessPool, self.size)
+        decoders = make_pool(self._timeout, self._arena, results)
         reader = ProcessPool(1, self._timeout, self._arena, tasks, Launcher())
-        return reader, ProcessPool(self.size, self._timeout, self._arena, results)
+        for pool in reader, decoders:
+            self.meters.add(pool.meters)
+        return reader, decoders
 
     def _stop(self) -> None:
         self._cancel_timer()
@@ -157,6 +177,7 @@ class WorkerGroup:
         pools, arena, self._pools, self._arena = self._pools, self._arena, None, None
         for pool in pools or ():
             pool.close()
+            self.meters.retire(pool.meters)
         if arena is not None:
             arena.close()
 
@@ -164,6 +185,16 @@ class WorkerGroup:
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
+
+
+def local_processes(processes: int | RemoteWorkers | None) -> int:
+    """How many may work on this machine."""
+    return processes if isinstance(processes, int) else default_processes()
+
+
+def _access_for_decoding(plan: Plan) -> Access:
+    """Workers fetch only through an index, so without one they are sent no secrets."""
+    return plan.access if plan.shuffle.needs_index else replace(plan.access, storage_options={})
 
 
 def _checksum(functions: Iterable[tuple[str, Any]]) -> int:

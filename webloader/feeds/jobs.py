@@ -18,8 +18,8 @@ from ..errors import WorkerError
 from ..storage.access import DEFAULT_TIMEOUT
 from ..workers.arena import Arena
 from ..workers.inline import InlinePool
-from ..workers.pool import Crash, Pool
-from ..workers.processes import TICK, ProcessPool
+from ..workers.pool import TICK, Crash, Pool
+from ..workers.processes import ProcessPool
 from .background import Background, Channel, Producer
 
 DataSource = Callable[[int], Sequence[Any]]

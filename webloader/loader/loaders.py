@@ -25,6 +25,7 @@ from ..sources.source import Source
 from ..state.schedule import BatchSchedule
 from ..storage.access import DEFAULT_CACHE_SIZE, DEFAULT_TIMEOUT
 from ..storage.specs import Urls
+from ..workers.pool import RemoteWorkers
 from . import arguments
 from .dataloader_compat import DataLoaderHabits
 from .delivery import UNKNOWN_ORIGIN
@@ -65,7 +66,7 @@ class WebLoader(DataLoaderHabits):
         seed: int = 0,
         converters: str | Function | Sequence[Any] | Mapping[str, Any] | None = None,
         multi_pipe: str | Stage | Sequence[str | Stage] | None = None,
-        processes: int | None = None,
+        processes: int | RemoteWorkers | None = None,
         queue_size: int | None = None,
         split: bool = True,
         use_torch_mp: bool = False,
@@ -161,7 +162,10 @@ class WebLoader(DataLoaderHabits):
             named_members=arguments.named_members(recipe, convert, source_plans),
             exclude=exclusion,
         )
-        processes = checks.whole_or_none("processes", processes, 0)
+        if not isinstance(processes, RemoteWorkers):
+            processes = checks.whole_or_none("processes", processes, 0)
+        elif not self._has_workers:
+            raise ValueError("WebLoader works in this process. For processes=Workers(...), use MultiWebLoader.")
         options = Options(
             plan=plan,
             recipe=recipe,

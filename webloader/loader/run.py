@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import threading
 import weakref
@@ -13,13 +12,14 @@ from typing import Any
 
 from ..common import first_use
 from ..common.iterators import Guarded
+from ..common.meter import Traffic, total
 from ..engine.counting import check_countable, counted_length, uncounted_length, with_counted_step
 from ..engine.epoch import Epoch
 from ..engine.options import Options
 from ..engine.setup import setup_of, upgraded, with_saved_members
-from ..engine.stats import Stats, Tally
+from ..engine.stats import Stats, Tally, WorkerFigures
 from ..engine.turns import RankTurns
-from ..engine.workers import Cancelled, CancelToken, WorkerGroup
+from ..engine.workers import Cancelled, CancelToken, WorkerGroup, local_processes
 from ..errors import LoaderError, StateError
 from ..order.plan import Plan
 from ..ranks.discovery import find_rank, warn_if_unranked
@@ -28,7 +28,6 @@ from ..sources.plan import SourcePlan
 from ..state import formats
 from ..state.positions import EpochPosition
 from ..state.resume import Resuming, resume, resume_unrewound
-from ..workers.cores import default_processes
 from . import warnings
 from .delivery import Delivery, Iteration, LoopPosition
 
@@ -70,7 +69,7 @@ class Run:
             "_workers": None,
             "_iteration": None,
             "_last_epoch": None,
-            "_tally": copy.copy(self._tally),
+            "_tally": replace(self._tally, earlier_traffic=Traffic()),
         }
 
     @property
@@ -134,7 +133,7 @@ class Run:
 
     def stats(self) -> Stats:
         workers, names = self._workers, [source.name for source in self._sources]
-        return self._tally.report(workers.restarts if workers else 0, workers.size if workers else 0, names)
+        return self._tally.report(workers.figures() if workers else WorkerFigures(), self._traffic(), names)
 
     def close(self) -> None:
         if self._workers is not None:
@@ -161,6 +160,11 @@ class Run:
         this = weakref.ref(iteration)
         return iteration
 
+    def _traffic(self) -> Traffic:
+        return total(
+            [self.options.plan.access.meter.read(), self._workers.meters.read() if self._workers else Traffic()]
+        )
+
     def _setup_of(self, sources: tuple[SourcePlan, ...]) -> dict[str, Any]:
         if self._setup[0] is not sources:
             self._setup = sources, setup_of(self.options, sources)
@@ -175,7 +179,7 @@ class Run:
     def _indexed_sources(self) -> tuple[SourcePlan, ...]:
         options, plan = self.options, self.options.plan
         if plan.shuffle.needs_index:
-            processes = default_processes() if options.processes is None else options.processes
+            processes = local_processes(options.processes)
             sources = tuple(
                 indexed(source, plan.access, processes, raise_on_error=plan.raise_on_error) for source in self._sources
             )
@@ -199,7 +203,7 @@ class Run:
         warnings.before_iteration(options, self._tally)
         tally, delivery = self._tally, Delivery(start)
         self.delivery = delivery
-        tally.reset()
+        tally.reset(self._traffic())
         if start.finished:
             return
         plan = self.plan(start, world_size)

@@ -8,6 +8,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..common.meter import Meter
+
 CHUNK = 1 << 20  # large enough to amortise a hand-over between threads, and a bulk read of its headers
 DEFAULT_TIMEOUT = 600.0  # as long as NCCL waits, so that the loader is never the first to give up
 DEFAULT_CACHE_SIZE = 100 << 30
@@ -31,6 +33,7 @@ class Access:
     # Finding the shards fills these in, so that the reading process gets the same versions and need not ask again.
     commits: dict[str, str] = field(default_factory=dict, repr=False, compare=False)  # by hf:// repository
     generations: dict[str, tuple[int, str]] = field(default_factory=dict, repr=False, compare=False)  # with sizes
+    meter: Meter = field(default_factory=Meter, repr=False, compare=False)
 
 
 def _already_set() -> threading.Event:
@@ -44,6 +47,8 @@ class Transfer:
     """What a fetching thread has learnt of its shard, and what the reader wants of that thread."""
 
     size: int | None = None
+    version: str = ""
+    source: tuple[str, Meter] | None = None  # its URL, and where to show an outage
     trouble: str = ""
     heard: float = field(default_factory=time.monotonic)
     room: int = 32 * CHUNK  # for bytes that are requested but not yet passed on

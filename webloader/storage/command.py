@@ -33,7 +33,10 @@ def run_command(command: str, access: Access, transfer: Transfer) -> Iterator[by
         )
         stack.callback(_end_group, guard.pid)
         stderr = bytearray()
-        yield from _output(process, stderr, transfer)
+        access.meter.add("requests")
+        for chunk in _output(process, stderr, transfer):
+            access.meter.add("fetched", len(chunk))
+            yield chunk
         while process.returncode is None and not transfer.stop.is_set():
             with suppress(TimeoutExpired):
                 process.wait(TICK)

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from .access import Access
+from .access import Access, Transfer
 from .cache import CacheFolder, mark_used
+from .claims import Claim
 from .urls import label
 
 log = logging.getLogger("webloader")
@@ -26,7 +27,7 @@ class ExcerptCache:
     """A failure here costs the copy, never the data."""
 
     def __init__(self, access: Access) -> None:
-        self._folder = CacheFolder(access)
+        self._access, self._folder = access, CacheFolder(access)
         self._step = min(access.cache_size // 64, _MOST_CLAIMED)
         self._room = 0
         self._warned = False
@@ -43,6 +44,15 @@ class ExcerptCache:
                 return [os.pread(file.fileno(), size, offset) for offset, size in places]
         except OSError:
             return []
+
+    @contextmanager
+    def turn_to_fetch(self, url: str, offset: int, transfer: Transfer) -> Iterator[None]:
+        """Wait for any other process that is fetching the same, and have later ones wait for this."""
+        with ExitStack() as stack:
+            with suppress(OSError):
+                claim = stack.enter_context(closing(Claim(self._folder.path_of(url, f".{offset}"))))
+                claim.wait(self._access, transfer)
+            yield
 
     def write(self, url: str, excerpts: Sequence[tuple[int, bytes]]) -> None:
         size = sum(len(data) + min(_DISK_BLOCK, 4 * len(data) + 2048) for _, data in excerpts)

@@ -6,7 +6,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from functools import lru_cache, partial
 from typing import Any
 
@@ -183,20 +183,30 @@ class _Request:
 
     def _work(self) -> Chunks:
         """It yields only signs of life."""
-        cache, url, run = self._fetcher.cache if self._is_remote else None, self._archive.url, self._run
+        cache, run = self._fetcher.cache if self._is_remote else None, self._run
         if self._held is not None:
             self._accept(run, [self._held[offset : offset + size] for (offset, size, *_), _ in run])
-            run = []
         elif cache:
-            self._accept(run, cache.read(url, [excerpt[:2] for excerpt, _ in run]), final=False)
-            run = [(excerpt, number) for excerpt, number in run if self._results[number] is None]
-        if run:
+            yield from self._through(cache)
+        else:
             with nullcontext() if self._is_remote else self._fetcher.cores:
                 yield from self._download(run) if not self._transfer.stop.is_set() else ()
-        if run and cache:
-            fetched = ((excerpt[0], self._results[number]) for excerpt, number in run)
-            cache.write(url, [(offset, data) for offset, data in fetched if isinstance(data, bytes)])
         self.done = True
+
+    def _through(self, cache: ExcerptCache) -> Chunks:
+        with ExitStack() as stack:
+            if run := self._not_in(cache, self._run):
+                stack.enter_context(cache.turn_to_fetch(self.url, run[0][0][0], self._transfer))
+            if not (run := run and self._not_in(cache, run)):
+                self._fetcher.access.meter.add("cache_hits")
+            elif not self._transfer.stop.is_set():
+                yield from self._download(run)
+                fetched = ((excerpt[0], self._results[number]) for excerpt, number in run)
+                cache.write(self.url, [(offset, data) for offset, data in fetched if isinstance(data, bytes)])
+
+    def _not_in(self, cache: ExcerptCache, run: list[tuple[Excerpt, int]]) -> list[tuple[Excerpt, int]]:
+        self._accept(run, cache.read(self.url, [excerpt[:2] for excerpt, _ in run]), final=False)
+        return [(excerpt, number) for excerpt, number in run if self._results[number] is None]
 
     def _download(self, run: list[tuple[Excerpt, int]]) -> Chunks:
         if kind := self._archive.compression:

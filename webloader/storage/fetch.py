@@ -23,6 +23,7 @@ from .web import WebObject
 
 def fetch(url: str, start: int, access: Access, transfer: Transfer) -> Chunks:
     """Yield the bytes from `start` on. A command always starts from the beginning: see `can_seek`."""
+    transfer.source = url, access.meter
     if scheme(url) == "pipe":
         yield from run_command(url.removeprefix(PIPE), access, transfer)
     elif scheme(url):
@@ -40,6 +41,7 @@ def fetch_range(where: str | RemoteObject, start: int, end: int | None, access: 
     if isinstance(where, str):
         chunks = fetch(where, start, access, transfer) if end is None else _read_range(where, start, end, transfer)
     else:
+        transfer.source = where.url, access.meter
         chunks = read_range(where, Range(start, end, transfer))
     with closing(chunks):
         for chunk in chunks:

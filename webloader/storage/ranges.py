@@ -36,7 +36,7 @@ class Download:
                 part, ahead = self._requested[0]
                 part.transfer.awaited = self._transfer.awaited
                 chunk = ahead.take(self._waiting)
-                self._transfer.size = self._remote.stated_size
+                self._transfer.size, self._transfer.version = self._remote.stated_size, self._remote.version
                 self._behind |= self._transfer.awaited.is_set()
                 self._offset += len(chunk)
                 if chunk:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
@@ -10,7 +11,11 @@ from contextlib import closing
 from ..common.clock import Clock
 from ..errors import Shortage, raise_if_shortage
 from .access import TICK, Transfer, Unreadable
+from .urls import label
 
+log = logging.getLogger("webloader")
+
+OUTAGE = 30.0  # seconds with no data, after which the user is told
 Chunks = Generator[bytes, None, None]
 
 
@@ -77,18 +82,42 @@ class ReadAhead:
 
     def _wait(self, waiting: Callable[[], None]) -> None:
         transfer = self._transfer
-        clock, heard = Clock(), transfer.heard
+        clock, heard, outage = Clock(), transfer.heard, _Outage(transfer)
         waiting()
-        while not self._changed.wait_for(lambda: self._chunks, min(TICK, self._timeout / 4)):
-            waiting()
-            if transfer.heard != heard:
-                clock, heard = Clock(), transfer.heard
-            elif clock.now() > self._timeout:
+        with closing(outage):
+            while not self._changed.wait_for(lambda: self._chunks, min(TICK, self._timeout / 4)):
+                waiting()
                 cause = f" ({transfer.trouble})" if transfer.trouble else ""
-                raise Silent(f"no data for {self._timeout:g} s{cause}. Raise timeout to wait longer.")
+                if transfer.heard != heard:
+                    clock, heard = Clock(), transfer.heard
+                    outage.close()
+                elif clock.now() > self._timeout:
+                    raise Silent(f"no data for {self._timeout:g} s{cause}. Raise timeout to wait longer.")
+                elif clock.now() > OUTAGE:
+                    outage.show(f"no data for {clock.now():.0f} s{cause}")
 
     def close(self) -> None:
         self._transfer.stop.set()
         with self._changed:
             self._chunks = deque([b""])
             self._changed.notify_all()
+
+
+class _Outage:
+    """It is logged once, and stands in the meter while it lasts."""
+
+    def __init__(self, transfer: Transfer) -> None:
+        self._transfer, self._shown = transfer, False
+
+    def show(self, problem: str) -> None:
+        if self._transfer.source:
+            url, meter = self._transfer.source
+            meter.set_outage(text := f"{label(url)[-250:]}: {problem}")
+            if not self._shown:
+                log.warning("%s. The loader keeps waiting.", text)
+            self._shown = True
+
+    def close(self) -> None:
+        if self._shown and self._transfer.source:
+            self._transfer.source[1].set_outage("")
+        self._shown = False

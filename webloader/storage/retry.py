@@ -31,6 +31,7 @@ def read_range(remote: RemoteObject, part: Range) -> Chunks:
             yield from _try_once(remote, part)
         except Interrupted as failure:
             part.failures += 1
+            remote.access.meter.add("retries")
             part.transfer.trouble = str(failure)
             pause = _pause(remote, part, failure)
             if part.offset == before:
@@ -44,6 +45,7 @@ def _try_once(remote: RemoteObject, part: Range) -> Chunks:
             return
         for chunk in chunks:
             part.offset += len(chunk)
+            remote.access.meter.add("fetched", len(chunk))
             part.failures, part.transfer.trouble = 0, ""
             yield chunk
     if remote.missing(part):

@@ -69,6 +69,7 @@ class StoreObject(RemoteObject):
                 self._open(store, path)
             self.serves_ranges = True
             while (length := int(min(self.missing(part), self._block))) and not part.transfer.stop.is_set():
+                self.access.meter.add("requests")
                 if not (block := self._read_block(store, path, part.offset, part.offset + length)):
                     return
                 if len(block) > length:
@@ -90,6 +91,7 @@ class StoreObject(RemoteObject):
 
     def _look_up(self, store: Any, path: str) -> None:
         _forget(store, path)
+        self.access.meter.add("requests")
         self._examine(store.info(path))
 
     def _examine(self, info: dict[str, Any]) -> None:
@@ -103,6 +105,7 @@ class S3Object(StoreObject):
 
     def _open(self, store: Any, path: str) -> None:
         _forget(store, path)
+        self.access.meter.add("requests")
         self._file = store.open(path, "rb", cache_type="none")
         self._examine(self._file.details)
 
@@ -121,6 +124,7 @@ class GcsObject(StoreObject):
             size, self._generation = self.access.generations[self.url]
         else:
             # `info` would also ask whether the name is a folder, which costs two listings.
+            self.access.meter.add("requests")
             bucket, key, generation = store.split_path(path)
             info = store.call("GET", "b/{}/o/{}", bucket, key, generation=generation, json_out=True)
             size, self._generation = int(info["size"]), info.get("generation")

@@ -44,6 +44,7 @@ class WebObject(RemoteObject):
     def read(self, part: Range) -> Chunks:
         redirected = self._redirected
         target, before, silence = redirected or self.target(), part.offset, self._silence
+        self.access.meter.add("requests")
         try:
             response, source = get(target, self._headers(part), silence)
             try:

@@ -34,7 +34,7 @@ class Layout:
 
 
 # A member's offset, its size, and its bytes. Those are None if they are left in a local plain tar, and if they are
-# still to be fetched they are the rest of an `Excerpt`.
+# still to be fetched they are the rest of an `Excerpt`. Text in their place says why the reader could not read them.
 Cell = tuple[int, int, Any]
 Row = tuple[Any, bytes | None, Sequence[Cell]]  # layout, key and members
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,9 +31,6 @@ class InlinePool(Pool):
 
     def pop(self) -> Any:
         return self.start(self._queue.popleft()).get()
-
-    def wait(self, others: Sequence[Any] = (), *, block: bool = True) -> None:
-        """There is never anything to wait for."""
 
     def close(self) -> None:
         self.begin(None)

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import zmq
+
+from ..common.meter import Meters
 from ..errors import WorkerError
-from .arena import Lease
+from .arena import Arena, Lease
 from .protocol import Job
 
 STRIKES = 3
+TICK = 0.05  # the longest wait between two looks at the workers' health
 
 
 class Crash(WorkerError):
@@ -50,6 +54,7 @@ class Pool(ABC):
 
     def __init__(self) -> None:
         self._queue: deque[Any] = deque()
+        self.meters = Meters()  # of its workers
 
     @abstractmethod
     def begin(self, job: Job | None) -> None:
@@ -59,9 +64,28 @@ class Pool(ABC):
     def start(self, task: Any, *, huge: bool = False) -> Ticket:
         """The ticket is done once `wait` has taken its result in. `huge` says that the result will be."""
 
-    @abstractmethod
     def wait(self, others: Sequence[Pool] = (), *, block: bool = True) -> None:
         """Take in what has arrived for this pool and `others`, waiting a moment at most."""
+        pools = self, *others
+        mailboxes = {mailbox: take_in for pool in pools for mailbox, take_in in pool.mailboxes().items()}
+        polled, timeout = [(mailbox, zmq.POLLIN) for mailbox in mailboxes], int(TICK * 1000) if block else 0
+        while polled and (arrived := zmq.zmq_poll(polled, timeout)):
+            timeout = 0
+            for mailbox, _ in arrived:
+                mailboxes[mailbox]()
+        for pool in pools:
+            pool.inspect()
+
+    def mailboxes(self) -> dict[Any, Callable[[], None]]:
+        """Sockets or descriptors, each with what takes in one message from it."""
+        return {}
+
+    def inspect(self) -> None:  # noqa: B027
+        """See to workers that have died or stalled."""
+
+    def finished(self) -> Collection[Ticket]:
+        """The tickets whose results wait to be taken in. Any thread may ask."""
+        return ()
 
     @abstractmethod
     def close(self) -> None: ...
@@ -93,3 +117,12 @@ class Pool(ABC):
         while not self.ready():
             self.wait()
         return self.pop()
+
+
+class RemoteWorkers(ABC):
+    """In place of a number of `processes`: workers on machines that do not have this one's files."""
+
+    count: int
+
+    @abstractmethod
+    def pool(self, timeout: float, arena: Arena | None, slots: int) -> Pool: ...

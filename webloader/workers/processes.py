@@ -10,8 +10,9 @@ import logging
 import mmap
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import zmq
@@ -25,12 +26,10 @@ from .child import Child, uninterrupted
 from .daemons import open_standard_streams
 from .launchers import Launcher, environment, sharing_launcher
 from .pickling import dumps
-from .pool import STRIKES, Crash, Pool, Ticket
+from .pool import STRIKES, TICK, Crash, Pool, Ticket
 from .wire import Serializer, deserialize
 
 log = logging.getLogger("webloader")
-
-TICK = 0.05  # the longest wait between two looks at the workers' health
 
 _START_TIMEOUT = 120.0  # importing torch from a cold network disk is slow, whatever the user's timeout
 _CANCEL_GRACE = 2.0  # past this, a new process is cheaper than waiting for a task that nobody wants
@@ -45,6 +44,7 @@ class _Worker:
     tickets: dict[int, Ticket] = field(default_factory=dict)  # their slots are in use until it answers or dies
     job: int = 0  # the last that it has loaded
     heartbeat: tuple[int, ...] = ()
+    answers: int = 0  # that have been taken in
 
 
 class ProcessPool(Pool):
@@ -84,19 +84,13 @@ class ProcessPool(Pool):
         self._assign(ticket := Ticket(next(self._numbers), task, Serializer(self._arena).serialize(task), lease))
         return ticket
 
-    def wait(self, others: Sequence[Pool] = (), *, block: bool = True) -> None:
-        pools = [pool for pool in (self, *others) if isinstance(pool, ProcessPool)]
-        owners: dict[Any, tuple[ProcessPool, _Worker]] = {
-            worker.child.socket: (pool, worker) for pool in pools for worker in pool._workers
-        }
-        sockets, timeout = [(socket, zmq.POLLIN) for socket in owners], int(TICK * 1000) if block else 0
-        while arrived := zmq.zmq_poll(sockets, timeout):
-            timeout = 0
-            for socket, _ in arrived:
-                pool, worker = owners[socket]
-                pool._receive(worker)
-        for pool in pools:
-            pool._inspect()
+    def mailboxes(self) -> dict[Any, Callable[[], None]]:
+        return {worker.child.socket: partial(self._receive, worker) for worker in self._workers}
+
+    def finished(self) -> Collection[Ticket]:
+        """A worker answers in the order in which it was asked."""
+        unread = ((w, w.child.heartbeat.answers - w.answers) for w in list(self._workers))
+        return {ticket for worker, count in unread for ticket in list(worker.tickets.values())[: max(count, 0)]}
 
     def close(self) -> None:
         workers, self._workers = self._workers, []
@@ -105,6 +99,7 @@ class ProcessPool(Pool):
         for worker in workers:
             worker.child.process.reap()
             worker.child.close()
+            self.meters.retire(worker.child.heartbeat.meter)
             worker.tickets.clear()  # a traceback may keep the worker, and must not keep its slots
         self._launcher.close()
         self._queue.clear()
@@ -114,6 +109,7 @@ class ProcessPool(Pool):
         with uninterrupted():
             child = Child(self._context, self._arena, self._launcher, self._job_frames[0])
             self._workers.append(_Worker(child, self._clock.now()))
+            self.meters.add(child.heartbeat.meter)
         return self._workers[-1]
 
     def _assign(self, ticket: Ticket) -> None:
@@ -136,6 +132,7 @@ class ProcessPool(Pool):
             worker.tickets = {n: ticket for n, ticket in worker.tickets.items() if n > number}
         else:
             ticket = worker.tickets.pop(number)
+            worker.answers += 1
             self._futile = 0
             if number > self._job:
                 self._settle(ticket, kind, frames)
@@ -150,7 +147,7 @@ class ProcessPool(Pool):
             ticket.error = WorkerError(f"A worker's result cannot be unpickled: {error!r}.")
         ticket.done, ticket.task, ticket.frames, ticket.lease = True, None, [], None
 
-    def _inspect(self) -> None:
+    def inspect(self) -> None:
         now = self._clock.now()
         if now - self._inspected < TICK / 2:
             return
@@ -178,6 +175,7 @@ class ProcessPool(Pool):
         worker.child.process.reap()
         number, mark, *_ = worker.child.heartbeat.read()
         worker.child.close()
+        self.meters.retire(worker.child.heartbeat.meter)
         self._workers.remove(worker)
         tickets = {n: ticket for n, ticket in worker.tickets.items() if n > self._job}
         if cause is not None:

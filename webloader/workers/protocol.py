@@ -11,6 +11,8 @@ import numpy as np
 import zmq
 from numpy.typing import DTypeLike
 
+from ..common.meter import Meter
+
 # A job is called with a task, a way to allocate its result, and a way to say how far it has got.
 Job = Callable[[Any, Callable[[tuple[int, ...], DTypeLike], np.ndarray], Callable[[int], None]], Any]
 
@@ -51,12 +53,21 @@ def pair(context: zmq.Context[zmq.Socket[bytes]]) -> zmq.Socket[bytes]:
 
 
 class Heartbeat:
-    """A child's task, its mark within it, its moves and its largest message: shared memory that outlives a crash."""
+    """Shared memory that outlives a crash: a child's task, its mark within it, its moves, its largest message, how many
+    tasks it has answered, and its meter."""
 
-    SIZE = 32
+    SIZE = 40 + Meter.SIZE
 
     def __init__(self, descriptor: int) -> None:
-        self._words = memoryview(mmap.mmap(descriptor, self.SIZE)).cast("q")
+        memory = memoryview(mmap.mmap(descriptor, self.SIZE))
+        self._words, self.meter = memory[:40].cast("q"), Meter(memory[40:])
+
+    @property
+    def answers(self) -> int:
+        return self._words[4]
+
+    def answered(self) -> None:
+        self._words[4] += 1
 
     def enter(self, task: int) -> None:
         self.mark(NOWHERE)

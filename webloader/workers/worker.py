@@ -19,6 +19,7 @@ from typing import Any
 
 import zmq
 
+from ..common.meter import Meter
 from . import protocol
 from .arena import Arena
 from .daemons import open_standard_streams
@@ -38,6 +39,7 @@ class Worker(logging.Handler):
     def __init__(self, address: str, heartbeat: protocol.Heartbeat, arena: Arena | None) -> None:
         super().__init__()
         self._heartbeat, self._arena = heartbeat, arena
+        Meter.of_this_worker = heartbeat.meter
         self._socket = protocol.pair(zmq.Context())
         self._socket.connect(address)
         self._socket_lock = threading.Lock()
@@ -87,6 +89,7 @@ class Worker(logging.Handler):
             self._send(protocol.DONE, number, serializer.serialize(result))
         except Exception as error:
             self._send(protocol.FAILED, number, Serializer().serialize([_portable(error), traceback.format_exc()]))
+        self._heartbeat.answered()
 
     def _send(self, kind: int, number: int, frames: list[Any]) -> None:
         self._heartbeat.sending(sum(map(len, frames)))

@@ -1,0 +1,102 @@
+"""What `webloader check` does: in this process for all shards, or on a cluster for one shard at a time."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any
+
+from ..errors import LoaderError, SampleError, ShardError
+from ..loader.loaders import MultiWebLoader
+from ..sources.manifest import find_shards
+from ..sources.source import Source
+from ..storage.access import Access
+from ..storage.urls import label
+from ..tar.fields import LABELS, parse_fields
+from ..tar.reader import miscount
+from .media import media_decoders
+from .output import progress, source_of
+
+_UNUSED_DECODER = "decoders has an entry"
+
+
+@dataclass
+class Findings:
+    samples: int = 0
+    unmatched: int = 0
+    errors: list[LoaderError] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    left_as_bytes: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class CheckJob:
+    fields: str | None
+    allow_pickle: bool
+    key: str
+
+    def loader(self, source: Source, processes: int | None) -> MultiWebLoader:
+        """Each item says which members are still bytes, since the values need not travel."""
+        warnings.filterwarnings("ignore", _UNUSED_DECODER)
+        return MultiWebLoader(
+            source,
+            fields=self.fields and {str(own): str(own) + "?" * own.optional for own in parse_fields(self.fields)},
+            decode="rgb8",
+            decoders=media_decoders(frames=8),
+            transforms=lambda value: isinstance(value[0] if type(value) is list and value else value, bytes),
+            errors="skip",
+            max_errors=None,
+            allow_pickle=self.allow_pickle,
+            processes=processes,
+            world_size=1,
+        )
+
+    def __call__(self, shard: tuple[str, int | None], allocate: object, mark: object) -> Findings:
+        url, counted = shard
+        try:
+            loader = self.loader(source_of([url], self.key), 1)
+            found = examine(loader, loader)
+        except ShardError as error:
+            return Findings(errors=[error])
+        seen = found.samples + len({error.key for error in found.errors if isinstance(error, SampleError)})
+        if counted not in (None, seen) and not any(isinstance(error, ShardError) for error in found.errors):
+            found.errors.append(miscount(label(url), counted, seen, last_dot=self.key == "last_dot"))
+        return found
+
+
+def examine(loader: MultiWebLoader, items: Iterable[Any], each: Callable[[], None] | None = None) -> Findings:
+    """`items` are the loader's."""
+    left_as_bytes: set[str] = set()
+    with loader, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        warnings.filterwarnings("ignore", _UNUSED_DECODER)
+        try:
+            for is_bytes in items:
+                left_as_bytes.update(name for name, answer in is_bytes.items() if answer and name not in LABELS)
+                if each:
+                    each()
+        except (SampleError, ShardError):
+            if loader.stats().samples or not loader.stats().skipped:  # with no good sample at all, the list says why
+                raise
+    stats, notes = loader.stats(), [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
+    return Findings(stats.samples, stats.unmatched, stats.skipped, notes, left_as_bytes)
+
+
+def examine_on_ray(job: CheckJob, urls: tuple[str, ...], address: str, processes: int | None) -> Findings:
+    from ..ray.workers import on_every_core
+
+    shards, found = find_shards(urls, Access()), Findings()
+    tasks = list(zip_longest(shards.urls, shards.counts or ()))
+    workers = on_every_core(address, len(tasks), processes)
+    with closing(workers.pool(math.inf, None, 0)) as pool:  # each shard's loader has its own timeout
+        pool.begin(job)
+        for own in progress(pool.in_order(tasks, 4 * workers.count), "Checking", len(tasks)):
+            found.samples += own.samples
+            found.errors += own.errors
+            found.notes += [note for note in own.notes if note not in found.notes]
+            found.left_as_bytes |= own.left_as_bytes
+    return found
