@@ -1,20 +1,27 @@
 """The examples run, and do what they say. Those for the Transformers trainer are run by recipes_job.py."""
 
 import re
-import sys
+import runpy
 
 import pytest
-from helpers import ROOT, frozen, run, torchrun
+from helpers import ROOT, frozen, torchrun
 from trainer_data import with_entry_points
 
 SIZES = "64, 64", "48, 80", "80, 48"
 
 
-def example(name):
-    return run(sys.executable, ROOT / "examples" / f"{name}.py").stdout.splitlines()
+@pytest.fixture
+def example(capsys):
+    """Run in this process, which has imported torch already."""
+
+    def printed_by(name):
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out.splitlines()
+
+    return printed_by
 
 
-def test_digits_are_learnt_and_each_is_validated_once():
+def test_digits_are_learnt_and_each_is_validated_once(example):
     results = [re.fullmatch(r"epoch \d: (\d+) of (\d+) right", line) for line in example("digits")[-8:]]
     assert {int(result[2]) for result in results} == {360}
     assert int(results[-1][1]) > 0.93 * 360
@@ -31,7 +38,7 @@ def test_digits_are_learnt_and_each_is_validated_once():
         ("aspect_buckets", [f"(4, 3, {size}) a teal rectangle, number {n}" for n, size in enumerate(SIZES)]),
     ],
 )
-def test_examples_print_what_they_should(name, output):
+def test_examples_print_what_they_should(example, name, output):
     assert example(name) == output
 
 
