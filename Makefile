@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-all bench-gpu soak fuzz
+.PHONY: demo test test-jobs lint bench bench-all bench-gpu soak fuzz
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
 
 test: .venv/has-test
 	$(BIN)/python -m compileall -q webloader
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 -m "not job"
+
+# Whole training jobs on several ranks, and a Ray cluster.
+test-jobs: .venv/has-test
+	$(BIN)/python -m compileall -q webloader
+	$(BIN)/python -m pytest -q -n 2 -m job
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .
@@ -20,7 +25,7 @@ bench: .venv/has-bench
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 bench-all: .venv/has-bench
-	for name in peers engine index blocks mixing order remote feeds; do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
+	for name in peers engine index blocks mixing media workers order remote feeds ray; do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 
 bench-gpu: .venv/has-bench
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

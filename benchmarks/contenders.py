@@ -9,6 +9,7 @@ import json
 import logging
 import multiprocessing
 import os
+import random
 import subprocess
 import sys
 import tarfile
@@ -37,7 +38,7 @@ class Workload(NamedTuple):
 _WEBDATASET = "webdataset, Pillow", "webdataset, torchvision"
 WORKLOADS = {
     "photos": Workload(
-        "photos", 64, 1000, ("webloader", "webloader, shuffle all", *_WEBDATASET, "DALI", "codec alone")
+        "photos", 64, 1000, ("webloader", "webloader, shuffle all", *_WEBDATASET, "DALI", "SPDL", "codec alone")
     ),
     "large": Workload("large", 8, 32, ("webloader", *_WEBDATASET, "DALI", "codec alone")),
     "small": Workload("small", 256, 1000, ("webloader", "webloader, shuffle all", *_WEBDATASET, "DALI", "codec alone")),
@@ -229,6 +230,37 @@ def dali(workload, shards):
     return epoch
 
 
+def spdl(workload, shards):
+    """Threads that decode, crop and resize with the system's FFmpeg. Only the shards are shuffled."""
+    import spdl.io
+    from spdl.pipeline import PipelineBuilder
+
+    def samples():
+        for shard in random.sample(shards, len(shards)):
+            with open(shard, "rb") as file:
+                members = (data for name, data in spdl.io.iter_tarfile(file) if "PaxHeader" not in name)
+                yield from zip(members, members, strict=True)
+
+    def cropped(image):
+        area, ratio = random.uniform(0.08, 1), (4 / 3) ** random.uniform(-1, 1)
+        width, height = f"min(iw,sqrt(iw*ih*{area * ratio}))", f"min(ih,sqrt(iw*ih*{area / ratio}))"
+        crop = f"crop='{width}':'{height}':(iw-ow)*{random.random()}:(ih-oh)*{random.random()}"
+        filters = f"{crop},scale=224:224:flags=bilinear,format=pix_fmts=rgb24"
+        return spdl.io.decode_packets(spdl.io.demux_image(image), filter_desc=filters)
+
+    def batch(rows):
+        images = spdl.io.to_torch(spdl.io.convert_frames([cropped(image) for _, image in rows]))
+        return images, torch.tensor([int(label) for label, _ in rows])
+
+    def epoch():
+        stages = PipelineBuilder().add_source(samples()).aggregate(BATCH[workload]).pipe(batch, concurrency=WORKERS)
+        pipeline = stages.add_sink(4).build(num_threads=WORKERS)
+        with pipeline.auto_stop():
+            yield from pipeline.get_iterator(timeout=60)
+
+    return epoch
+
+
 def turboloader_archive(shards):
     """TurboLoader wants one tar of JPEGs, and the labels in an array. Making them is not timed."""
     archive = Path(shards[0]).parent / "joined" / "all.tar"
@@ -306,6 +338,7 @@ CONTENDERS = {
     "webdataset, Pillow": webdataset,
     "webdataset, torchvision": partial(webdataset, codec="torchvision"),
     "DALI": dali,
+    "SPDL": spdl,
     "TurboLoader": turboloader,
     "codec alone": codec,
 }

@@ -8,8 +8,8 @@ from functools import partial
 from itertools import islice
 
 import numpy as np
-import psutil
 
+from tests.helpers import workers
 from webloader import MultiWebLoader
 from webloader.engine.reading import ReadJob
 from webloader.loader.loaders import run_of
@@ -104,7 +104,7 @@ def rows(rounds):
     with webloader_for("photos", corpus.shards("photos")[:4]) as loader:
         rate(loader)
         time.sleep(0.5)
-        resident = max(child.memory_info().rss for child in psutil.Process().children())
+        resident = max(child.memory_info().rss for child in workers())
     yield "resident size of an idle worker, after an epoch of photos", f"{resident / 1e6:.0f} MB"
 
     yield from scaling("16 shards open in both", shuffle=256)

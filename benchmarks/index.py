@@ -75,7 +75,9 @@ def growth(rounds, folder):
         with psutil.Popen(command, stdout=subprocess.DEVNULL) as indexer:
             while indexer.poll() is None:
                 with suppress(psutil.Error):
-                    peak = max(peak, sum(process.memory_info().rss for process in [indexer, *indexer.children()]))
+                    peak = max(
+                        peak, sum(process.memory_info().rss for process in [indexer, *indexer.children(recursive=True)])
+                    )
                 time.sleep(0.05)
         return peak
 

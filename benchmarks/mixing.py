@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from itertools import islice
 
 import numpy as np
-import psutil
 
+from tests.helpers import workers
 from webloader import Buckets, Budget, MultiWebLoader, Pack, Source, WebLoader
 
 from . import corpus
@@ -109,10 +109,10 @@ def joined_table(rounds, folder):
     with ExitStack() as stack:
         loaders = []
         for urls, field in (shards, "__key__"), (Source(shards, join=f"{folder}/captions.parquet"), "caption"):
-            others = set(psutil.Process().children())
+            others = set(workers())
             loaders.append(stack.enter_context(webloader_for("small", urls, fields=["png", field], multi_pipe=None)))
             start(loaders[-1])
-            _, *decoders = sorted(set(psutil.Process().children()) - others, key=lambda child: child.pid)
+            _, *decoders = (child for child in workers() if child not in others)
             sizes.append(
                 max(
                     sum(part.private_dirty for part in child.memory_maps() if "memfd" not in part.path)

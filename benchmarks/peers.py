@@ -1,6 +1,7 @@
 """webloader beside its peers and the bare codec. Each has a process of its own, and they take turns."""
 
 import argparse
+import ctypes.util
 import gc
 import importlib
 import importlib.metadata
@@ -27,6 +28,7 @@ IMPORTS = {
     "webloader": ["webloader"],
     "webdataset": ["webdataset", "torchvision"],
     "DALI": ["nvidia.dali"],
+    "SPDL": ["spdl.io", "spdl.pipeline"],
     "TurboLoader": ["turboloader"],
 }
 WORKLOAD_IMPORTS = {"web": ["tokenizers"], "recipe": ["torchvision"]}
@@ -111,6 +113,8 @@ def serve(entrant):
 
 
 def is_installed(module):
+    if module == "spdl.io" and not ctypes.util.find_library("avcodec"):
+        return False
     return bool(importlib.util.find_spec(module.partition(".")[0]) and importlib.util.find_spec(module))
 
 
@@ -165,7 +169,7 @@ def report(results, rounds):
                 ]
             )
     header = "workload|loader|samples/s (range)|webloader ÷ this|cold samples/s|CPU µs a sample|first batch, s|peak MB"
-    packages = {"torch", "webdataset", "nvidia-dali-cuda130", "turboloader"}
+    packages = {"torch", "webdataset", "nvidia-dali-cuda130", "spdl", "turboloader"}
     versions = sorted(f"{d.name} {d.version}" for d in importlib.metadata.distributions() if d.name in packages)
     method = f"Medians of {rounds} rounds (3 for the cold rate and the first batch), with {WORKERS} workers or threads."
     method += f"\n{hardware()}; {', '.join(versions)}."

@@ -117,6 +117,39 @@ def newer_loader(kind):
     return WebLoader(**{"fields": "cls", "decode": "rgb8", "batch_size": 7, "shuffle": 40, "seed": 5} | NEWER[kind]())
 
 
+def _chat(sample):
+    return {"ids": [sample["cls"]] * (sample["cls"] % 7)}
+
+
+def _dealt():
+    return {"urls": SHARDS, "shuffle": webloader.Blocks(40, 9999), "streams": "ranks"}
+
+
+THIRD = {
+    "window": lambda: {"urls": SHARDS["many"], "transforms": draws},
+    "blocks": lambda: {"urls": SHARDS["many"], "shuffle": webloader.Blocks(40, 9999)},
+    "dealt buckets": lambda: _dealt() | {"batching": webloader.Buckets(lambda s: s["cls"] % 5)},
+    "dealt all": lambda: _dealt() | {"shuffle": "all", "select": lambda s: s["cls"] % 4},
+    "dealt fit": lambda: _dealt() | {"batching": webloader.Fit(16, buffer=30), "map": _chat, "fields": {"ids": "ids"}},
+    "expand": lambda: _dealt() | {"urls": webloader.Source(SHARDS["long"], expand=lambda s: [{}] * (s["cls"] % 3))},
+    "schedule": lambda: {"urls": {"a": webloader.Source(SHARDS["many"], weight={0: 3, 60: 0.5}), "b": SHARDS["long"]}},
+    "unrewound": lambda: {"urls": SHARDS["long"], "rewind": False},
+}
+
+
+def third_run(kind, world_size, states, steps):
+    """Some steps of all ranks: a digest of them, and the states after them."""
+    items, after = [], []
+    for rank in range(world_size):
+        options = {"fields": "cls", "batch_size": 7, "shuffle": 40, "seed": 5, "epochs": None, "batches": 40}
+        loader = WebLoader(**options | THIRD[kind](), rank=rank, world_size=world_size)
+        if states:
+            loader.load_state_dict(states)
+        items += [batch.values() if isinstance(batch, dict) else batch for batch in itertools.islice(loader, steps)]
+        after.append(loader.state_dict())
+    return digest(items), after
+
+
 def digest(items):
     whole = hashlib.sha256()
     for part in map(np.asarray, itertools.chain.from_iterable(items)):

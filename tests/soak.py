@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 from commands import facts
-from helpers import described, labels, make_shards, numbered, stream, workers
+from helpers import described, labels, make_shards, numbered, own_processes, stream, workers
 from servers import Web, serving
 from test_members import write_bombs
 
@@ -26,14 +26,14 @@ OPTIONS = {"fields": "png cls", "shuffle": 200, "batch_size": 16, "transforms": 
 
 @contextmanager
 def killing(rng, victims):
-    """Kill one of our workers, or all of them, up to twice. A third death on one task would rightly be an error."""
+    """Kill one of our workers or the fork server, or all of them, up to twice. A third death on one task would rightly be an error."""
     done = threading.Event()
 
     def kill():
         for _ in range(2):
             if done.wait(rng.uniform(0.05, 0.9)):
                 return
-            found = workers()
+            found = own_processes()
             for victim in found if rng.random() < 0.5 else rng.sample(found, min(len(found), 1)):
                 with suppress(psutil.NoSuchProcess):
                     victim.kill()
@@ -49,7 +49,7 @@ def killing(rng, victims):
 
 
 def megabytes():
-    return sum(process.memory_full_info().pss for process in [psutil.Process(), *workers()]) / 1e6
+    return sum(process.memory_full_info().pss for process in [psutil.Process(), *own_processes()]) / 1e6
 
 
 class Job:

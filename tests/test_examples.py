@@ -42,6 +42,7 @@ def test_examples_print_what_they_should(example, name, output):
     assert example(name) == output
 
 
+@pytest.mark.job
 @pytest.mark.timeout(300)
 def test_killed_and_restarted_jobs_end_with_the_same_weights(tmp_path):
     import torch

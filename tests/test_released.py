@@ -6,7 +6,7 @@ import lzma
 
 import pytest
 from helpers import ROOT
-from released import NEWER, digest, loader_for, newer_loader, surface, write_shards
+from released import NEWER, THIRD, digest, loader_for, newer_loader, surface, third_run, write_shards
 
 from webloader import MultiWebLoader
 
@@ -53,3 +53,13 @@ def test_states_of_format_2_give_the_same_bits(kind):
     loader.load_state_dict(point["state"])
     assert digest(loader) == point["rest"]
     assert digest(newer_loader(kind)) == point["whole"]
+
+
+@pytest.mark.filterwarnings("ignore:With .* streams on")
+@pytest.mark.parametrize("kind", THIRD)
+def test_states_of_format_3_give_the_same_bits(kind):
+    """Three ranks began, two went on, and then one."""
+    first, second, third = json.loads(lzma.decompress((ROOT / "tests/fixtures/states-v3.json.xz").read_bytes()))[kind]
+    assert third_run(kind, 3, None, 3)[0] == first["digest"]
+    assert third_run(kind, 2, first["states"], 2)[0] == second["digest"]
+    assert third_run(kind, 1, second["states"], 20)[0] == third["digest"]

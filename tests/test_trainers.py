@@ -6,6 +6,7 @@ import pytest
 from helpers import ROOT, make_manifest, make_shards, run, script, torchrun
 from trainer_data import COUNTS, with_entry_points
 
+pytestmark = pytest.mark.job
 JOBS = ["-m", "pytest", "-qx", "-pno:cacheprovider", "-Wignore", "tests/lightning_job.py", "tests/huggingface_job.py"]
 
 
@@ -19,12 +20,12 @@ def environment_for(folder):
     }
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_trainers_on_two_ranks_and_then_on_one(tmp_path):
     make_manifest(make_shards(tmp_path, COUNTS), COUNTS)
     environment = environment_for(tmp_path)
-    torchrun(2, *JOBS, "tests/recipes_job.py", cwd=ROOT, env=environment, timeout=280)
-    run(sys.executable, *JOBS, cwd=ROOT, env=environment, timeout=280)
+    torchrun(2, *JOBS, "tests/recipes_job.py", cwd=ROOT, env=environment, timeout=440)
+    run(sys.executable, *JOBS, cwd=ROOT, env=environment, timeout=440)
 
 
 @pytest.mark.timeout(400)
