@@ -78,6 +78,12 @@ def test_batches_are_the_same_and_writable_and_a_state_moves(cluster, shards):
         assert stream(loader) == stream(local) and loader.stats().processes == 2
 
 
+def test_batches_arrive_in_the_layout_that_torch_wants(cluster, shards):
+    with MultiWebLoader(shards, processes=Workers(1), converters="torch", **OPTIONS) as loader:
+        batches = list(loader)
+    assert stream(batches) == stream(WebLoader(shards, converters="torch", **OPTIONS)) and batches[0][0].is_contiguous()
+
+
 def test_a_mix_of_compressed_shards_with_joins_bad_samples_and_packing(cluster, data):
     job = PLAIN | {"kind": "pack", "mixed": True, "suffix": ".tgz", "shuffle": BLOCKS, "errors": "skip", "join": "both"}
     with build(data, job, MultiWebLoader, processes=Workers(1), pipeline=None, transforms=None, map=None) as loader:

@@ -26,7 +26,7 @@ OPTIONS = {"fields": "png cls", "shuffle": 200, "batch_size": 16, "transforms": 
 
 @contextmanager
 def killing(rng, victims):
-    """Kill one of our workers or the fork server, or all of them, up to twice. A third death on one task would rightly be an error."""
+    """Kill one of our processes, or all of them, up to twice. A third death on one task would rightly be an error."""
     done = threading.Event()
 
     def kill():

@@ -173,3 +173,17 @@ def test_processes_that_start_together_fetch_everything_once(web, large, cache, 
     jobs = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(3)]
     assert [job.communicate()[0] for job in jobs] == [b"240\n"] * 3
     assert sum(web.sent) < 1.02 * large[1]
+
+
+def test_a_rank_that_reads_along_keeps_the_shard_that_the_other_leaves(web, large, cache):
+    leaving, staying = (reader(large[0][0], cache) for _ in range(2))
+    assert next(leaving) == next(staying) == 0 and len(files(cache, "part")) == 1
+    assert list(staying) == list(range(1, 120))
+    leaving.close()
+    assert list(reader(large[0][0], cache)) == list(range(120)) and sum(web.sent) == large[1] // 2
+
+
+def test_a_claim_that_cannot_be_written_costs_no_part_of_the_copy(web, large, cache, tmp_path, monkeypatch):
+    monkeypatch.setattr("webloader.storage.relay._Progress.post", lambda *_: os.close(-1))
+    assert list(reader(large[0][0], cache)) == list(range(120))
+    assert [path.read_bytes() for path in files(cache, "shard")] == [(tmp_path / "shard-000.tar").read_bytes()]

@@ -20,7 +20,14 @@ LAYERS = """errors common storage workers tar index sources decode state order b
 
 
 @pytest.mark.filterwarnings("ignore:No GPU was found", "ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.job] if page.stem == "trainers" else [])
+        for page in PAGES
+        if BLOCK.search(page.read_text())
+    ],
+)
 def test_the_code_runs(page, web, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")

@@ -7,6 +7,8 @@ import pytest
 from helpers import ROOT, frozen, torchrun
 from trainer_data import with_entry_points
 
+from webloader import WebLoader
+
 SIZES = "64, 64", "48, 80", "80, 48"
 
 
@@ -15,7 +17,9 @@ def example(capsys):
     """Run in this process, which has imported torch already."""
 
     def printed_by(name):
-        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        for value in runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__").values():
+            if isinstance(value, WebLoader):
+                value.close()
         return capsys.readouterr().out.splitlines()
 
     return printed_by

@@ -51,8 +51,10 @@ def test_imports_are_made_once_for_all_workers_and_their_replacements(shards, mo
          "def transform(n): return file.seek(n) and file.tell()", "leave .* open"),
         ("import numpy\nclass Noise:\n    rng = numpy.random.default_rng()\n"
          "def transform(n): return n + Noise.rng.random()", "make a random generator"),
+        ("import random\nrng = type('Own', (random.Random,), {})()\n"
+         "def transform(n): return n + rng.random()", "make a random generator"),
     ],
-    ids=["thread", "file", "generator"],
+    ids=["thread", "file", "generator", "subclass"],
 )  # fmt: skip
 def test_what_forks_must_not_share_is_imported_by_each_worker(shards, module, caplog, code, cause):
     transform, imports = module(code)

@@ -248,7 +248,7 @@ def test_one_long_key_costs_only_its_own_bytes():
         kept = Keys(iter(keys), lambda: None)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert kept.find([keys[-1], b"none"]) == {0: len(keys) - 1}
+        assert kept.find([keys[-1], b"none"]) == [(0, len(keys) - 1)]
         return peak
 
     short = [b"%d" % n for n in range(10_000)]

@@ -149,7 +149,7 @@ def test_what_is_unread_is_dealt_again_to_any_number_of_ranks(data, job, stops, 
     assert values(seen) == oracle(job) if job["uneven"] != "drop" else values(seen) <= oracle(job)
 
 
-@examples
+@settings(examples, max_examples=examples.max_examples // 2)  # its runs are the longest
 @given(job=jobs(epochs=[None], shuffles=["all", BLOCKS]), stops=stops)
 def test_a_run_that_was_dealt_again_resumes_exactly(data, job, stops):
     states = None

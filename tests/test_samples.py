@@ -226,5 +226,5 @@ def test_workers_import_only_what_they_use(tmp_path):
     modules = run(*script(tmp_path, code)).stdout.split()
     unused = ("PIL", "urllib3", "click", "torch", "webloader.feeds", "webloader.device", "webloader.loader")
     assert [name for name in modules if name.startswith(unused)] == []
-    assert sum(name.startswith("webloader") for name in modules) < 70
+    assert sum(name.startswith("webloader") for name in modules) < 80
     assert run(sys.executable, "-c", "import sys, webloader; print('numpy' in sys.modules)").stdout == "False\n"

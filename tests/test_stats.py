@@ -60,7 +60,8 @@ def test_traffic_is_what_the_server_saw(web, tmp_path, processes, shuffle):
     web.faults = iter(["503"])
     list(loader)
     stats = loader.stats()
-    assert (stats.fetched, stats.requests, stats.retries) == (sum(web.sent), len(web.requests), 1)
+    # A refusal closes idle connections, so another request may fail before it reaches the server.
+    assert stats.fetched == sum(web.sent) and 0 <= stats.requests - len(web.requests) < stats.retries
     list(loader), loader.close()
     assert (loader.stats().fetched, loader.stats().requests) == (0, 0) and loader.stats().cache_hits >= 2
 

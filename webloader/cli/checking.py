@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -14,7 +14,7 @@ from ..errors import LoaderError, SampleError, ShardError
 from ..loader.loaders import MultiWebLoader
 from ..sources.manifest import find_shards
 from ..sources.source import Source
-from ..storage.access import Access
+from ..storage.access import DEFAULT_TIMEOUT, Access
 from ..storage.urls import label
 from ..tar.fields import LABELS, parse_fields
 from ..tar.reader import miscount
@@ -55,11 +55,15 @@ class CheckJob:
             world_size=1,
         )
 
-    def __call__(self, shard: tuple[str, int | None], allocate: object, mark: object) -> Findings:
+    def __call__(self, shard: tuple[str, int | None], allocate: object, mark: Callable[[int], None]) -> Findings:
         url, counted = shard
         try:
             loader = self.loader(source_of([url], self.key), 1)
-            found = examine(loader, loader)
+            with ThreadPoolExecutor(1) as thread:
+                checking = thread.submit(examine, loader, loader)
+                while not wait([checking], 1).done:
+                    mark(0)  # the loader has its own timeout, and knows whom to blame
+            found = checking.result()
         except ShardError as error:
             return Findings(errors=[error])
         seen = found.samples + len({error.key for error in found.errors if isinstance(error, SampleError)})
@@ -92,7 +96,7 @@ def examine_on_ray(job: CheckJob, urls: tuple[str, ...], address: str, processes
     shards, found = find_shards(urls, Access()), Findings()
     tasks = list(zip_longest(shards.urls, shards.counts or ()))
     workers = on_every_core(address, len(tasks), processes)
-    with closing(workers.pool(math.inf, None, 0)) as pool:  # each shard's loader has its own timeout
+    with closing(workers.pool(DEFAULT_TIMEOUT, None, 0)) as pool:
         pool.begin(job)
         for own in progress(pool.in_order(tasks, 4 * workers.count), "Checking", len(tasks)):
             found.samples += own.samples

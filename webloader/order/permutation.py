@@ -78,7 +78,7 @@ class PermutationOrder(NumberedOrder):
         self.position = len(self._places)
 
     def _draw(self, count: int) -> Table:
-        if self.position != self._ahead_start or not self._ahead:
+        if self.position != self._ahead_start or len(self._ahead) < count:
             # A look-up costs about the same for any number of samples, so a reader that goes straight on takes more.
             goes_on = self.position == self._ahead_start and self._only_local_plain
             self._looked_up = max(count, min(2 * self._looked_up, _MOST_AHEAD) if goes_on else 0)

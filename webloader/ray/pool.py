@@ -38,7 +38,8 @@ _LOSSES = (RayActorError, ActorUnavailableError, ObjectLostError, OutOfMemoryErr
 @dataclass(eq=False)
 class _Worker:
     handle: Any
-    report: Report = field(default_factory=Report)  # an empty one while it is not known to be alive
+    report: Report = field(default_factory=Report)  # the latest
+    alive: bool = False
     asked: float = 0.0
     answered: bool = True
     tickets: dict[Ticket, Future[Any]] = field(default_factory=dict)
@@ -108,10 +109,10 @@ class RayPool(Pool):
         for worker in self._workers:
             if worker.answered and now - worker.asked > _REPORT_EVERY:
                 self._ask(worker)
-            elif worker.report.life and not worker.answered and now - worker.asked > max(self._timeout, _LEAST_SILENCE):
+            elif worker.alive and not worker.answered and now - worker.asked > max(self._timeout, _LEAST_SILENCE):
                 ray.kill(worker.handle, no_restart=False)
                 self._lose(worker, "does not answer")
-        alive = sum(bool(worker.report.life) for worker in self._workers)
+        alive = sum(worker.alive for worker in self._workers)
         if alive and self._all_placed:
             self._last_placed = now
         elif self._workers and now - self._last_placed > min(self._timeout, _PLACING):
@@ -156,22 +157,26 @@ class RayPool(Pool):
         worker.answered = True
         if error := reply.exception():
             raise WorkerError(f"A worker cannot start on Ray. Check that each node can import webloader. {error}")
-        if not worker.report.life:
+        if not worker.alive:
             self._last_placed = self._clock.now()
         self._note(worker, reply.result())
-        self._all_placed = self._all_placed or all(worker.report.life for worker in self._workers)
+        worker.alive = True
+        self._all_placed = self._all_placed or all(worker.alive for worker in self._workers)
 
     def _note(self, worker: _Worker, report: Report) -> None:
         for level, message in report.records:
             log.log(level, "%s", message)
         if worker.report.life not in ("", report.life):
-            self._forget_life(worker, "was restarted")
+            self._count_loss(worker, "was restarted")
+            self.meters.retire(worker)
+            worker.report = Report()
+            self.meters.add(worker)
         if report.number > worker.report.number:
             self.restarts += report.restarts - worker.report.restarts
             worker.report = report
 
     def _assign(self) -> None:
-        alive = [worker for worker in self._workers if worker.report.life] if self._all_placed else []
+        alive = [worker for worker in self._workers if worker.alive] if self._all_placed else []
         while self._unassigned and alive:
             _check_connected()
             worker, ticket = min(alive, key=lambda worker: len(worker.tickets)), self._unassigned.popleft()
@@ -212,7 +217,8 @@ class RayPool(Pool):
 
     def _lose(self, worker: _Worker, cause: str) -> None:
         """A task may pass through all the actors of a dead node, before each is known to be dead."""
-        self._forget_life(worker, cause)
+        self._count_loss(worker, cause)
+        worker.alive = False
         tickets, worker.tickets = worker.tickets, {}
         for ticket in tickets:
             ticket.marks.append(-1)
@@ -222,13 +228,10 @@ class RayPool(Pool):
                 ticket.done, ticket.error = True, Crash(cause, None)
         self._assign()
 
-    def _forget_life(self, worker: _Worker, cause: str) -> None:
-        if worker.report.life:
+    def _count_loss(self, worker: _Worker, cause: str) -> None:
+        if worker.alive:
             log.warning("A worker on Ray %s. Its work is done again.", cause)
             self.restarts += 1
-            self.meters.retire(worker)
-            worker.report = Report()
-            self.meters.add(worker)
 
 
 def _check_connected() -> None:

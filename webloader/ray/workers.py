@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import ray
+from ray._private.services import canonicalize_bootstrap_address
 
 from ..common import checks
 from ..errors import WorkerError
@@ -45,9 +46,9 @@ def connect(address: str | None = None) -> None:
     if address == "local" or "://" in str(address):
         raise WorkerError(f"A Ray cluster's address is HOST:PORT or auto. {_HOW}")
     try:
-        if address != "auto":  # Ray would try for minutes
-            parts = urlsplit(f"//{address}")
-            socket.create_connection((parts.hostname, parts.port or 0), _CONNECT_TIMEOUT).close()
+        found = canonicalize_bootstrap_address(address) if address == "auto" else address
+        parts = urlsplit(f"//{found}")  # Ray would try a dead address for minutes
+        socket.create_connection((parts.hostname, parts.port or 0), _CONNECT_TIMEOUT).close()
         ray.init(address=address, logging_level=logging.ERROR)
     except (OSError, ValueError) as error:
         raise WorkerError(f"No Ray cluster answers at {address!r} ({type(error).__name__}). {_HOW}") from None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import fcntl
 import os
-from contextlib import suppress
+import time
+from contextlib import closing, suppress
 from pathlib import Path
 
 from ..common.clock import Clock
@@ -12,6 +13,7 @@ from .access import Access, Transfer
 
 POLL = 0.01
 _PATIENCE = 5.0
+_ORPHANED_AFTER = 60.0
 
 
 def patience(access: Access) -> float:
@@ -52,3 +54,12 @@ class Claim:
                 self.held = False
                 self._path.unlink()
                 fcntl.flock(self.file, fcntl.LOCK_UN)  # closing is not enough if the process has forked
+
+
+def remove_orphans(folder: Path) -> None:
+    """The claims that killed processes left."""
+    for path in folder.glob("claims/*"):
+        with suppress(OSError):
+            if path.stat().st_mtime < time.time() - _ORPHANED_AFTER:
+                with closing(Claim(folder / path.name)) as claim:
+                    claim.is_free()

@@ -11,7 +11,7 @@ import socket
 import threading
 import zlib
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from io import FileIO
 from typing import NamedTuple
 
@@ -54,6 +54,7 @@ class Relay:
         self._board.truncate(0)
         self._taken = self._copied = start
         self._copy: FileIO | None = None
+        self._posting = True
         self._beyond: bytes | Exception | None = None  # what came after the last chunk of the copy
         self._lock, self._ended = threading.Lock(), threading.Event()
 
@@ -82,23 +83,23 @@ class Relay:
         return os.pread(self._copy.fileno(), min(self._copied - self._taken, CHUNK), self._taken)
 
     def _download(self) -> tuple[bytes, bool]:
-        """The next chunk, and whether it is in the copy."""
+        """The next chunk, and whether the followers have it too."""
         chunk, transfer = next(self._source, b""), self._transfer
-        with suppress(OSError):
-            if chunk and (path := self._keep(chunk)):
+        if (path := chunk and self._keep(chunk)) and self._posting:
+            with suppress(OSError):
                 self._copy = self._copy or FileIO(path)
                 facts = transfer.size, transfer.version, os.path.basename(path), _host()
                 _Progress(self._copied + len(chunk), *facts).post(self._board)
                 self._copied += len(chunk)
                 return chunk, True
-        self._keep = lambda _: None
+        self._posting = False
         return chunk, False
 
     def _serve_followers(self) -> None:
         wanted, copying = 0, True
         while copying and not self._ended.wait(0 if wanted > self._copied else POLL if wanted else TICK):
             with self._lock:
-                if self._ended.is_set() or not self._claim.held:
+                if self._ended.is_set() or not self._claim.held or not self._posting:
                     return
                 try:
                     wanted = int.from_bytes(os.pread(self._board.fileno(), _WANTED, 0))
@@ -109,28 +110,45 @@ class Relay:
                     self._beyond, copying = error, False
 
 
-def follow(claim: Claim, folder: str, access: Access, transfer: Transfer) -> Chunks:
-    """The shard from its start, as far as the claim's holder brings it in time."""
-    offset, clock, copy = 0, Clock(), None
-    with ExitStack() as stack, suppress(OSError):
-        while not transfer.stop.is_set() and offset != transfer.size:
-            is_over, now = claim.is_free(), _Progress.posted(claim.file)
-            if now and (now.host != _host() or (copy and now.copy != os.path.basename(copy.name))):
-                return
-            os.pwrite(claim.file.fileno(), (offset + _AHEAD).to_bytes(_WANTED), 0)
-            if now and offset < now.copied and (copy or not is_over):
-                copy = copy or stack.enter_context(FileIO(os.path.join(folder, now.copy)))
-                transfer.size, transfer.version = now.size, now.version
-                if not (chunk := os.pread(copy.fileno(), min(now.copied - offset, CHUNK), offset)):
+class Follower:
+    """It keeps the holder's copy open, which then outlasts the holder."""
+
+    def __init__(self, folder: str, access: Access) -> None:
+        self._folder, self._access = folder, access
+        self.copy: FileIO | None = None
+        self.offset = 0
+
+    def follow(self, claim: Claim, transfer: Transfer) -> Chunks:
+        """The shard from its start, as far as the claim's holder brings it in time."""
+        clock = Clock()
+        with suppress(OSError, ValueError):  # the latter once it is closed
+            while not transfer.stop.is_set() and self.offset != transfer.size:
+                is_over, now = claim.is_free(), _Progress.posted(claim.file)
+                if now and (now.host != _host() or (self.copy and now.copy != os.path.basename(self.copy.name))):
                     return
-                offset += len(chunk)
-                yield chunk
-                clock = Clock()
-            elif is_over or clock.now() > patience(access):
-                return
-            else:
-                transfer.alive()
-                transfer.stop.wait(POLL)
+                os.pwrite(claim.file.fileno(), (self.offset + _AHEAD).to_bytes(_WANTED), 0)
+                if now and self.offset < now.copied and (self.copy or not is_over):
+                    self.copy = self.copy or FileIO(os.path.join(self._folder, now.copy))
+                    transfer.size, transfer.version = now.size, now.version
+                    if not (chunk := os.pread(self.copy.fileno(), min(now.copied - self.offset, CHUNK), self.offset)):
+                        return
+                    self.offset += len(chunk)
+                    yield chunk
+                    clock = Clock()
+                elif is_over or clock.now() > patience(self._access):
+                    return
+                else:
+                    transfer.alive()
+                    transfer.stop.wait(POLL)
+
+    def again(self) -> Chunks:
+        """All that it has followed."""
+        for offset in range(0, self.offset, CHUNK) if self.copy else ():
+            yield os.pread(self.copy.fileno(), min(self.offset - offset, CHUNK), offset)  # type: ignore[union-attr]
+
+    def close(self) -> None:
+        if self.copy:
+            self.copy.close()
 
 
 def _host() -> str:

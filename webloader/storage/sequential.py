@@ -8,7 +8,7 @@ from contextlib import closing
 
 from .access import Access, Transfer
 from .buffers import ChunkBuffer
-from .cache import CacheEntry
+from .cache_entry import CacheEntry
 from .compression import decompressed
 from .fetch import can_seek, fetch
 from .ranges import MOST_REQUESTED

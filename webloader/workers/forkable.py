@@ -11,6 +11,7 @@ from contextlib import suppress
 
 # The generators in these modules and their classes are seeded for each task, or decide nothing about samples.
 _TRUSTED = {"numpy", "random", "sympy", "tempfile", "webloader"}
+_NUMPY_KINDS = "BitGenerator", "Generator", "RandomState", "SeedSequence"
 _STATELESS = ("/dev/null", "/dev/random", "/dev/urandom")
 
 
@@ -39,8 +40,11 @@ def obstacle(before: dict[int, str]) -> str | None:
 def _holds_a_generator() -> bool:
     """torch's do not count: without a seed, they start alike in every process."""
     numpy = sys.modules.get("numpy.random")
-    kinds = {random.Random, *([numpy.Generator, numpy.RandomState] if numpy else [])}
-    generators = [value for value in gc.get_objects() if type(value) in kinds]
+    bases = random.Random, *(getattr(numpy, name) for name in _NUMPY_KINDS if numpy)
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, bases) and kind is not random.SystemRandom}
+    generators = [value for value in objects if type(value) in kinds]
+    del objects
     trusted = [owner for owner in gc.get_referrers(*generators) if _module_of(owner).partition(".")[0] in _TRUSTED]
     return bool(set(map(id, generators)) - set(map(id, gc.get_referents(*trusted))))
 

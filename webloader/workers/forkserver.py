@@ -64,6 +64,7 @@ def _wake_on_exits() -> tuple[int, int]:
     """A pipe that can be read once a worker has ended."""
     wakeups = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])  # the mask comes from the parent
     signal.set_wakeup_fd(wakeups[1], warn_on_full_buffer=False)
     return wakeups
 

@@ -100,7 +100,7 @@ class _Deserializer:
         if isinstance(where, bytes):
             return np.ndarray(shape, dtype, where).copy()
         if isinstance(where, int):
-            return np.ndarray(shape, dtype, self._frames[where])
+            return np.ndarray(shape, dtype, self._frames[where], 0, strides)
         assert self._arena is not None
         return np.ndarray(shape, dtype, self._arena.memory(where[0]), where[1], strides)
 
