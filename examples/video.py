@@ -9,7 +9,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from transformers import TrainingArguments, VideoMAEConfig, VideoMAEForVideoClassification, set_seed
+from transformers import TimesformerConfig, TimesformerForVideoClassification, TrainingArguments, set_seed
 from transformers.trainer_utils import get_last_checkpoint
 
 from webloader import CenterCrop, MultiWebLoader, RandomResizedCrop, TarWriter, Video, normalize
@@ -36,7 +36,7 @@ with arguments.main_process_first():
                 shard.write({"__key__": n, "mp4": fading(6 + n, brightens=n % 2), "cls": n % 2})
 set_seed(0)
 sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-model = VideoMAEForVideoClassification(VideoMAEConfig(image_size=32, num_frames=8, num_labels=2, **sizes))
+model = TimesformerForVideoClassification(TimesformerConfig(image_size=32, num_frames=8, num_labels=2, **sizes))
 
 
 def clips(video, crop, **options):

@@ -34,6 +34,8 @@ language = {"model_type": "llama", "vocab_size": 256, "use_cache": False, **size
 model = LlavaForConditionalGeneration(
     LlavaConfig(vision_config=vision, text_config=language, image_token_index=IMAGE, vision_feature_layer=-1)
 )
+if checkpoint := get_last_checkpoint(folder):  # LLaVA's weights are saved under older names, which only this knows
+    model = LlavaForConditionalGeneration.from_pretrained(checkpoint)
 
 
 def tokenize(sample):
@@ -65,5 +67,5 @@ loader = MultiWebLoader(
     batch_transforms={"pixel_values": stack_images},
 )
 trainer = Trainer(model, arguments, train_dataset=loader)
-trainer.train(get_last_checkpoint(folder))
+trainer.train(checkpoint)
 print({name: source["samples"] for name, source in loader.stats().sources.items()})
