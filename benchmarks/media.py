@@ -41,7 +41,7 @@ def against_webdataset(rounds, shards, field, decode, batch_size, **options):
 
 
 def fitting(rounds, folder):
-    """Chats of log-normal length, about 400 tokens, which the workers tokenize."""
+    """Chats of log-normal length, about 300 tokens, which the workers tokenize."""
     rng, words = np.random.default_rng(0), " ".join(corpus.captions()).split()
     lengths = rng.lognormal(5.3, 0.9, 2000).astype(int).clip(1, ROW // 3)
     shards = write_shards(
@@ -58,16 +58,22 @@ def fitting(rounds, folder):
     def lengths_of(loader):
         return ([batch["length"]] for batch in loader)
 
+    def filled_by(loader):
+        return np.divide(*np.sum([(sum(batch["length"]), batch["input_ids"].size) for batch in loader], 0))
+
     options = {"map": tokenize, "shuffle": 1000, "processes": WORKERS}
     with (
         MultiWebLoader(shards, batch_size=64, tensor_batches=False, **options) as plain,
         MultiWebLoader(shards, batch_size=8, batching=Fit(ROW), **options) as fitted,
     ):
         rate(lengths_of(plain))
-        filled, positions = np.sum([(sum(batch["length"]), batch["input_ids"].size) for batch in fitted], 0)
+        filled = filled_by(fitted)
         _, found = ratios(rounds, lambda: rate(lengths_of(plain)), fit=lambda: rate(lengths_of(fitted)))
-    figures = f"{filled / positions:.1%} of the positions filled; {found['fit']:.0%} of the rate with no packing"
+    figures = f"{filled:.1%} of the positions filled; {found['fit']:.0%} of the rate with no packing"
     yield f"`Fit({ROW})` on log-normal lengths", figures
+    for fit in Fit(ROW, buffer=512), Fit(ROW // 2):
+        with MultiWebLoader(shards, batch_size=8, batching=fit, errors="skip", **options) as other:
+            yield f"the same with `Fit({fit.total}, buffer={fit.buffer})`", f"{filled_by(other):.1%} filled"
 
 
 def speech(rounds, folder):

@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import random
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ from itertools import islice
 import numpy as np
 import psutil
 
+from tests.helpers import own_processes
 from tests.isolated import NO_NAMESPACE, can_isolate, check_isolated, isolated
 
 from . import corpus
@@ -19,7 +21,7 @@ from .measure import rate, ratios, run_table
 
 
 def trainers_cpu(loader, other_node):
-    """Seconds for an epoch, in all processes but those of the other node."""
+    """Seconds for an epoch in this process, in its reader and workers, and in Ray's processes but the other node's."""
 
     def now():
         elsewhere = {other_node, *other_node.children(recursive=True)}
@@ -28,7 +30,9 @@ def trainers_cpu(loader, other_node):
 
     before = now()
     rate(loader)
-    return sum(seconds - before.get(process, 0) for process, seconds in now().items())
+    spent = {process: seconds - before.get(process, 0) for process, seconds in now().items()}
+    loop, ours = spent[psutil.Process()], sum(spent.get(process, 0) for process in own_processes())
+    return np.array([loop, ours, sum(spent.values()) - loop - ours])
 
 
 def offloading(rounds, other_node):
@@ -40,13 +44,12 @@ def offloading(rounds, other_node):
         webloader_for("photos", shards, processes=Workers(WORKERS)) as remote,
     ):
         rate(local), rate(remote)
-        base, found = ratios(
-            rounds, lambda: trainers_cpu(local, other_node), ray=lambda: trainers_cpu(remote, other_node)
-        )
-    each = base * found["ray"] / corpus.SAMPLES["photos"] * BATCH["photos"] * 1000
+        here, there = np.median([[trainers_cpu(own, other_node) for own in (local, remote)] for _ in range(rounds)], 0)
+    each = there / corpus.SAMPLES["photos"] * BATCH["photos"] * 1000
+    parts = "for a batch, {:.0f} ms in the training process, {:.0f} in the reader and {:.0f} in Ray's".format(*each)
     yield (
         "CPU time on the trainer's node, for photos",
-        f"{found['ray']:.0%} of that with local workers; {each:.0f} ms a batch",
+        f"{there.sum() / here[:2].sum():.0%} of that with local workers: {parts}",
     )
 
 
@@ -72,9 +75,22 @@ def against_ray_data(rounds):
 
     def decode(row):
         from PIL import Image
-        from torchvision.transforms import v2
 
-        image = v2.RandomResizedCrop(224)(Image.open(io.BytesIO(row["jpg"])).convert("RGB"))
+        image, area, ratio = (
+            Image.open(io.BytesIO(row["jpg"])),
+            random.uniform(0.08, 1),
+            (4 / 3) ** random.uniform(-1, 1),
+        )
+        width, height = (
+            min(side, (image.width * image.height * area * r) ** 0.5)
+            for side, r in zip(image.size, (ratio, 1 / ratio), strict=True)
+        )
+        left, top = random.uniform(0, image.width - width), random.uniform(0, image.height - height)
+        image = (
+            image.convert("RGB")
+            .crop((left, top, left + width, top + height))
+            .resize((224, 224), Image.Resampling.BILINEAR)
+        )
         return {"image": np.asarray(image), "label": int(row["cls"])}
 
     def theirs():

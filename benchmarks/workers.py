@@ -1,5 +1,6 @@
 """What a worker costs to start and to keep, where it needs torchvision."""
 
+import logging
 import time
 from itertools import islice
 
@@ -46,6 +47,7 @@ def replacing(workload):
 
 
 def rows(rounds):
+    logging.getLogger("webloader").setLevel(logging.ERROR)
     sizes = in_turns(1, one=lambda: memory_in_use(1), eight=lambda: memory_in_use(8))
     yield "memory of each further worker, on recipe", f"{(sizes['eight'] - sizes['one']) / 7e6:.0f} MB"
     cpu = in_turns(rounds, one=lambda: starting(1), eight=lambda: starting(8))

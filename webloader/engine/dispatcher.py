@@ -91,7 +91,7 @@ class Dispatcher:
         return task
 
     def join(self, step: Step) -> None:
-        """Have a worker make a step's batch. The request waits to share a message with the next task."""
+        """Have a worker make a step's batch. Where tasks are quick, the request shares a message with the next."""
         step.sent = True
         self._to_join.append(step)
 
@@ -165,13 +165,14 @@ class Dispatcher:
             if task.reply is None:
                 tasks.append(task)
         if tasks:
-            self._start(self._steps_to_join(len(tasks)) + tasks)
+            self._start(self._steps_to_join(len(tasks) if self.limits.together > 1 else 0) + tasks)
 
     def _steps_to_join(self, most: int) -> list[Work]:
         return [self._to_join.popleft() for _ in range(min(most, len(self._to_join)))]
 
     def _start(self, message: list[Work]) -> None:
-        self._messages.append((self._decoders.start(list(map(request_for, message))), message))
+        only_joins = isinstance(message[-1], Step)  # the loop waits for those, and tasks are further from it
+        self._messages.append((self._decoders.start(list(map(request_for, message)), urgent=only_joins), message))
         if not self.limits.workers:
             self._collect()
 

@@ -79,7 +79,7 @@ class RayPool(Pool):
         for worker in self._workers if ray.is_initialized() else ():
             self._ask(worker)
 
-    def start(self, task: Any, *, huge: bool = False) -> Ticket:
+    def start(self, task: Any, *, huge: bool = False, urgent: bool = False) -> Ticket:
         self._unassigned.append(ticket := Ticket(next(self._numbers), task, Serializer().serialize(task), None))
         self._assign()
         return ticket

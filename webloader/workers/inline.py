@@ -20,7 +20,7 @@ class InlinePool(Pool):
         self._job = job
         self._queue.clear()
 
-    def start(self, task: Any, *, huge: bool = False) -> Ticket:
+    def start(self, task: Any, *, huge: bool = False, urgent: bool = False) -> Ticket:
         return Ticket(0, None, [], None, done=True, result=self._job(task, np.empty, lambda mark: None))
 
     def submit(self, task: Any) -> None:

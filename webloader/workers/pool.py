@@ -36,6 +36,7 @@ class Ticket:
     task: Any  # kept because its arrays may lie in the arena
     frames: list[Any]
     lease: Lease | None
+    urgent: bool = False
     marks: list[int] = field(default_factory=list)  # where it was at each death
     done: bool = False
     result: Any = None
@@ -61,8 +62,11 @@ class Pool(ABC):
         """Cancel all tasks, and run `job` on those that follow."""
 
     @abstractmethod
-    def start(self, task: Any, *, huge: bool = False) -> Ticket:
-        """The ticket is done once `wait` has taken its result in. `huge` says that the result will be."""
+    def start(self, task: Any, *, huge: bool = False, urgent: bool = False) -> Ticket:
+        """The ticket is done once `wait` has taken its result in. `huge` says that the result will be.
+
+        An `urgent` task is a short one, which may go before those that wait.
+        """
 
     def wait(self, others: Sequence[Pool] = (), *, block: bool = True) -> None:
         """Take in what has arrived for this pool and `others`, waiting a moment at most."""

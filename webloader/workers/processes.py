@@ -76,21 +76,25 @@ class ProcessPool(Pool):
             worker.child.send(protocol.JOB, self._job, self._job_frames)
             worker.moved = self._clock.now()
 
-    def start(self, task: Any, *, huge: bool = False) -> Ticket:
+    def start(self, task: Any, *, huge: bool = False, urgent: bool = False) -> Ticket:
         """The slot for a `huge` result is emptied first."""
         lease = self._arena.lease(self._free) if self._arena else None
         if self._arena and lease and huge:
             self._arena.wipe(lease.slot)
-        self._assign(ticket := Ticket(next(self._numbers), task, Serializer(self._arena).serialize(task), lease))
+        ticket = Ticket(next(self._numbers), task, Serializer(self._arena).serialize(task), lease, urgent)
+        self._assign(ticket)
         return ticket
 
     def mailboxes(self) -> dict[Any, Callable[[], None]]:
         return {worker.child.socket: partial(self._receive, worker) for worker in self._workers}
 
     def finished(self) -> Collection[Ticket]:
-        """A worker answers in the order in which it was asked."""
-        unread = ((w, w.child.heartbeat.answers - w.answers) for w in list(self._workers))
-        return {ticket for worker, count in unread for ticket in list(worker.tickets.values())[: max(count, 0)]}
+        """A worker answers the urgent ones first, and else in the order in which it was asked."""
+        found: set[Ticket] = set()
+        for worker in list(self._workers):
+            asked = sorted(worker.tickets.copy().values(), key=lambda ticket: not ticket.urgent)
+            found.update(asked[: max(worker.child.heartbeat.answers - worker.answers, 0)])
+        return found
 
     def close(self) -> None:
         workers, self._workers = self._workers, []
@@ -113,11 +117,12 @@ class ProcessPool(Pool):
         return self._workers[-1]
 
     def _assign(self, ticket: Ticket) -> None:
-        worker = min(self._workers, key=lambda worker: len(worker.tickets))
+        worker = min(self._workers, key=_load)
         if not worker.tickets:
             worker.moved = self._clock.now()
         worker.tickets[ticket.number] = ticket
-        worker.child.send(protocol.TASK, ticket.number, ticket.frames, ticket.lease.slot if ticket.lease else -1)
+        kind = protocol.URGENT_TASK if ticket.urgent else protocol.TASK
+        worker.child.send(kind, ticket.number, ticket.frames, ticket.lease.slot if ticket.lease else -1)
 
     def _receive(self, worker: _Worker) -> None:
         kind, number, _, frames = protocol.receive(worker.child.socket)
@@ -198,6 +203,10 @@ class ProcessPool(Pool):
             located = mark != protocol.NOWHERE and mark == ticket.marks[-2]
             ticket.done, ticket.error = True, Crash(cause, mark if located else None)
             del tickets[number]
+
+
+def _load(worker: _Worker) -> tuple[int, int]:
+    return sum(not ticket.urgent for ticket in worker.tickets.values()), len(worker.tickets)
 
 
 def _check_room(size: int) -> None:

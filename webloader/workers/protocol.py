@@ -16,8 +16,8 @@ from ..common.meter import Meter
 # A job is called with a task, a way to allocate its result, and a way to say how far it has got.
 Job = Callable[[Any, Callable[[tuple[int, ...], DTypeLike], np.ndarray], Callable[[int], None]], Any]
 
-JOB, TASK = range(2)  # from the parent
-HELLO, READY, DONE, FAILED, LOG = range(2, 7)  # from the child
+JOB, TASK, URGENT_TASK = range(3)  # from the parent
+HELLO, READY, DONE, FAILED, LOG = range(3, 8)  # from the child
 FORKED, EXITED, NOTE = range(3)  # from a fork server
 REPORT_SIZE = 1 << 12  # at most, of a message to or from a fork server
 

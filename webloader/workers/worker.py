@@ -45,20 +45,21 @@ class Worker(logging.Handler):
         self._socket_lock = threading.Lock()
         self._records: deque[list[Any]] = deque(maxlen=1000)
         self._tasks: deque[tuple[int, int, list[Any]]] = deque()
+        self._urgent: deque[tuple[int, int, list[Any]]] = deque()
         self._job: Any = None
 
     def serve(self) -> None:
         self._send(protocol.HELLO, 0, [b""])
         while True:
             # Reading everything first lets a new job cancel the old one's tasks.
-            while not self._tasks or self._has_mail():
+            while not (self._urgent or self._tasks) or self._has_mail():
                 with self._socket_lock:
                     kind, number, slot, frames = protocol.receive(self._socket)
                 if kind == protocol.JOB:
                     self._load(number, frames)
                 else:
-                    self._tasks.append((number, slot, frames))
-            self._run(*self._tasks.popleft())
+                    (self._tasks if kind == protocol.TASK else self._urgent).append((number, slot, frames))
+            self._run(*(self._urgent or self._tasks).popleft())
 
     def _has_mail(self) -> bool:
         with self._socket_lock:
@@ -67,6 +68,7 @@ class Worker(logging.Handler):
     def _load(self, number: int, frames: list[Any]) -> None:
         self._heartbeat.enter(protocol.LOADING)
         self._tasks.clear()
+        self._urgent.clear()
         if self._arena is not None:
             self._arena.unmap_pages()
         if hasattr(self._job, "close"):
