@@ -12,6 +12,7 @@ import time
 import tracemalloc
 from contextlib import ExitStack, closing
 from email.utils import formatdate
+from pathlib import Path
 
 import pytest
 import urllib3
@@ -380,3 +381,19 @@ def test_a_removed_working_directory_does_not_matter(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "gone")
     (tmp_path / "gone").rmdir()
     assert numbers([path, f"pipe:cat {path}"]) == [0, 1, 2] * 2
+
+
+def test_a_connection_that_is_cut_within_the_headers_is_tried_again(shards):
+    data = Path(shards[1]).read_bytes()
+    head = b'HTTP/1.1 206 OK\r\nETag: "abc"\r\nContent-Range: bytes 0-%d/%d\r\n\r\n' % (len(data) - 1, len(data))
+
+    def cut_at(length):
+        def answer(handler):
+            handler.wfile.write(head[:length])
+            handler.close_connection = True
+
+        return answer
+
+    for length in 17, 26, 40, len(head) - 6:
+        with serving(Scripted(cut_at(length), lambda handler: handler.send_range(data, ETag='"abc"'))) as server:
+            assert labels(WebLoader(f"{server.url}/x.tar", fields="cls", batch_size=9)) == list(range(30, 37))

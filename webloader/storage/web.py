@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import partial
 from http.client import HTTPException, IncompleteRead, InvalidURL
+from itertools import chain
 from urllib.parse import urlsplit
 
 from urllib3 import BaseHTTPResponse
@@ -87,10 +88,16 @@ class WebObject(RemoteObject):
     def _content(self, response: BaseHTTPResponse, part: Range) -> Chunks:
         whole = response.status != 206
         position, size = (0, response.length_remaining) if whole else _extent(response)
+        tag, date = response.headers.get("ETag", "").removeprefix("W/"), response.headers.get("Last-Modified")
+        # A connection that is cut within the headers looks as if they had ended. Only a body shows that they are whole.
+        self.server.answered = True
+        if not (first := response.read1(CHUNK)) and size != 0:
+            if not whole:
+                raise Interrupted("the body ended early")
+            tag, date = "", None
         if position is None or position > part.offset:
             raise Unreadable("the server answered with a range that was not asked for.")
-        body: Iterator[bytes] = iter(partial(response.read1, CHUNK), b"")
-        tag, date = response.headers.get("ETag", "").removeprefix("W/"), response.headers.get("Last-Modified")
+        body: Iterator[bytes] = chain([first], iter(partial(response.read1, CHUNK), b""))
         if coding := self._coding_to_undo(response, part):
             body, size, tag = inflate(body, coding), None, tag.replace(f"-{coding}", "")
         self.met(size, tag=tag, date=date)
