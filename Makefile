@@ -1,19 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-jobs lint bench bench-all bench-gpu soak fuzz
+.PHONY: demo test test-slow lint bench bench-all bench-gpu soak fuzz
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
 
 test: .venv/has-test
 	$(BIN)/python -m compileall -q webloader
-	$(BIN)/python -m pytest -q -n 2 -m "not job"
+	$(BIN)/python -m pytest -q -n 2 -m "not slow"
 
-# Whole training jobs on several ranks, and a Ray cluster.
-test-jobs: .venv/has-test
+# Whole training jobs on several ranks, a Ray cluster, an S3 server, and the longest comparisons with a release.
+test-slow: .venv/has-test
 	$(BIN)/python -m compileall -q webloader
-	$(BIN)/python -m pytest -q -n 2 -m job
+	$(BIN)/python -m pytest -q -n 2 -m slow
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

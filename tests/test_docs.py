@@ -23,7 +23,7 @@ LAYERS = """errors common storage workers tar index sources decode state order b
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.job] if page.stem == "trainers" else [])
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] if page.stem == "trainers" else [])
         for page in PAGES
         if BLOCK.search(page.read_text())
     ],

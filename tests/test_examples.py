@@ -1,13 +1,10 @@
 """The examples run, and do what they say. Those for the Transformers trainer are run by recipes_job.py."""
 
 import re
-import runpy
 
 import pytest
 from helpers import ROOT, frozen, torchrun
 from trainer_data import with_entry_points
-
-from webloader import WebLoader
 
 SIZES = "64, 64", "48, 80", "80, 48"
 
@@ -17,9 +14,8 @@ def example(capsys):
     """Run in this process, which has imported torch already."""
 
     def printed_by(name):
-        for value in runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__").values():
-            if isinstance(value, WebLoader):
-                value.close()
+        exec((ROOT / "examples" / f"{name}.py").read_text(), scope := {"__name__": "__main__"})
+        scope.clear()  # or its loaders and batches would outlast the test
         return capsys.readouterr().out.splitlines()
 
     return printed_by
@@ -46,7 +42,7 @@ def test_examples_print_what_they_should(example, name, output):
     assert example(name) == output
 
 
-@pytest.mark.job
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_killed_and_restarted_jobs_end_with_the_same_weights(tmp_path):
     import torch

@@ -41,6 +41,7 @@ def test_every_name_argument_and_flag_of_the_second_release_is_still_there():
     assert sorted(set(RELEASE["surface"]) - surface()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_combination_of_choices_gives_the_released_bits(kind):
     cases = [case for case in CASES if f", {kind}, " in case]

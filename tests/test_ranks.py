@@ -11,7 +11,7 @@ from many_ranks import Ranks, steps_of
 from webloader import LoaderError, WebLoader
 from webloader.ranks.agreement import Agreement, History
 
-pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.job]
+pytestmark = [pytest.mark.xdist_group("ranks"), pytest.mark.slow]
 
 ALL = list(range(23))
 SURVIVORS = {"broken": [n for n in ALL if n not in (12, 15)], "filtered": [n for n in ALL if n // 10 != 1 or n % 2]}

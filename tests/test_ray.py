@@ -8,7 +8,7 @@ from helpers import ROOT, run
 from isolated import NO_NAMESPACE, can_isolate, isolated
 
 
-@pytest.mark.job
+@pytest.mark.slow
 @pytest.mark.timeout(500)
 def test_workers_on_a_cluster_of_two_nodes():
     if not can_isolate():

@@ -13,6 +13,8 @@ from webloader import MultiWebLoader, ShardDataset, ShardError, WebLoader
 
 ALL = {"fields": "png cls", "shuffle": "all", "batch_size": 8}
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def client(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 from helpers import ROOT, make_manifest, make_shards, run, script, torchrun
 from trainer_data import COUNTS, with_entry_points
 
-pytestmark = pytest.mark.job
+pytestmark = pytest.mark.slow
 JOBS = ["-m", "pytest", "-qx", "-pno:cacheprovider", "-Wignore", "tests/lightning_job.py", "tests/huggingface_job.py"]
 
 
