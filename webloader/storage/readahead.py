@@ -7,10 +7,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing
+from functools import partial
 
 from ..common.clock import Clock
-from ..errors import Shortage, raise_if_shortage
+from ..errors import raise_if_shortage
 from .access import TICK, Transfer, Unreadable
+from .threads import run_in_thread
 from .urls import label
 
 log = logging.getLogger("webloader")
@@ -33,10 +35,7 @@ class ReadAhead:
         self._chunks: deque[bytes | Exception] = deque()  # b"" or an exception comes last
         self._buffered = 0
         self._changed = threading.Condition()
-        try:
-            threading.Thread(target=self._fill, args=(source,), name="webloader-fetch", daemon=True).start()
-        except RuntimeError as error:
-            raise Shortage("No thread can be started. Raise the memory limit or `ulimit -u`.") from error
+        run_in_thread(partial(self._fill, source))
 
     def _fill(self, source: Chunks) -> None:
         last: bytes | Exception = b""
