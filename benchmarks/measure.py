@@ -14,6 +14,7 @@ import psutil
 from tests.servers import Web, serving
 
 DOCS = Path(__file__).parent.parent / "docs"
+TIMES_AT_START = psutil.cpu_times()
 
 
 def family():
@@ -76,12 +77,19 @@ def ratios(rounds, base, **trials):
     return statistics.median(row[0] for row in results), dict(zip(trials, medians, strict=True))
 
 
+def steal():
+    """The share of the cores' time, since this program began, that a virtual machine's host gave to others."""
+    spent = {name: value - getattr(TIMES_AT_START, name) for name, value in psutil.cpu_times()._asdict().items()}
+    return spent.get("steal", 0) / (sum(spent.values()) or 1)
+
+
 def hardware():
     name = platform.processor() or platform.machine()
     with suppress(OSError, TypeError):
         name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
     size = psutil.virtual_memory().total / 2**30
-    return f"{name}, {os.cpu_count()} cores, {size:.0f} GiB, {platform.system()}, Python {platform.python_version()}"
+    cores = f"{os.cpu_count()} cores ({steal():.0%} steal time)"
+    return f"{name}, {cores}, {size:.0f} GiB, {platform.system()}, Python {platform.python_version()}"
 
 
 def table(header, rows):
