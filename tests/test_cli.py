@@ -225,6 +225,12 @@ def test_info_does_not_take_video2datasets_count_of_videos_for_clips():
     assert sorted(labels(suggested(facts("info", "clips")))) == list(range(5))
 
 
+def test_info_suggests_no_video_decoder_that_could_read_none_of_its_members():
+    write_tar("x.tar", [(f"{n}.{field}", b"%d" % n) for n in range(5) for field in ("mp4", "cls")])
+    report = facts("info", "x.tar")
+    assert "Video" not in report["code"] and sorted(labels(suggested(report))) == list(range(5))
+
+
 def test_a_full_disk_leaves_the_earlier_manifest():
     facts("index", SAMPLE, "-o", "x.json")
     before = Path("x.json").read_bytes()

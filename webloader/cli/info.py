@@ -82,7 +82,8 @@ def _call(urls: tuple[str, ...], key: str, found: Survey) -> list[str]:
     suggested = found.arguments()
     crops = ", ".join("RandomResizedCrop(224)" if crop else "None" for crop in suggested["cropped"])
     choices = {name: repr(choice) for name, choice in _DECODERS.items()}
-    choices |= {name: SUGGESTED[name] for name in media_decoders(frames=1)}
+    readable = {extension(name) for name, field in found.fields.items() if field.types.keys() != {"unreadable"}}
+    choices |= {name: SUGGESTED[name] for name in media_decoders(frames=1) if name in readable}
     decoders = {name: choices[name] for name in map(extension, found.fields) if name in choices}
     entries = ", ".join(f"{name!r}: {choice}" for name, choice in decoders.items())
     arguments = [
