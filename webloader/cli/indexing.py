@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import sys
@@ -15,15 +14,14 @@ from typing import Any
 from ..errors import ShardError
 from ..index.format2 import PREFIX_SIZE, decode_head, head_size, section_offsets
 from ..index.shards import index_shard
-from ..index.store import cache_folder
+from ..index.store import cache_folder, hashed_name
 from ..index.summary import Summary
 from ..sources.manifest import name_in
-from ..storage.access import CHUNK, Access, Transfer, Unreadable
+from ..storage.access import CHUNK, Access, Unreadable
 from ..storage.drafts import write_whole
 from ..storage.excerpts import checksum
-from ..storage.fetch import fetch, identify
+from ..storage.fetch import fetch_ahead, identify
 from ..storage.files import OpenFiles
-from ..storage.readahead import ReadAhead
 from ..storage.urls import label, scheme
 from ..tar.fields import Selection
 from ..tar.piece import Piece
@@ -60,14 +58,12 @@ class ShardJob:
         """The name follows from the shard's own, so any run on any machine finds it."""
         name = label(name_in(self.manifest, url))
         readable = "".join(c if c.isascii() and (c.isalnum() or c in ".-") else "_" for c in name.rpartition("/")[2])
-        return f"{parts_folder(self.manifest)}/{_digest([name, self.last_dot])[:12]}-{readable[-100:]}{suffix}"
+        return f"{parts_folder(self.manifest)}/{hashed_name([name, self.last_dot])[:12]}-{readable[-100:]}{suffix}"
 
     def _stored(self, place: str, progress: Progress) -> bytes:
         """Empty if it is not there."""
-        transfer = Transfer()
-        ahead = ReadAhead(fetch(place, 0, self.access, transfer), CHUNK, transfer, self.access.timeout)
-        with closing(ahead), suppress(Unreadable):
-            return b"".join(iter(partial(ahead.take, progress), b""))
+        with suppress(Unreadable):
+            return b"".join(fetch_ahead(place, CHUNK, self.access, progress))
         return b""
 
 
@@ -92,7 +88,7 @@ class CountJob(ShardJob):
     shared: bool
 
     def _result(self, url: str, identity: Identity, progress: Progress) -> list[Any]:
-        name = _digest([label(url) if scheme(url) else os.path.abspath(url), self.last_dot])
+        name = hashed_name([label(url) if scheme(url) else os.path.abspath(url), self.last_dot])
         beside, cached = self._beside_manifest(url, ".count"), str(cache_folder(self.access) / "counts-v1" / name)
         expected = {"version": _COUNT_VERSION, "size": identity[0], "stamp": identity[1]}
         for place in [beside] if self.shared else [cached, beside]:
@@ -126,7 +122,3 @@ def _is_current(part: bytes, identity: Identity) -> bool:
     sections = zip(section_offsets(head, head_size(part[:PREFIX_SIZE])), head.sizes, head.checksums, strict=False)
     whole = all(checksum(part[offset : offset + size]) == expected for offset, size, expected in sections)
     return whole and bool(head.stamp) and (head.size, head.stamp) == identity
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

@@ -6,19 +6,17 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..errors import SampleError, ShardError
-from ..storage.access import CHUNK, Access, Transfer, Unreadable
+from ..storage.access import CHUNK, Access, Unreadable
 from ..storage.buffers import Buffer, ChunkBuffer
 from ..storage.compression import Corrupt
 from ..storage.excerpts import TINY, checksum
-from ..storage.fetch import fetch
+from ..storage.fetch import fetch_ahead
 from ..storage.files import FileBuffer, OpenFiles
-from ..storage.readahead import ReadAhead
 from ..storage.seeking import SeekPoint, wants_point
 from ..storage.urls import label
 from ..tar.fields import Selection
@@ -66,7 +64,8 @@ class _Walk:
                 if self._file:
                     buffer: Buffer = FileBuffer(self._file, self._files, progress)
                 else:
-                    self._inflater = Inflater(stack.enter_context(closing(_stored(url, access, progress))))
+                    stored = stack.enter_context(closing(fetch_ahead(url, _READ_AHEAD, access, progress)))
+                    self._inflater = Inflater(stored)
                     buffer = ChunkBuffer(self._inflater.chunks(), 0)
                 tables.extend(self._tables(_SummingGrouper(label(url), buffer, selection, sys.maxsize, progress)))
             except (Damaged, Corrupt) as error:
@@ -127,11 +126,3 @@ class _Walk:
             damage=self._damage,
         )
         return encode_part(head, samples, points, np.searchsorted([p.offset for p in points], starts, "right") - 1)
-
-
-def _stored(url: str, access: Access, progress: Callable[[], None]) -> Any:
-    transfer = Transfer()
-    with closing(ReadAhead(fetch(url, 0, access, transfer), _READ_AHEAD, transfer, access.timeout)) as ahead:
-        for chunk in iter(partial(ahead.take, progress), b""):
-            progress()
-            yield chunk

@@ -95,7 +95,7 @@ class IndexStore:
 
     def _path(self, file: File) -> str:
         """Each copy of a shard has its own, so nodes with copies of different times can share a cache."""
-        return str(self._folder / f"{_name([os.path.normpath(file.path), *file[1:], self._last_dot])}.index")
+        return str(self._folder / f"{hashed_name([os.path.normpath(file.path), *file[1:], self._last_dot])}.index")
 
     def _cached(self, file: File | None) -> Summary | None:
         if file is None:
@@ -127,7 +127,7 @@ class IndexStore:
         with ExitStack() as stack:
             with suppress(OSError):
                 self._folder.mkdir(parents=True, exist_ok=True)
-                lock = stack.enter_context(open(self._folder / f"{_name(files)}.lock", "a"))
+                lock = stack.enter_context(open(self._folder / f"{hashed_name(files)}.lock", "a"))
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # closing is not enough if the process has forked
             yield
@@ -150,7 +150,7 @@ class IndexStore:
 
     def _of_first_format(self, files: Sequence[File], manifest: str | None) -> list[Summary] | None:
         """One that an earlier release left beside the manifest, or in the cache."""
-        name = _name([[os.path.normpath(file.path) for file in files], self._last_dot])
+        name = hashed_name([[os.path.normpath(file.path) for file in files], self._last_dot])
         paths = [Path(self._access.folder, manifest).with_suffix(".index")] if manifest and not self._last_dot else []
         for path in [*paths, self._folder.with_name("index-v1") / f"{name}.index"]:
             try:
@@ -172,5 +172,5 @@ def _summary(place: str | bytes, start: bytes, file: File | None) -> Summary:
     return summary._replace(size=file.size) if file else summary
 
 
-def _name(identity: object) -> str:
+def hashed_name(identity: object) -> str:
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()

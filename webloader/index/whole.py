@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
@@ -52,8 +51,7 @@ class WholeShards:
                 )
             del held[next(iter(held))]
             self.reads_again = True
-        transfer, whole = Transfer(awaited=threading.Event()), BytesIO()
-        transfer.awaited.set()
+        transfer, whole = Transfer(), BytesIO()
         ahead = ReadAhead(self._inflated(archive, transfer), CHUNK, transfer, self._fetcher.access.timeout)
         with closing(ahead), suppress(Corrupt):  # the samples before the damage are sound, and the checksums tell
             for chunk in iter(partial(ahead.take, self._progress), b""):

@@ -36,6 +36,15 @@ def fetch(url: str, start: int, access: Access, transfer: Transfer) -> Chunks:
             raise unreadable_file(error) from None
 
 
+def fetch_ahead(url: str, ahead: int, access: Access, progress: Callable[[], None]) -> Chunks:
+    """Yield all the bytes, which a thread fetches up to so far `ahead`. Unlike `fetch`, it keeps to the timeout."""
+    transfer = Transfer()
+    with closing(ReadAhead(fetch(url, 0, access, transfer), ahead, transfer, access.timeout)) as chunks:
+        while chunk := chunks.take(progress):
+            progress()
+            yield chunk
+
+
 def fetch_range(where: str | RemoteObject, start: int, end: int | None, access: Access, transfer: Transfer) -> Chunks:
     """Yield the bytes from `start` to `end`, with one request if nothing fails."""
     if isinstance(where, str):

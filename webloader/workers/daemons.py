@@ -1,8 +1,10 @@
-"""A daemon's surroundings, in which the standard streams may be closed."""
+"""What a process in the background needs: open standard streams, and an end to what it started."""
 
 from __future__ import annotations
 
 import os
+import signal
+from contextlib import suppress
 
 
 def open_standard_streams() -> None:
@@ -10,3 +12,9 @@ def open_standard_streams() -> None:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
+
+
+def kill_group(leader: int) -> None:
+    """Whatever a user's function started."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)

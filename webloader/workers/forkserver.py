@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from ..common.codec import from_msgpack, to_msgpack
 from . import forkable
+from .daemons import kill_group
 from .protocol import EXITED, FORKED, NOTE, REPORT_SIZE
 from .worker import die_with_parent, load_job, work
 
@@ -72,8 +73,7 @@ def _wake_on_exits() -> tuple[int, int]:
 def _report_exits(channel: socket.socket) -> None:
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(ended[0], signal.SIGKILL)  # whatever a user's function started
+            kill_group(ended[0])
             channel.send(to_msgpack([EXITED, ended[0], os.waitstatus_to_exitcode(ended[1])]))
 
 

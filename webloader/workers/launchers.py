@@ -21,6 +21,7 @@ from typing import Protocol
 from ..common.codec import from_msgpack, to_msgpack
 from ..errors import WorkerError
 from ..storage.access import working_folder
+from .daemons import kill_group
 from .protocol import EXITED, FORKED, REPORT_SIZE
 
 log = logging.getLogger("webloader")
@@ -104,7 +105,7 @@ class Interpreter:
                 return
             started.set_result(process)
             process.wait()
-            _kill_group(process.pid)
+            kill_group(process.pid)
 
         self._keeper = threading.Thread(target=keep, name="webloader-keeper", daemon=True)
         self._keeper.start()
@@ -174,7 +175,7 @@ class ForkServer(Interpreter):
         self.take_reports()
         self._channel.close()
         for pid in self._running:
-            _kill_group(pid)
+            kill_group(pid)
         self._asked, self._running = {}, {}
 
 
@@ -204,9 +205,3 @@ class Fork:
             self._server.take_reports(0.05)
         if self.reported is None:  # the server is dead or frozen
             self._server.close()
-
-
-def _kill_group(leader: int) -> None:
-    """Whatever a user's function started."""
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, signal.SIGKILL)
