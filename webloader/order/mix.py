@@ -78,14 +78,16 @@ class Mix:
             tables.append(table)
             sources.append(given)
             count, self.drawn = count - len(table), self.drawn + len(table)
-            left = sorted([*self._shares.served, *self._resting])
             # An error cuts a take short too, and a run that resumes past it still needs the source.
             if len(given) < len(draws) and not self._context.halted:
                 short = np.bincount(given, minlength=len(self.names)) < np.bincount(draws, minlength=len(self.names))
-                self._share_between({n: 0 for n in left if not (short[n] and self._orders[n].ended)})
+                self._share_between({n: 0 for n in self._unended() if not (short[n] and self._orders[n].ended)})
             elif self.drawn == self._next_change:
-                self._share_between(dict.fromkeys(left, 0))
+                self._share_between(dict.fromkeys(self._unended(), 0))
         return Table.joined(tables), np.concatenate(sources)
+
+    def _unended(self) -> list[int]:
+        return sorted([*self._shares.served, *self._resting])
 
     def gather(self, draws: np.ndarray) -> tuple[Table, np.ndarray]:
         """A row from the source of each draw, as far as it has any, and the draws that got one."""

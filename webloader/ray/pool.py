@@ -73,9 +73,10 @@ class RayPool(Pool):
         if job is not None:
             _check_connected()
             self._pickled_job = [ray.put(dumps(job))]
-        while job is not None and len(self._workers) < self._size:
-            self._workers.append(worker := _Worker(actor_class(self._options).remote(self._timeout)))
-            self.meters.add(worker)
+            actor = actor_class(self._options)
+            while len(self._workers) < self._size:
+                self._workers.append(worker := _Worker(actor.remote(self._timeout)))
+                self.meters.add(worker)
         for worker in self._workers if ray.is_initialized() else ():
             self._ask(worker)
 
