@@ -123,7 +123,9 @@ class Run:
         sources = with_saved_members(self._indexed_sources(), states[0])
         streams = None if options.plan.seekable else options.streams
         totals = {source.name: len(source.index) for source in sources if source.index is not None}
-        loader = Resuming(self._setup_of(sources), *ranks, streams, options.streams_by_ranks, totals)
+        loader = Resuming(
+            self._setup_of(sources), *ranks, streams, options.streams_by_ranks, totals, options.mode.sorts
+        )
         position = (resume if options.rewind else resume_unrewound)(states, loader)
         position = with_counted_step(options, options.plan_for(position, sources, world_size), position, *ranks)
         self._end_iteration()

@@ -24,6 +24,7 @@ class Resuming(NamedTuple):
     streams: int | None  # its argument
     by_ranks: bool  # whether that is "ranks"
     totals: Mapping[str, int]  # each indexed source's number of samples
+    sorts: bool  # whether its batching mode does
 
 
 def resume_unrewound(states: Sequence[State], loader: Resuming) -> EpochPosition:
@@ -33,7 +34,7 @@ def resume_unrewound(states: Sequence[State], loader: Resuming) -> EpochPosition
 
 
 def resume(states: Sequence[State], loader: Resuming) -> EpochPosition:
-    setup, rank, world_size, streams, by_ranks, totals = loader
+    setup, rank, world_size, streams, by_ranks, totals, _ = loader
     own = next((state for state in states if (state.rank, state.world_size) == (rank, world_size)), None)
     saved = own or states[0]
     rearranged = own is None or _rebatched(saved.setup, setup) or _remixed(saved.setup, setup)
@@ -65,7 +66,7 @@ def resume(states: Sequence[State], loader: Resuming) -> EpochPosition:
     else:
         step = (min(next_turns) - begun.first_turn) // world_size
         position = replace(begun, turn=min(next_turns) + rank, step=step, finished=False)
-    return _with_streams(position, states, _resize_point(next_turns, saved.setup["batch_size"]), setup, world_size)
+    return _with_streams(position, states, _resize_point(next_turns, saved.setup["batch_size"]), loader)
 
 
 def _rebatched(before: Setup, now: Setup) -> bool:
@@ -140,11 +141,11 @@ def _resize_point(next_turns: list[int], batch_size: int | None) -> ResizePoint:
 
 
 def _with_streams(
-    position: EpochPosition, states: Sequence[State], point: ResizePoint, setup: Setup, world_size: int
+    position: EpochPosition, states: Sequence[State], point: ResizePoint, loader: Resuming
 ) -> EpochPosition:
     """Add the latest known position of each stream that this rank will draw on."""
     assert position.streams and position.turn is not None
-    before, first_turn = states[0].setup, min(point.next_turns)
+    setup, before, first_turn = loader.setup, states[0].setup, min(point.next_turns)
     remixed, rebatched = _remixed(before, setup), _rebatched(before, setup)
     points = (*position.resize_points, point)
     if remixed or rebatched or _excludes_others(before, setup):
@@ -152,10 +153,11 @@ def _with_streams(
     schedule = BatchSchedule(position.streams, setup["batch_size"], _still_needed(points, setup, first_turn))
 
     # Reading again cannot tell which samples an older mix gave, nor which sorted tasks lost all of theirs.
-    ends_replay = remixed or _excludes_others(before, setup) or (rebatched and _sorts_and_loses_samples(before))
+    loses_sorted_tasks = loader.sorts and bool(before["errors"] == "skip" or before["pipeline"])
+    ends_replay = remixed or _excludes_others(before, setup) or (rebatched and loses_sorted_tasks)
     replayable = all(state.position.replayable for state in states)
     positions = {}
-    for stream in schedule.streams_of(position.turn, world_size):
+    for stream in schedule.streams_of(position.turn, loader.world_size):
         batch = schedule.first_unconsumed(stream, first_turn)
         known = _latest(states, stream, batch)
         start = known or StreamPosition()
@@ -194,11 +196,6 @@ def _still_needed(points: Sequence[ResizePoint], setup: Setup, first_turn: int) 
         for point, size_after in zip(points, sizes_after, strict=True)
         if point.batch_size != size_after or max(point.next_turns) > first_turn
     )
-
-
-def _sorts_and_loses_samples(setup: Setup) -> bool:
-    sorts = str(setup.get("batching")).startswith(("Buckets", "Budget"))
-    return sorts and bool(setup["errors"] == "skip" or setup["pipeline"])
 
 
 def _latest(states: Sequence[State], stream: int, batch: int) -> StreamPosition | None:
