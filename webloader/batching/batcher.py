@@ -34,10 +34,8 @@ class Batcher:
     def __init__(self, context: ReaderContext, position: ReaderPosition) -> None:
         self.context, self.plan = context, context.plan
         # Where the waiting samples are known by their numbers, the sources go on after them.
-        names, after = (
-            {source.name for source in self.plan.sources},
-            position.pending and position.pending.sources_after,
-        )
+        names = {source.name for source in self.plan.sources}
+        after = position.pending and position.pending.sources_after
         sources = {**position.sources, **{name: at for name, at in (after or {}).items() if name in names}}
         self.mix = Mix(context, position._replace(sources=sources))
         self.pending = PendingSamples(self.mix, context)

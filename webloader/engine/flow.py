@@ -5,9 +5,8 @@ from __future__ import annotations
 # A message costs the parent the same whatever it holds, so small tasks come from the reader in bundles.
 _BUNDLE = 16
 _BUNDLE_BYTES = 1 << 22
-_QUICK = (
-    0.01  # seconds; tasks that take less go to the workers in pairs, for the same reason, or from half that in fours
-)
+# For the same reason, tasks that take under so many seconds go to the workers in pairs, and under half that in fours.
+_QUICK = 0.01
 _MOST_TOGETHER = 4
 
 

@@ -22,10 +22,8 @@ class RankTurns:
         schedule = engine.plan.schedule
         stride = schedule.ranks_per_stream(self._world_size)
         for number, turn in schedule.streams_of(self.next_turn, self._world_size).items():
-            position, first = (
-                self._positions.get(number, StreamPosition()),
-                schedule.first_unconsumed(number, turn, stride),
-            )
+            position = self._positions.get(number, StreamPosition())
+            first = schedule.first_unconsumed(number, turn, stride)
             self._streams[number] = StreamSteps(engine, number, position, first, stride)
 
     def close(self) -> None:

@@ -48,9 +48,8 @@ class Inflater:
     def __init__(self, stored: Iterator[bytes]) -> None:
         self._stored, self._archive = _Recent(), _Recent()
         self.compression, self._source = detect_in(stored)
-        self._nested: str | None = (
-            None  # if it was compressed twice, no place in the file answers to one in the archive
-        )
+        # If it was compressed twice, no place in the file answers to one in the archive.
+        self._nested: str | None = None
         self.points = [SeekPoint()]
         self._stream_starts = [SeekPoint()]
         self._used, self._given = array("q"), array("q")  # after each step, the stored bytes and the archive's

@@ -18,9 +18,8 @@ class Hooks:
     def __init__(self) -> None:
         self._epoch, self._begun = 0, False  # the training epoch, and whether it has had a batch
         self._saved: dict[str, Any] | None = None  # our part of the checkpoint that is being resumed
-        self._replaced: list[Any] | None = (
-            None  # while attached, the strategy's own `process_dataloader`, if it had one
-        )
+        # While attached, the strategy's own `process_dataloader`, if it had one.
+        self._replaced: list[Any] | None = None
 
     def attach(self, trainer: Any) -> None:
         # Lightning takes its first batch before any callback sees the loader. Only this method comes earlier.
