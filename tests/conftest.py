@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import signal
 import sys
@@ -57,6 +58,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def no_worker_is_left():
     yield
+    # Left to the collector, each of a DataLoader's workers holds up some thread of a later test for five seconds.
+    assert not multiprocessing.active_children()
     if own_processes():
         gc.collect()  # a caught exception's traceback may still refer to the loader
         assert not own_processes()

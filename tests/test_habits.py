@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import traceback
 
 import pytest
 from helpers import SAMPLE, labels, run
@@ -24,7 +25,11 @@ class Wrapped(IterableDataset):
 
 def through_dataloader(get_loader, workers):
     context = "fork" if workers else None
-    return labels(DataLoader(Wrapped(get_loader), None, num_workers=workers, multiprocessing_context=context))
+    try:
+        return labels(DataLoader(Wrapped(get_loader), None, num_workers=workers, multiprocessing_context=context))
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # they hold the iterator, and so keep its workers alive
+        raise
 
 
 @pytest.mark.parametrize(
@@ -52,9 +57,8 @@ def test_a_loader_as_a_dataset_names_the_right_call():
 def test_dataloaders_workers_may_not_repeat_the_data(shards):
     inherited = WebLoader(shards, world_size=1, **OPTIONS)
     for get_loader in lambda: inherited, lambda: WebLoader(shards, **OPTIONS):
-        with pytest.raises(LoaderError, match=r"2 workers.*Iterate the loader itself") as caught:
+        with pytest.raises(LoaderError, match=r"2 workers.*Iterate the loader itself"):
             through_dataloader(get_loader, 2)
-        caught.value.__traceback__ = None  # which would keep the workers until the collector runs
     with pytest.raises(RuntimeWarning, match="repeat one order"):
         through_dataloader(lambda: inherited, 1)
     assert through_dataloader(lambda: inherited, 0) == list(range(100))
