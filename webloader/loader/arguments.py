@@ -27,11 +27,12 @@ from ..sources.manifest import find_shards
 from ..sources.plan import Partners, SourcePlan
 from ..sources.source import Source
 from ..state.rules import CURRENT
-from ..storage.access import Access
+from ..storage.access import DEFAULT_CACHE_SIZE, Access
 from ..storage.urls import label, scheme
 from ..tar.fields import LABELS, Field, Selection, extension, parse_fields
 
 MOST_SOURCES = 1 << 16
+DEFAULT_MAX_ERRORS = 1000
 
 _PIPES = {"sync_gpu_transfer": sync_gpu_transfer, "async_gpu_transfer": async_gpu_transfer}
 
@@ -58,11 +59,14 @@ def access(timeout: Any, storage_options: Any, cache_dir: Any, cache_size: Any) 
         raise TypeError(f"cache_dir={cache_dir!r} must be a path.")
     if cache_dir is not None and scheme(str(cache_dir)):
         raise ValueError(f"cache_dir={label(str(cache_dir))!r} must be a local folder.")
+    cache_size = checks.whole("cache_size", cache_size)
+    if cache_dir is None and cache_size != DEFAULT_CACHE_SIZE:
+        _has_no_effect("cache_size", "without cache_dir: nothing is cached.")
     return Access(
         timeout=checks.seconds("timeout", timeout),
         storage_options=dict(storage_options or {}),
         cache_dir=None if cache_dir is None else os.path.expanduser(cache_dir),
-        cache_size=checks.whole("cache_size", cache_size),
+        cache_size=cache_size,
     )
 
 
@@ -184,6 +188,13 @@ def shuffle(value: Any) -> Shuffle:
     return TrueShuffle() if value == "all" else WindowShuffle(checks.whole("shuffle", value or 0, 0))
 
 
+def shardshuffle(value: Any, order: Shuffle, *, default: bool) -> bool:
+    permutes = default if value is None else checks.flag("shardshuffle", value)
+    if order.needs_index and not permutes:
+        _has_no_effect("shardshuffle=False", 'with shuffle="all" or Blocks(), which draw on all shards at once.')
+    return permutes
+
+
 def streams_by_ranks(streams: Any, order: Shuffle) -> bool:
     if not isinstance(streams, str):
         return False
@@ -194,12 +205,15 @@ def streams_by_ranks(streams: Any, order: Shuffle) -> bool:
     return True
 
 
-def max_errors(value: Any) -> float | None:
+def max_errors(value: Any, errors: str) -> float | None:
     """An int is a count, and a float a fraction."""
     if isinstance(value, float) and value == 1:
         raise ValueError("max_errors=1.0 could mean one error or all samples. Pass 1, or None for no limit.")
     is_fraction = hasattr(value, "__float__") and 0 < value < 1
-    return float(value) if is_fraction else checks.whole_or_none("max_errors", value, 0)
+    limit = float(value) if is_fraction else checks.whole_or_none("max_errors", value, 0)
+    if errors == "raise" and limit not in (None, 0, DEFAULT_MAX_ERRORS):
+        _has_no_effect(f"max_errors={limit}", 'while the first error is raised. Pass errors="replace" or "skip".')
+    return limit
 
 
 def sources(urls: Any) -> dict[str, Source]:
@@ -276,3 +290,8 @@ def _manifest(source: Source) -> str | None:
     given = source.urls[0] if isinstance(source.urls, list | tuple) and len(source.urls) == 1 else source.urls
     name = os.path.expanduser(given) if isinstance(given, str | os.PathLike) else ""
     return name if name.lower().endswith(".json") and not scheme(name) else None
+
+
+def _has_no_effect(argument: str, reason: str) -> None:
+    """A warning and not a refusal, since released programs may pass it."""
+    warnings.warn(f"{argument} has no effect {reason}", RuntimeWarning, stacklevel=3)
