@@ -240,6 +240,20 @@ def test_a_server_that_counts_idle_connections_too():
         assert all(source.read(0, len(NOISE)) == NOISE for source in sources)
 
 
+def test_a_connection_that_was_asked_to_close_is_not_used_again():
+    asked_to_close = []
+
+    def slow_to_close(handler):
+        if handler.headers["Connection"] == "close":
+            asked_to_close.append(handler.connection)
+        handler.close_connection = False
+        handler.send_range(NOISE[: 4 * MB])
+
+    with serving(Scripted(lambda handler: handler.send(503), slow_to_close)) as server:
+        assert b"".join(fetch(server.url, 0, Access(), Transfer(room=MB))) == NOISE[: 4 * MB]
+    assert len(set(asked_to_close)) == len(asked_to_close) > 1
+
+
 def test_the_limit_is_shared_by_all_readers_of_a_process_but_never_holds_up_the_one_that_waits():
     go_on = threading.Event()
 

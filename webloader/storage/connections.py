@@ -76,7 +76,7 @@ def close_idle(url: str) -> None:
 def _send(target: Target, headers: Mapping[str, str], timeout: float) -> BaseHTTPResponse:
     parts = urlsplit(target.url)
     sent = {"User-Agent": "webloader", **target.private_headers, **_login(parts, "Authorization"), **headers}
-    return _pools_for(parts).urlopen(
+    response = _pools_for(parts).urlopen(
         "GET",
         _without_login(parts),
         headers={name.title(): value for name, value in sent.items()},
@@ -86,6 +86,16 @@ def _send(target: Target, headers: Mapping[str, str], timeout: float) -> BaseHTT
         preload_content=False,
         decode_content=False,
     )
+    if headers.get("Connection") == "close":
+        _retire(response.connection)
+    return response
+
+
+def _retire(connection: Any) -> None:
+    """Keep a socket from serving another request. urllib3 does so only if the server says that it will close too."""
+    if connection and connection.sock:
+        connection.sock.close()  # it stays open for as long as the response reads from it
+        connection.sock = None
 
 
 def _pools_for(parts: SplitResult) -> PoolManager:
