@@ -9,9 +9,9 @@ import click
 
 from ..decode.crops import RandomResizedCrop
 from ..loader.loaders import MultiWebLoader
-from ..sources.source import Source
+from ..sources.source import KeyRule, Source
 from ..workers.cores import default_processes
-from .output import json_option, key_option, progress, report, source_of, table, urls_argument, warnings
+from .output import json_option, key_option, progress, report, table, urls_argument, warnings
 from .survey import survey
 
 
@@ -25,13 +25,13 @@ from .survey import survey
 @key_option
 @json_option
 def bench(
-    urls: tuple[str, ...], processes: tuple[int, ...], seconds: float, batch_size: int, key: str, as_json: bool
+    urls: tuple[str, ...], processes: tuple[int, ...], seconds: float, batch_size: int, key: KeyRule, as_json: bool
 ) -> None:
     """Time the loader for several process counts, and name the bottleneck.
 
     It loads the fields that `info` suggests, with images as uint8, and skips bad samples.
     """
-    source = source_of(urls, key)
+    source = Source(urls, key=key)
     suggested, cores = survey(source, 200).arguments(), default_processes()
     options = {
         "fields": suggested["fields"] or None,

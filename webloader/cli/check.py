@@ -8,11 +8,12 @@ import click
 import numpy as np
 
 from ..loader.loaders import run_of
+from ..sources.source import KeyRule, Source
 from ..sources.table_join import TableJoin
 from ..storage.access import Access
 from ..tar.table import encoded, text
 from .checking import CheckJob, examine, examine_on_ray
-from .output import counted, json_option, key_option, progress, ray_option, report, some, source_of, urls_argument
+from .output import counted, json_option, key_option, progress, ray_option, report, some, urls_argument
 
 
 @click.command()
@@ -33,7 +34,7 @@ def check(
     allow_pickle: bool,
     processes: int | None,
     ray: str | None,
-    key: str,
+    key: KeyRule,
     as_json: bool,
 ) -> int:
     """Decode everything, and list each bad shard and sample.
@@ -46,7 +47,7 @@ def check(
     if ray:
         found = examine_on_ray(job, urls, ray, processes)
     else:
-        loader = job.loader(source_of(urls, key, join=join or None, on=on), processes)
+        loader = job.loader(Source(urls, key=key, join=join or None, on=on), processes)
         matches = next(map(_Matches, run_of(loader).options.plan.sources[0].table_joins), None)
         found = examine(
             loader, progress(loader, "Checking"), (lambda: matches.add(loader.origins[0][1])) if matches else None

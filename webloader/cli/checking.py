@@ -13,13 +13,13 @@ from typing import Any
 from ..errors import LoaderError, SampleError, ShardError
 from ..loader.loaders import MultiWebLoader
 from ..sources.manifest import find_shards
-from ..sources.source import Source
+from ..sources.source import KeyRule, Source
 from ..storage.access import DEFAULT_TIMEOUT, Access
 from ..storage.urls import label
 from ..tar.fields import LABELS, parse_fields
 from ..tar.reader import miscount
 from .media import media_decoders
-from .output import progress, source_of
+from .output import progress
 
 _UNUSED_DECODER = "decoders has an entry"
 
@@ -37,7 +37,7 @@ class Findings:
 class CheckJob:
     fields: str | None
     allow_pickle: bool
-    key: str
+    key: KeyRule
 
     def loader(self, source: Source, processes: int | None) -> MultiWebLoader:
         """Each item says which members are still bytes, since the values need not travel."""
@@ -58,7 +58,7 @@ class CheckJob:
     def __call__(self, shard: tuple[str, int | None], allocate: object, mark: Callable[[int], None]) -> Findings:
         url, counted = shard
         try:
-            loader = self.loader(source_of([url], self.key), 1)
+            loader = self.loader(Source([url], key=self.key), 1)
             with ThreadPoolExecutor(1) as thread:
                 checking = thread.submit(examine, loader, loader)
                 while not wait([checking], 1).done:

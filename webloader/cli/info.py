@@ -12,11 +12,12 @@ import click
 
 from ..errors import ShardError
 from ..sources.manifest import find_shards, read_manifest
+from ..sources.source import KeyRule, Source
 from ..storage.access import Access
 from ..storage.urls import is_archive, label
 from ..tar.fields import LEFT_AS_BYTES, extension
 from .media import SUGGESTED, media_decoders
-from .output import counted, json_option, key_option, report, source_of, table, urls_argument, warnings
+from .output import counted, json_option, key_option, report, table, urls_argument, warnings
 from .survey import FieldSurvey, Survey, survey
 
 _DECODERS = LEFT_AS_BYTES | {"transcript": "text", "jsn": "json"}
@@ -32,9 +33,9 @@ _UNSORTED = (
 @click.option("--samples", default=1000, show_default=True, type=click.IntRange(1), help="How many to look at.")
 @key_option
 @json_option
-def info(urls: tuple[str, ...], samples: int, key: str, as_json: bool) -> None:
+def info(urls: tuple[str, ...], samples: int, key: KeyRule, as_json: bool) -> None:
     """Describe the fields, and print a loader call to paste."""
-    found = survey(source_of(urls, key), samples, _DECODERS | media_decoders(frames=1))
+    found = survey(Source(urls, key=key), samples, _DECODERS | media_decoders(frames=1))
     fields = {name: _facts(field) for name, field in found.fields.items()}
     rows = [
         [name, f"{facts['count']:,}", _types(facts["types"]), _range(facts["shapes"]), _bytes(facts["bytes"])]
@@ -78,7 +79,7 @@ def _bytes(sizes: dict[str, int]) -> str:
     return "{mean:,}".format(**sizes) + (" ({min:,} to {max:,})".format(**sizes) if sizes["min"] < sizes["max"] else "")
 
 
-def _call(urls: tuple[str, ...], key: str, found: Survey) -> list[str]:
+def _call(urls: tuple[str, ...], key: KeyRule, found: Survey) -> list[str]:
     suggested = found.arguments()
     crops = ", ".join("RandomResizedCrop(224)" if crop else "None" for crop in suggested["cropped"])
     choices = {name: repr(choice) for name, choice in _DECODERS.items()}

@@ -9,8 +9,6 @@ from typing import Any, TypeVar
 
 import click
 
-from ..sources.source import Source
-
 T = TypeVar("T")
 
 urls_argument = click.argument("urls", nargs=-1, required=True)
@@ -25,10 +23,6 @@ key_option = click.option(
     show_default=True,
     help="Where a key ends in a member's name.",
 )
-
-
-def source_of(urls: Sequence[str], key: Any, **options: Any) -> Source:
-    return Source(urls, key=key, **options)
 
 
 def plain(text: object) -> str:

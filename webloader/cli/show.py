@@ -12,10 +12,10 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from ..decode.video import Video
 from ..loader.dataset import ShardDataset
 from ..loader.loaders import WebLoader
-from ..sources.source import Source
+from ..sources.source import KeyRule, Source
 from ..tar.fields import KEY, LABELS, extension, is_image, member_type
 from .media import media_decoders
-from .output import counted, json_option, plain, report, source_of, urls_argument, warnings
+from .output import counted, json_option, plain, report, urls_argument, warnings
 from .survey import survey
 
 _SIDE, _MARGIN, _LINE = 160, 8, 15
@@ -48,8 +48,8 @@ def show(
         raise ValueError(f"{output} must end in a picture's extension, such as .png.")
     if os.path.exists(output) and not overwrite:
         raise ValueError(f"{output} exists. Pass --overwrite, or choose another name.")
-    rule = "last_dot" if "last_dot" in keys else "first_dot"
-    source, keys = source_of(urls, rule), tuple(key for key in keys if key not in ("first_dot", "last_dot"))
+    rule: KeyRule = "last_dot" if "last_dot" in keys else "first_dot"
+    source, keys = Source(urls, key=rule), tuple(key for key in keys if key not in ("first_dot", "last_dot"))
     found = list(_fields_of(source, keys) if keys else survey(source, samples).fields)
     clips = {name: choice for name, choice in media_decoders(frames=1).items() if isinstance(choice, Video)}
     drawable = [name for name in found if is_image(name) or extension(name) in clips]

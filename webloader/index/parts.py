@@ -12,7 +12,7 @@ import numpy as np
 from ..errors import ShardError
 from ..storage.access import Unreadable
 from ..storage.excerpts import Fetcher, Mismatch, read_all, read_local
-from ..storage.files import Archive
+from ..storage.files import Archive, file_changed
 from ..storage.seeking import SeekPoint
 from ..storage.urls import label, scheme
 from .format2 import Head, decode_head, decode_page, section_offsets
@@ -122,7 +122,7 @@ class Parts:
         log.warning("The index of %s is built again, since %s.", url, _reason(cause))
         new = IndexStore(self._fetcher.access, last_dot=summary.last_dot).replacement(url, summary, self._progress)
         if (new.samples, new.size, new.stamp) != (summary.samples, summary.size, summary.stamp):
-            raise ShardError(url, "the file changed while it was being read. Start again once it is stable.")
+            raise ShardError(url, str(file_changed()))
         self._rebuilt[shard] = new
         return self._opened(shard, *self._read([(shard, None)]))
 

@@ -66,9 +66,8 @@ class Resident:
         for point, (first, records, form, layouts, own_point) in enumerate(pages, first_point):
             if (shelf := self._forms.setdefault(form, len(self._forms))) == len(self._shelves):
                 self._shelves.append((form, _Shelf(np.dtype((np.void, records.itemsize)))))
-            row = self._shelves[shelf][1].add(
-                records.view((np.void, records.itemsize))
-            )  # bytes copy faster than fields
+            as_bytes = records.view((np.void, records.itemsize))  # which copy faster than fields
+            row = self._shelves[shelf][1].add(as_bytes)
             entries.append((first, first + len(records), shelf, row, layouts, point))
             self.size += records.nbytes + _ENTRY.itemsize + (len(own_point.window or b"") if own_point else 0)
         new = np.array(sorted(entries), _ENTRY)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import partial
 from io import BytesIO
 
 from ..errors import ShardError
@@ -54,8 +53,7 @@ class WholeShards:
         transfer, whole = Transfer(), BytesIO()
         ahead = ReadAhead(self._inflated(archive, transfer), CHUNK, transfer, self._fetcher.access.timeout)
         with closing(ahead), suppress(Corrupt):  # the samples before the damage are sound, and the checksums tell
-            for chunk in iter(partial(ahead.take, self._progress), b""):
-                self._progress()
+            for chunk in ahead.chunks(self._progress):
                 whole.write(chunk[: size - whole.tell()])
         held[archive] = whole.getvalue()
 

@@ -20,7 +20,7 @@ from ..decode.rows import RowBuilder
 from ..decode.sample import Members
 from ..index.tables import IndexedTables
 from ..sources.indexes import indexed
-from ..sources.source import Source
+from ..sources.source import KeyRule, Source
 from ..storage.access import DEFAULT_CACHE_SIZE, DEFAULT_TIMEOUT
 from ..storage.files import OpenFiles
 from ..storage.specs import Urls
@@ -50,7 +50,7 @@ class ShardDataset:
         decoders: Mapping[str, str | Callable[[bytes], Any]] | None = None,
         map: Function | None = None,
         transforms: Any = None,
-        key: str = "first_dot",
+        key: KeyRule = "first_dot",
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int = DEFAULT_CACHE_SIZE,
         storage_options: Mapping[str, Any] | None = None,
@@ -69,7 +69,7 @@ class ShardDataset:
         )
         self._access = access = arguments.access(DEFAULT_TIMEOUT, storage_options, cache_dir, cache_size)
         self._memory = checks.whole("max_memory", max_memory, 1 << 12)
-        given = Source(urls, key=key)  # type: ignore[arg-type]
+        given = Source(urls, key=key)
         (source,) = arguments.source_plans({"": given}, None, recipe, access, sorts=False, indexed=True)
         arguments.named_members(recipe, None, [source])
         index = indexed(source, access, default_processes(), raise_on_error=True).index

@@ -50,7 +50,7 @@ class NumberedOrder(ABC):
             context.unmatched += unmatched
             parts.append(part := context.drop_errors(table))
             count -= len(part)
-            if part and (not part.faulty or part.sound_rows.any()):
+            if part.has_sample:
                 self._last_pass_with_data = max(pass_number, self.pass_number - 1)
             empty_passes = self.pass_number - self._last_pass_with_data - 1
             if context.gives_up_on(self._source, empty_passes, ever_gave=self._last_pass_with_data >= 0):

@@ -118,7 +118,7 @@ class WindowOrder:
                 self._key_sum = (self._key_sum or 0) + int(taken.key_codes.sum())
             self._table.data[rows] = None  # their memory is the next window's
             self._taken, count = self._taken + len(rows), count - len(part)
-            if part and (not part.faulty or part.sound_rows.any()):
+            if part.has_sample:
                 self._last_pass_with_data = window.start.pass_number
             if self._taken >= len(self._rows):
                 self._draining, self._taken, self._key_sum = None, 0, None

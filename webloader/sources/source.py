@@ -13,6 +13,7 @@ from ..common import checks
 if TYPE_CHECKING:
     from ..storage.specs import Urls
 
+KeyRule = Literal["first_dot", "last_dot"]
 KeyOf = str | Callable[[dict[str, Any]], Any]
 
 
@@ -28,7 +29,7 @@ class Source:
     subset: tuple[float, float] | None = None
     join: Urls | Mapping[str, Urls] | None = None
     on: KeyOf | Mapping[str, KeyOf] = "key"
-    key: Literal["first_dot", "last_dot"] = "first_dot"
+    key: KeyRule = "first_dot"
     expand: Callable[[Any], Iterable[Mapping[str, Any]]] | Literal["join"] | None = None
 
     def __post_init__(self) -> None:

@@ -94,6 +94,10 @@ def differs(name: str, saved: Any, now: Any) -> StateError:
     )
 
 
+def unknown_place(stream: int) -> StateError:
+    return StateError(f"The place of stream {stream} does not follow from the states given. {GATHER}")
+
+
 def unknown_sources() -> StateError:
     return StateError(
         "A source cannot leave the mix here, since it is unknown which samples it gave to the task in progress. "

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..common.codec import to_msgpack
 from ..errors import StateError
-from .compatibility import GATHER, Setup, unknown_sources
+from .compatibility import GATHER, Setup, unknown_place, unknown_sources
 from .formats import State
 from .positions import BegunTask, Dealt, EpochPosition, ReaderPosition, StreamPosition
 from .unread import NUMBER, Listed, Piece, Unread, deal_again, share_of_pass
@@ -41,7 +41,7 @@ def redeal(
     (rank, world_size), former = ranks, _latest_positions(states, begun.streams)
     for stream, position in enumerate(former):
         if position.total is None and position.batch * begun.streams + stream < turn and setup["uneven"] != "allow":
-            raise StateError(f"The place of stream {stream} does not follow from the states given. {GATHER}")
+            raise unknown_place(stream)
     left = [_left_of(stream, position) for stream, position in enumerate(former)]
     tasks = [task for own in left for whole in own.begun if (task := _within(whole, totals)).numbers]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..common.codec import to_msgpack
 from ..errors import StateError
-from .compatibility import GATHER, Setup, check_setup, differs, unknown_sources, warn
+from .compatibility import GATHER, Setup, check_setup, differs, unknown_place, unknown_sources, warn
 from .formats import State
 from .positions import EpochPosition, ReaderPosition, StreamPosition
 from .redeal import redeal
@@ -163,7 +163,7 @@ def _with_streams(
         start = known or StreamPosition()
         needs_replay = start.batch < batch and start.total is None
         if needs_replay and (ends_replay or not (known or replayable)):
-            raise StateError(f"The place of stream {stream} does not follow from the states given. {GATHER}")
+            raise unknown_place(stream)
         if remixed:
             names = set(setup["weights"])
             start = _in_new_mix(start, batch, names, has_lost_source=not names.issuperset(before["weights"]))

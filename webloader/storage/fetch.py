@@ -39,10 +39,8 @@ def fetch(url: str, start: int, access: Access, transfer: Transfer) -> Chunks:
 def fetch_ahead(url: str, ahead: int, access: Access, progress: Callable[[], None]) -> Chunks:
     """Yield all the bytes, which a thread fetches up to so far `ahead`. Unlike `fetch`, it keeps to the timeout."""
     transfer = Transfer()
-    with closing(ReadAhead(fetch(url, 0, access, transfer), ahead, transfer, access.timeout)) as chunks:
-        while chunk := chunks.take(progress):
-            progress()
-            yield chunk
+    with closing(ReadAhead(fetch(url, 0, access, transfer), ahead, transfer, access.timeout)) as thread:
+        yield from thread.chunks(progress)
 
 
 def fetch_range(where: str | RemoteObject, start: int, end: int | None, access: Access, transfer: Transfer) -> Chunks:

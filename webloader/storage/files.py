@@ -61,7 +61,7 @@ class OpenFiles:
             data = os.pread(descriptor, size, offset)
             while len(data) < size:  # one call returns at most 2 GiB
                 if not (more := os.pread(descriptor, size - len(data), offset + len(data))):
-                    raise _changed()
+                    raise file_changed()
                 data += more
         except OSError as error:
             raise _unreadable(error) from None
@@ -116,7 +116,7 @@ class OpenFiles:
         if not known:
             self._add(file)
         if File.of(file.path, os.stat(file.path if known else self._open[file])) != file:
-            raise _changed()
+            raise file_changed()
         self._checked.add(file)
 
     def _add(self, file: File) -> None:
@@ -131,7 +131,7 @@ class OpenFiles:
             self._add(file)
 
 
-def _changed() -> Unreadable:
+def file_changed() -> Unreadable:
     return Unreadable("the file changed while it was being read. Start again once it is stable.")
 
 

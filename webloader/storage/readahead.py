@@ -79,6 +79,12 @@ class ReadAhead:
                 self._changed.notify()
             return chunk
 
+    def chunks(self, progress: Callable[[], None]) -> Chunks:
+        """All that remain. `progress` is called for each, and while there is none."""
+        while chunk := self.take(progress):
+            progress()
+            yield chunk
+
     def _wait(self, waiting: Callable[[], None]) -> None:
         transfer = self._transfer
         clock, heard, outage = Clock(), transfer.heard, _Outage(transfer)

@@ -127,6 +127,10 @@ class Table:
         return np.array([type(layout) is Layout for layout in self.layouts], bool)
 
     @property
+    def has_sample(self) -> bool:
+        return bool(self.sound_rows.any() if self.faulty else len(self))
+
+    @property
     def needs_fetching(self) -> bool:
         return any(type(getattr(layout, "file", None)) is Archive for layout in set(self.layouts.tolist()))
 
