@@ -4,6 +4,10 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
@@ -12,6 +16,9 @@ from commands import facts
 from helpers import ROOT, eventually, labels, make_shards, run, script
 
 from webloader import ShardError, WebLoader
+from webloader.storage.access import Access
+from webloader.storage.excerpts import Fetcher, read_all
+from webloader.storage.files import Archive
 
 
 @pytest.fixture
@@ -173,6 +180,28 @@ def test_processes_that_start_together_fetch_everything_once(web, large, cache, 
     jobs = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(3)]
     assert [job.communicate()[0] for job in jobs] == [b"240\n"] * 3
     assert sum(web.sent) < 1.02 * large[1]
+
+
+def test_a_block_that_is_half_written_to_the_cache_is_waited_for(web, cache, tmp_path, monkeypatch):
+    (tmp_path / "x.tar").write_bytes(data := os.urandom(2000))
+    halves = [data[:1000], data[1000:]]
+    wanted = [(Archive(f"{web.url}/x.tar"), (1000 * n, 1000, zlib.crc32(halves[n]), 0, None)) for n in range(2)]
+    half_written, pwrite = threading.Event(), os.pwrite
+
+    def read():
+        return read_all(Fetcher(Access(cache_dir=str(cache), cache_size=1 << 20)), wanted, lambda: None)
+
+    def slowly(descriptor, half, offset):
+        if offset and not half_written.is_set():
+            half_written.set()
+            time.sleep(0.5)
+        return pwrite(descriptor, half, offset)
+
+    monkeypatch.setattr(os, "pwrite", slowly)
+    with ThreadPoolExecutor(1) as thread:
+        first = thread.submit(read)
+        assert half_written.wait(10) and read() == first.result() == halves
+    assert web.sent == [2000]
 
 
 def test_a_rank_that_reads_along_keeps_the_shard_that_the_other_leaves(web, large, cache):

@@ -196,7 +196,8 @@ class _Request:
     def _through(self, cache: ExcerptCache) -> Chunks:
         with ExitStack() as stack:
             if run := self._not_in(cache, self._run):
-                stack.enter_context(cache.turn_to_fetch(self.url, run[0][0][0], self._transfer))
+                # By the whole run's start, which unlike that of its missing part is the same while another writes it.
+                stack.enter_context(cache.turn_to_fetch(self.url, self._run[0][0][0], self._transfer))
             if not (run := run and self._not_in(cache, run)):
                 self._fetcher.access.meter.add("cache_hits")
             elif not self._transfer.stop.is_set():
