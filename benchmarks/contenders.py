@@ -35,14 +35,15 @@ class Workload(NamedTuple):
     shards: int | None = None  # if not all
 
 
+_OURS = "webloader", "webloader, Blocks", "webloader, shuffle all"
 _WEBDATASET = "webdataset, Pillow", "webdataset, torchvision"
 WORKLOADS = {
     "photos": Workload(
         "photos", 64, 1000, ("webloader", "webloader, shuffle all", *_WEBDATASET, "DALI", "SPDL", "codec alone")
     ),
     "large": Workload("large", 8, 32, ("webloader", *_WEBDATASET, "DALI", "codec alone")),
-    "small": Workload("small", 256, 1000, ("webloader", "webloader, shuffle all", *_WEBDATASET, "DALI", "codec alone")),
-    "tokens": Workload("tokens", 256, 1000, ("webloader", "webloader, shuffle all", "webdataset", "DALI")),
+    "small": Workload("small", 256, 1000, (*_OURS, *_WEBDATASET, "DALI", "codec alone")),
+    "tokens": Workload("tokens", 256, 1000, (*_OURS, "webdataset", "DALI")),
     "web": Workload("web", 64, 1000, ("webloader", *_WEBDATASET)),
     "recipe": Workload("photos", 64, 1000, ("webloader", "webloader, own crop", "webdataset"), shards=8),
     "normalized": Workload("photos", 64, 1000, ("webloader", "TurboLoader")),
@@ -106,6 +107,12 @@ def webloader_with_own_crop(workload, shards):
     from webloader import RandomResizedCrop
 
     return webloader(workload, shards, transforms=[[RandomResizedCrop(224, flip=0.5), *recipe()[2:]], None])
+
+
+def webloader_with_blocks(workload, shards):
+    from webloader import Blocks
+
+    return webloader(workload, shards, shuffle=Blocks())
 
 
 def webloader_index(workload, shards):
@@ -332,6 +339,7 @@ def codec(workload, shards):
 
 CONTENDERS = {
     "webloader": webloader,
+    "webloader, Blocks": webloader_with_blocks,
     "webloader, shuffle all": partial(webloader, shuffle="all"),
     "webloader, own crop": webloader_with_own_crop,
     "webdataset": webdataset,

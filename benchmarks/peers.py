@@ -40,8 +40,8 @@ def imports(name):
 
 
 def shards_for(name, workload, photos):
-    # DALI reads only plain tar, and so does shuffle="all".
-    compressed = workload == "small" and (name == "webloader" or name.startswith("webdataset"))
+    # DALI reads only plain tar, and shuffle="all" is meant for it.
+    compressed = workload == "small" and (name in ("webloader", "webloader, Blocks") or name.startswith("webdataset"))
     shards = corpus.shards(WORKLOADS[workload].corpus, ".tgz" if compressed else ".tar", photos)
     shards = shards[: WORKLOADS[workload].shards]
     # Whole epochs would take webdataset minutes, and tell no more.
@@ -55,7 +55,7 @@ def prepare(name, workload, photos):
         dali_indexes(shards)
     elif name == "TurboLoader":
         turboloader_archive(shards)
-    elif name == "webloader, shuffle all":
+    elif name in ("webloader, Blocks", "webloader, shuffle all"):
         webloader_index(workload, shards)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from helpers import noise, run, tar_bytes
-from walking import Memory
+from walking import in_memory
 
 from webloader import ShardError, WebLoader
 from webloader.storage.access import Access
@@ -47,7 +47,7 @@ def test_joined_archives_may_differ_in_blocking_factor_and_be_entered_anywhere()
     with tarfile.open(fileobj=io.BytesIO(data), ignore_zeros=True) as tar:
         starts = [member.offset for member in tar]
     for first in range(len(starts)):
-        assert [start for start, name, *_ in walk(Memory(data), starts[first]) if name] == starts[first:]
+        assert [start for start, name, *_ in walk(in_memory(data), starts[first], None if starts[first] else 0) if name] == starts[first:]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_joined_archives_may_differ_in_blocking_factor_and_be_entered_anywhere()
 def test_zeros_that_no_blocking_factor_explains_are_damage(torn):
     data = tar_bytes([(f"{n}.bin", b"?" * 700) for n in range(800)], tarfile.GNU_FORMAT)
     with pytest.raises(Damaged, match="zeros where members should be"):
-        list(walk(Memory(torn(data))))
+        list(walk(in_memory(torn(data))))
 
 
 def test_a_pax_size_may_have_leading_zeros():

@@ -1,14 +1,16 @@
-"""Properties of the tar walker, and of its short cut."""
+"""Properties of the tar walker, and of its kernel."""
 
 import io
 import tarfile
 from unittest import mock
 
+import pytest
 from helpers import entry, tar_bytes
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from walking import Memory, groups, with_checksums
+from walking import groups, in_memory, with_checksums
 
+from webloader import kernels
 from webloader.tar import grouping
 from webloader.tar.walk import walk
 
@@ -29,19 +31,26 @@ def test_the_walker_agrees_with_tarfile(members, format, mtime):
     data = tar_bytes(members, format, mtime)
     with tarfile.open(fileobj=io.BytesIO(data), encoding="utf-8") as tar:
         expected = [(m.offset, m.name, m.offset_data, m.size, m.linkname) for m in tar if not m.isdir()]
-    *found, end = walk(Memory(data))
+    *found, end = walk(in_memory(data))
     assert [(s, n.decode(), o, size, link.target.decode() if link else "") for s, n, o, size, link in found] == expected
     assert end[1] is None
 
 
-def regular(prefix="", count=12):
-    return [(f"{prefix}{n}.{field}", b"%d" % n * 99) for n in range(count) for field in ("cls", "left.txt")]
+def regular(prefix="", count=12, size=99):
+    return [(f"{prefix}{n}.{field}", b"%d" % n * size) for n in range(count) for field in ("cls", "left.txt")]
 
 
-def test_look_alike_samples_take_the_short_cut():
+@pytest.mark.skipif(not kernels.instructions, reason="needs the kernels")
+@pytest.mark.parametrize("chunk", [None, 1 << 20])
+@pytest.mark.parametrize("size", [0, 99, 3000])
+def test_samples_of_known_kinds_go_through_the_kernel(chunk, size):
+    members = regular("./v1.0/", 1100, size)
+    members = [(name.replace("left", "right") if n % 6 == 1 else name, data) for n, (name, data) in enumerate(members)]
+    data = tar_bytes(members, mtime=1.5)
     with mock.patch.object(grouping, "split_name", wraps=grouping.split_name) as singly:
-        assert len(groups(tar_bytes(regular("./v1.0/", 100), mtime=1.5))) == 100
-    assert singly.call_count < 10
+        found = groups(data, chunk=chunk)
+    assert len(found) == 1100 and singly.call_count < 220
+    assert found == groups(data, chunk=chunk, kernel=False)
 
 
 odd_names = st.sampled_from(
@@ -49,10 +58,10 @@ odd_names = st.sampled_from(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=800)
 @given(
     prefix=st.sampled_from(["", "./", "v1.0/"]),
-    inserted=st.lists(st.tuples(st.integers(0, 24), st.tuples(odd_names, contents | st.just(bytes(5000)))), max_size=2),
+    inserted=st.lists(st.tuples(st.integers(0, 24), st.tuples(odd_names, contents | st.just(bytes(20_000)))), max_size=2),
     renamed=st.dictionaries(
         st.integers(0, 11), st.sampled_from(["", "3", "a.b", "./3", "d/", "__MACOSX/x"]), max_size=1
     ),
@@ -63,8 +72,11 @@ odd_names = st.sampled_from(
     mend=st.booleans(),
     fields=st.sampled_from([None, "cls", "cls left.txt", "__key__"]),
     mtime=times,
+    chunk=st.sampled_from([None, 7000, 1 << 20]),
+    last_dot=st.booleans(),
+    tail=st.sampled_from([-9000, -3000, 0, 0, 0, 512, 30_000]),
 )
-def test_the_short_cut_changes_nothing(prefix, inserted, renamed, changes, mend, fields, mtime):
+def test_the_kernel_changes_nothing(prefix, inserted, renamed, changes, mend, fields, mtime, chunk, last_dot, tail):
     members = regular(prefix)
     for number, key in renamed.items():
         members[2 * number : 2 * number + 2] = [(f"{key}.cls", b"1"), (f"{key}.left.txt", b"1")]
@@ -74,4 +86,6 @@ def test_the_short_cut_changes_nothing(prefix, inserted, renamed, changes, mend,
     for block, at, value in changes:
         data[(block * 512 + at) % len(data)] = value
     data = with_checksums(data) if mend else bytes(data)
-    assert groups(data, fields) == groups(data, fields, bulk=False)
+    data = data[:tail] if tail < 0 else data + bytes(tail)
+    options = {"fields": fields, "chunk": chunk, "last_dot": last_dot}
+    assert groups(data, **options) == groups(data, **options, kernel=False)

@@ -1,30 +1,36 @@
 """Read bytes as a shard in two ways, for the property tests and the fuzzer."""
 
+import os
+import tempfile
+from contextlib import ExitStack, closing
 from unittest import mock
 
+from webloader import kernels
 from webloader.storage.access import Unreadable
-from webloader.storage.buffers import Buffer
-from webloader.tar import grouping
+from webloader.storage.buffers import ChunkBuffer
+from webloader.storage.files import File, FileBuffer, OpenFiles
 from webloader.tar.fields import Selection, parse_fields
+from webloader.tar.grouping import Grouper
 
 
-class Memory(Buffer):
-    def __init__(self, data):
-        super().__init__(0)
-        self.data = data
-
-    def _load(self, offset, need):
-        return self.data[offset:]
+def in_memory(data, chunk=1 << 20):
+    return ChunkBuffer((data[at : at + chunk] for at in range(0, len(data), chunk)), 0)
 
 
-def groups(data, fields=None, *, bulk=True):
-    """Every sample or error with its cursor, and last what ended the walk."""
-    selection = Selection(fields and parse_fields(fields), 1 << 12)
+def groups(data, fields=None, *, kernel=True, chunk=1 << 20, last_dot=False):
+    """Every sample or error with its cursor, and last what ended the walk. With no `chunk` it is read as a file."""
+    selection = Selection(fields and parse_fields(fields), 1 << 14, last_dot)
     found = []
-    finder = grouping.find_stretch if bulk else lambda *arguments: None
-    with mock.patch.multiple(grouping, find_stretch=finder, _WORTH_BULK=1):
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(kernels, "instructions", kernels.instructions if kernel else None))
+        if chunk:
+            buffer = in_memory(data, chunk)
+        else:
+            file = stack.enter_context(tempfile.NamedTemporaryFile(buffering=0))
+            file.write(data)
+            buffer = FileBuffer(File.of(file.name, os.stat(file.name)), stack.enter_context(closing(OpenFiles())), int)
         try:
-            for table, ends, stray in grouping.Grouper("x", Memory(data), selection, 1 << 14, lambda: None).runs(0):
+            for table, ends, stray in Grouper("x", buffer, selection, 1 << 15, int).runs(0):
                 rows = [
                     (getattr(kind, "fields", str(kind)), key, [c for c in cells if c[0]])
                     for kind, key, cells in table.rows()

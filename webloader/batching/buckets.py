@@ -40,9 +40,6 @@ class BucketBatches(SortedBatches):
     def batcher(self, context: ReaderContext, position: ReaderPosition) -> Batcher:
         return _BucketBatcher(context, position, self.argument)
 
-    def suits_direct(self, samples: int) -> bool:
-        return samples == self.batch_size or not self.pads
-
     def _rows_wanted(self, task: Task) -> int:
         """A short bucket is padded with its own samples."""
         return max(super()._rows_wanted(task), (self.batch_size or 0) if self.pads else 0)

@@ -55,6 +55,7 @@ class FittedRows(RegroupedRows):
     """The outputs are rows of samples. Each task is arranged by itself, so nothing is carried to the next."""
 
     countable = False
+    stacks = False
     collates = True
 
     def check(self, recipe: Recipe, *, partial_batches: bool) -> None:
@@ -74,9 +75,6 @@ class FittedRows(RegroupedRows):
 
     def batcher(self, context: ReaderContext, position: ReaderPosition) -> Batcher:
         return _FitBatcher(context, position, self.argument.buffer)
-
-    def suits_direct(self, samples: int) -> bool:
-        return False
 
     def outputs(self, made: Rows, task: Task, worker: WorkerContext) -> Outputs:
         samples = self._checked(made, task, worker, lambda row: self._measured(row, worker.recipe), None)

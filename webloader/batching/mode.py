@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from ..decode import batches, direct
+from ..decode import batches
 from ..decode.recipe import Recipe
 from ..decode.rows import Rows
 from ..decode.sample import Name
@@ -20,7 +20,7 @@ from ..order.context import ReaderContext
 from ..sources.exclusion import Exclusion
 from ..state.positions import NOTHING, ReaderPosition, StreamPosition
 from ..state.schedule import BatchSchedule
-from ..tar.table import Layout, Table
+from ..tar.table import Layout
 from .batcher import Batcher
 from .names import decode_names, encode_names
 from .records import Outputs, Part, Step, Task, first_outputs, total_size
@@ -44,6 +44,7 @@ class BatchingMode(ABC):
     countable: ClassVar[bool] = True  # whether the number of batches follows from the number of rows
     seekable: ClassVar[bool] = False  # whether a batch's samples follow from its number, with no other batch decoded
     sorts: ClassVar[bool] = False  # whether the reader looks at samples and holds them back
+    stacks: ClassVar[bool] = True  # whether a task's rows may be stacked as they are, to be its batch
     collates: ClassVar[bool] = False  # whether its batches have fields of their own making
     excludes_outputs: ClassVar[bool] = False  # whether excluded samples are decoded, and left out afterwards
     copies_in_flight: ClassVar[int] = 1  # of a task's outputs, on their way to the loop
@@ -100,19 +101,6 @@ class BatchingMode(ABC):
         """Without the functions that only the reader calls."""
         return self
 
-    def suits_direct(self, samples: int) -> bool:
-        """Whether to try `direct_outputs` on a task of so many good samples."""
-        return samples == self.batch_size
-
-    def direct_outputs(self, table: Table, worker: WorkerContext) -> Outputs | None:
-        """The outputs by a short cut that makes no rows, or None if that gives up."""
-        item = direct.direct_batch(worker.recipe, table, worker.members, worker.allocate, worker.mark)
-        if item is None:
-            return None
-        layouts, size = table.layouts.tolist(), len(table)
-        batch = worker.batch(item, size, layouts, table.keys.tolist(), size)
-        return batch._replace(output_sources=self._output_sources(layouts, worker), footprint=footprint(item))
-
     def outputs(self, made: Rows, task: Task, worker: WorkerContext) -> Outputs:
         """From a task's rows, of which there is at least one."""
         rows, names, new = list(made.rows), list(made.names), len(made.rows)
@@ -124,7 +112,7 @@ class BatchingMode(ABC):
         size = len(rows) * footprint(rows[0])
         cut_short = bool(made.errors) and self.errors == "raise"
         if not task.is_padding and not cut_short and self._is_batch(rows, worker):
-            item = batches.finish(worker.recipe, rows, names, worker.allocate)
+            item = batches.finish(worker.recipe, rows, names, worker.allocate, made.stacked if len(rows) == new else {})
             outputs = worker.batch(item, len(rows), layouts, keys, new)
         else:
             outputs = Outputs(len(rows), parcel=self._parcel(rows, worker), names=encode_names(layouts, keys))

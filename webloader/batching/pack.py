@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from ..common import checks
-from ..decode import batches, direct, packing
+from ..decode import batches, packing
 from ..decode.recipe import Recipe
 from ..decode.rows import Rows
 from ..decode.sample import Name
 from ..order.context import ReaderContext
 from ..state.positions import ReaderPosition
-from ..tar.table import Layout, Table
+from ..tar.table import Layout
 from .batcher import PROBE, Batcher
 from .names import decode_names, encode_names
 from .records import Outputs, Part, Task
@@ -43,6 +43,7 @@ class PackedTokens(RegroupedRows):
     """The outputs are tokens."""
 
     countable = False
+    stacks = False
 
     def check(self, recipe: Recipe, *, partial_batches: bool) -> None:
         super().check(recipe, partial_batches=partial_batches)
@@ -63,14 +64,6 @@ class PackedTokens(RegroupedRows):
 
     def batcher(self, context: ReaderContext, position: ReaderPosition) -> Batcher:
         return _PackBatcher(context, position)
-
-    def suits_direct(self, samples: int) -> bool:
-        return True
-
-    def direct_outputs(self, table: Table, worker: WorkerContext) -> Outputs | None:
-        separator = self.argument.separator
-        found = direct.direct_documents(worker.recipe, table, worker.members, separator, worker.allocate, worker.mark)
-        return found and self._tokens(found, table.layouts.tolist(), table.keys.tolist(), worker)
 
     def outputs(self, made: Rows, task: Task, worker: WorkerContext) -> Outputs:
         assert worker.recipe.fields

@@ -108,6 +108,8 @@ class RegroupedRows(BatchingMode):
 class SingleSamples(RegroupedRows):
     """No `batch_size`: each row is a step."""
 
+    stacks = False
+
     @property
     def batched(self) -> bool:
         return False

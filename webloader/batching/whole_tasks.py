@@ -99,9 +99,6 @@ class SortedBatches(WholeTasks):
     def for_workers(self) -> Self:
         return replace(self, argument=None)
 
-    def suits_direct(self, samples: int) -> bool:
-        return True
-
     def _is_batch(self, rows: list[Any], worker: WorkerContext) -> bool:
         return True
 

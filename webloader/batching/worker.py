@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..decode.collate import Allocate, size_for_user
-from ..decode.direct import Mark
+from ..decode.columns import Mark
 from ..decode.recipe import Recipe
 from ..decode.sample import Members
 from ..tar.table import Layout

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from .. import kernels
 from ..decode.crops import RandomResizedCrop
 from ..loader.loaders import MultiWebLoader
 from ..sources.source import KeyRule, Source
@@ -51,9 +52,10 @@ def bench(
         *table([["processes", "samples/s", "bottleneck"], *rows]),
         "",
         f"Fastest with {best['processes']}. {advice}",
+        f"Kernels: {kernels.instructions or 'none. Install webloader again with a C compiler to get them'}.",
         *warnings(errors),
     ]
-    report(as_json, {"fields": suggested["fields"], "runs": runs}, lines)
+    report(as_json, {"fields": suggested["fields"], "kernels": kernels.instructions, "runs": runs}, lines)
 
 
 def _run(source: Source, processes: int, seconds: float, options: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -19,16 +19,28 @@ from .sample import Name, blame
 _SHAPE_AND_TYPE = attrgetter("shape", "dtype")
 
 
-def finish(recipe: Recipe, rows: Sequence[Any], names: Sequence[Name], allocate: Allocate) -> Any:
+def finish(
+    recipe: Recipe, rows: Sequence[Any], names: Sequence[Name], allocate: Allocate, stacked: Mapping[int, Any] = {}
+) -> Any:
+    """`stacked` has the fields whose values lie in one array already."""
     if recipe.collate is None:
-        # A function could keep a view of what it is given, so it is never given shared memory.
-        batch = _stacked(recipe, rows, names, np.empty if recipe.batch_transforms else allocate)
+        batch = _stacked(recipe, rows, names, batch_memory(recipe, allocate), stacked)
     else:
         try:
             batch = recipe.collate([as_item(recipe, row) for row in rows])
         except Exception as error:
             raise blame(names[0], None, error, "collate failed on the batch that starts here: ") from error
     return transformed(recipe, batch, names)
+
+
+def batch_memory(recipe: Recipe, allocate: Allocate) -> Allocate:
+    """A function could keep a view of what it is given, so it is never given shared memory."""
+    return np.empty if recipe.batch_transforms else allocate
+
+
+def is_planar(recipe: Recipe, field: int | str) -> bool:
+    """Whether a converter will turn the field channels first."""
+    return recipe.planar and is_image(str(field)) if isinstance(recipe.planar, bool) else field in recipe.planar
 
 
 def transformed(recipe: Recipe, batch: Any, names: Sequence[Name]) -> Any:
@@ -53,11 +65,11 @@ def named(recipe: Recipe, values: tuple[Any, ...]) -> Any:
 def can_unstack(recipe: Recipe, rows: Sequence[Any]) -> bool:
     """Whether `unstack` would give these very values back. Mixed numbers, for one, all become floats."""
     return (
-        recipe.fields is not None and not recipe.has_batch_functions and all(map(is_uniform, zip(*rows, strict=True)))
+        recipe.fields is not None and not recipe.has_batch_functions and all(map(_is_uniform, zip(*rows, strict=True)))
     )
 
 
-def is_uniform(column: Sequence[Any]) -> bool:
+def _is_uniform(column: Sequence[Any]) -> bool:
     kinds = set(map(type, column))
     if kinds in ({np.ndarray}, {Unscaled}):
         return bool(column[0].ndim) and len(set(map(_SHAPE_AND_TYPE, column))) == 1
@@ -69,22 +81,26 @@ def unstack(batch: Any, start: int, stop: int) -> list[Any]:
     return list(zip(*[c.tolist() if getattr(c, "ndim", 0) == 1 else c for c in columns], strict=True))
 
 
-def _stacked(recipe: Recipe, rows: Sequence[Any], names: Sequence[Name], allocate: Allocate) -> Any:
+def _stacked(
+    recipe: Recipe, rows: Sequence[Any], names: Sequence[Name], allocate: Allocate, stacked: Mapping[int, Any]
+) -> Any:
     if recipe.fields is not None:
-        columns = enumerate(zip(*rows, strict=True))
-        return named(recipe, tuple(stack_column(recipe, n, values, names, allocate) for n, values in columns))
+        batch = (
+            stacked[place] if place in stacked else _stack_column(recipe, place, values, names, allocate)
+            for place, values in enumerate(zip(*rows, strict=True))
+        )
+        return named(recipe, tuple(batch))
     every = dict.fromkeys(field for row in rows for field in row)
-    return {field: stack_column(recipe, field, [row.get(field) for row in rows], names, allocate) for field in every}
+    return {field: _stack_column(recipe, field, [row.get(field) for row in rows], names, allocate) for field in every}
 
 
-def stack_column(
+def _stack_column(
     recipe: Recipe, field: int | str, values: Sequence[Any], names: Sequence[Name], allocate: Allocate
 ) -> Any:
     if not recipe.tensor_batches and hasattr(values[0], "shape") and values[0].shape:
         return as_list(values)
-    planar = recipe.planar and is_image(str(field)) if isinstance(recipe.planar, bool) else field in recipe.planar
     try:
-        return stack(values, allocate, planar=planar)
+        return stack(values, allocate, planar=is_planar(recipe, field))
     except UnequalShapes as shapes:
         problem = (
             f"shape {shapes.other} cannot be stacked with {shapes.first} of key {text(names[0][1])!r}. "

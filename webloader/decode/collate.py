@@ -39,7 +39,7 @@ def stack(values: Sequence[Any], allocate: Allocate = np.empty, *, planar: bool 
     kinds = set(map(type, values))
     if kinds == {Unscaled}:
         pixels = _stack_arrays(values, np.empty, planar)
-        return np.divide(pixels, _WHITE, _empty_batch(len(values), values[0].shape, np.float32, allocate, planar))
+        return np.divide(pixels, _WHITE, empty_batch(len(values), values[0].shape, np.float32, allocate, planar))
     if Unscaled in kinds:
         return stack(as_list(values), allocate, planar=planar)
     if all(issubclass(kind, np.ndarray) for kind in kinds):
@@ -80,6 +80,12 @@ def for_user(value: Any) -> Any:
     return value.copy() if type(value) is np.ndarray and not value.flags.writeable else value
 
 
+def store(pixels: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Put bytes into a batch's row, scaled if that holds floats."""
+    out[...] = pixels if out.dtype == pixels.dtype else pixels / _WHITE
+    return out
+
+
 def size_for_user(value: Any) -> int:
     """About how many bytes `for_user(value)` takes, without making it."""
     if type(value) is Unscaled:
@@ -97,7 +103,7 @@ def _check_shapes(values: Sequence[Any]) -> None:
         raise UnequalShapes(row, tuple(shapes[0]), tuple(shapes[row]))
 
 
-def _empty_batch(count: int, shape: tuple[int, ...], dtype: DTypeLike, allocate: Allocate, planar: bool) -> np.ndarray:
+def empty_batch(count: int, shape: tuple[int, ...], dtype: DTypeLike, allocate: Allocate, planar: bool) -> np.ndarray:
     if planar and len(shape) == 3 and shape[2] in (3, 4):
         return allocate((count, shape[2], *shape[:2]), dtype).transpose(0, 2, 3, 1)
     return allocate((count, *shape), dtype)
@@ -106,7 +112,7 @@ def _empty_batch(count: int, shape: tuple[int, ...], dtype: DTypeLike, allocate:
 def _stack_arrays(values: Sequence[np.ndarray], allocate: Allocate, planar: bool) -> np.ndarray:
     _check_shapes(values)
     shape, dtype = values[0].shape, np.result_type(*set(map(_DTYPE, values)))
-    batch = _empty_batch(len(values), shape, dtype, allocate, planar)
+    batch = empty_batch(len(values), shape, dtype, allocate, planar)
     if shape and batch.flags.c_contiguous:  # one call, where a loop would cost more than the copying of small rows
         np.concatenate(values, out=batch.reshape(len(values) * shape[0], *shape[1:]))
         return batch

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from ..common import checks
-from .resize import INTERPOLATIONS, Box, mirror, resize
+from .collate import store
+from .resize import INTERPOLATIONS, Box, Span, resize
 
 Size = int | tuple[int, int]
 
@@ -43,7 +44,7 @@ class Crop:
             return from_pixels(self(np.asarray(image)), image.mode, like=image)
         if isinstance(image, np.ndarray) and image.ndim == 4 and len(image) and not _lacks_channels(*image.shape[1:]):
             box = self._plan(*image.shape[1:3])
-            return np.stack([np.array(cut(self, frame, box)) for frame in image])
+            return np.stack([cut(self, frame, box) for frame in image])
         if not isinstance(image, np.ndarray) or image.ndim not in (2, 3):
             remedy = ' Name the decoder for its extension, as in decoders={"avif": "rgb8"}.' * isinstance(image, bytes)
             found = f"an array of shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
@@ -53,7 +54,7 @@ class Crop:
                 f"{type(self).__name__} takes H×W×C, but {image.shape} looks like T×H×W or C×H×W. "
                 "Give a grey clip a last axis of 1, or move the channels last."
             )
-        return np.array(cut(self, image, self._plan(*image.shape[:2])))
+        return cut(self, image, self._plan(*image.shape[:2]))
 
 
 def _lacks_channels(first: int, second: int, last: int) -> bool:
@@ -75,21 +76,26 @@ def plan(crop: Crop, height: int, width: int) -> Box:
     return crop._plan(height, width)
 
 
-def reduction(crop: Crop, box: Box) -> int:
+def size_of(crop: Crop) -> tuple[int, int]:
+    return crop._height, crop._width
+
+
+def reduction(box: Box) -> int:
     """The factor by which a JPEG may be shrunk while it is decoded."""
-    if crop._interpolation == "nearest":  # shrinking would blend pixels
+    if box.interpolation == "nearest":  # shrinking would blend pixels
         return 1
-    room = min(box.width / box.to_width, box.height / box.to_height) / _REDUCING_GAP
+    room = min(box.rows.length / box.rows.resized, box.columns.length / box.columns.resized) / _REDUCING_GAP
     return 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
 
 
-def cut(crop: Crop, pixels: np.ndarray, box: Box) -> np.ndarray:
-    pixels = resize(pixels, box, crop._interpolation)
-    rows, columns = crop._height - box.to_height, crop._width - box.to_width
-    if rows or columns:
-        margins = [(rows // 2, (rows + 1) // 2), (columns // 2, (columns + 1) // 2), (0, 0)]
-        pixels = np.pad(pixels, margins[: pixels.ndim])
-    return mirror(pixels) if box.flip else pixels
+def cut(crop: Crop, pixels: np.ndarray, box: Box, out: np.ndarray | None = None) -> np.ndarray:
+    """Into `out`, or else into an array of its own."""
+    rows, columns = crop._height - box.rows.count, crop._width - box.columns.count
+    if not rows and not columns:
+        return resize(pixels, box, out)
+    margins = [(rows // 2, (rows + 1) // 2), (columns // 2, (columns + 1) // 2), (0, 0)]
+    padded = np.pad(resize(pixels, box), margins[: pixels.ndim])
+    return padded if out is None else store(padded, out)
 
 
 class RandomResizedCrop(Crop):
@@ -125,7 +131,8 @@ class RandomResizedCrop(Crop):
         else:
             h, w = min(height, max(round(width / low), 1)), min(width, max(round(height * high), 1))
             top, left = (height - h) // 2, (width - w) // 2
-        return Box(top, left, h, w, self._height, self._width, True, random.random() < self._flip)
+        rows, columns = Span.whole(top, h, self._height), Span.whole(left, w, self._width)
+        return Box(rows, columns, self._interpolation, random.random() < self._flip)
 
 
 class CenterCrop(Crop):
@@ -137,8 +144,10 @@ class CenterCrop(Crop):
 
     def _plan(self, height: int, width: int) -> Box:
         shorter = min(height, width)
-        new_height, new_width = (side * (self._resize or shorter) // shorter for side in (height, width))
-        h, w = min(self._height, new_height), min(self._width, new_width)
-        top, left = round((new_height - h) / 2), round((new_width - w) / 2)
-        down, across = height / new_height, width / new_width
-        return Box(top * down, left * across, h * down, w * across, h, w, False, False)
+
+        def middle(side: int, wanted: int) -> Span:
+            resized = side * (self._resize or shorter) // shorter
+            count = min(wanted, resized)
+            return Span(0, side, resized, round((resized - count) / 2), count)
+
+        return Box(middle(height, self._height), middle(width, self._width), self._interpolation)

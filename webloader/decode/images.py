@@ -9,58 +9,65 @@ from typing import Any
 
 import numpy as np
 
-from . import jpeg, png
+from . import png
 from .collate import Unscaled
 from .crops import Crop, cut, plan, reduction
 from .limits import check_size
+from .photo import Photo, undecoded
 
+# For each mode of arrays, Pillow's name for it.
 ARRAY_MODES = {"rgb": "RGB", "gray": "L", "rgba": "RGBA", "rgb8": "RGB", "gray8": "L", "rgba8": "RGBA"}
 MODES = (*ARRAY_MODES, "PIL")
 
 
-def decode_image(mode: str, max_pixels: int, crop: Crop | None, data: bytes) -> Any:
-    """`crop` is applied while the pixels are bytes, and may shrink a JPEG as it is decoded."""
-    if mode == "PIL":
-        return _pil_image(data, max_pixels, crop)
+def array_type(mode: str, height: int, width: int) -> tuple[tuple[int, ...], type]:
+    """The shape and type of an image in a batch."""
+    channels = len(ARRAY_MODES[mode])
+    return (height, width, channels)[: 2 if channels == 1 else 3], np.uint8 if mode[-1] == "8" else np.float32
+
+
+def decode_array(
+    mode: str, max_pixels: int, crop: Crop | None, data: bytes, out: np.ndarray | None = None
+) -> np.ndarray:
+    """`crop` is applied while the pixels are bytes. Its result goes into `out`, if that is given."""
     target = ARRAY_MODES[mode]
-    pixels = _fast_jpeg(data, target, max_pixels, crop) if data.startswith(jpeg.SIGNATURE) else None
-    if pixels is None:
-        pixels = _fast_png(data, target, max_pixels) if data.startswith(png.SIGNATURE) else None
-        if pixels is None:
-            from . import pillow
-
-            pixels = np.array(pillow.decode(data, target, max_pixels))
-        if crop is not None:
-            pixels = cut(crop, pixels, plan(crop, *pixels.shape[:2]))
-    return pixels if mode[-1] == "8" else pixels.view(Unscaled)
+    if photo := Photo.open(data, target, max_pixels):
+        pixels = _cut_photo(photo, crop, out) if crop else photo.whole()
+    else:
+        pixels = _other_format(data, target, max_pixels)
+        if crop:
+            pixels = cut(crop, pixels, plan(crop, *pixels.shape[:2]), out)
+    return pixels if mode[-1] == "8" or pixels is out else pixels.view(Unscaled)
 
 
-def _pil_image(data: bytes, max_pixels: int, crop: Crop | None) -> Any:
+def decode_pil(field: str, max_pixels: int, crop: Crop | None, data: bytes) -> Any:
+    from . import pillow
+    from .lazy import LazyImage
+
+    photo = Photo.open(data, "RGB", max_pixels)
+    if photo is None:
+        image = pillow.decode(data, "RGB", max_pixels)
+        return crop(image) if crop else image
+    header = pillow.unloaded(data)
+    if not crop and (to_check := undecoded.get()) is not None:
+        to_check.append((field, photo))
+        return LazyImage.of(photo, header.info)
+    return pillow.from_pixels(_cut_photo(photo, crop) if crop else photo.whole(), "RGB", like=header)
+
+
+def _cut_photo(photo: Photo, crop: Crop, out: np.ndarray | None = None) -> np.ndarray:
+    box = plan(crop, photo.height, photo.width)
+    if (factor := min(reduction(box), photo.largest_factor)) > 1:
+        box = box.reduced(factor)
+    return cut(crop, photo.pixels_for(box, factor), box, out)
+
+
+def _other_format(data: bytes, target: str, max_pixels: int) -> np.ndarray:
+    if data.startswith(png.SIGNATURE):
+        check_size(*png.shape(data), max_pixels)
+        if (pixels := png.decode(data, len(target))) is not None:
+            return pixels
+        data = png.without_metadata(data)
     from . import pillow
 
-    pixels = _fast_jpeg(data, "RGB", max_pixels, crop) if data.startswith(jpeg.SIGNATURE) else None
-    if pixels is not None:
-        return pillow.from_pixels(pixels, "RGB", like=pillow.unloaded(data))
-    image = pillow.decode(data, "RGB", max_pixels)
-    return crop(image) if crop else image
-
-
-def _fast_jpeg(data: bytes, target: str, max_pixels: int, crop: Crop | None) -> np.ndarray | None:
-    header = jpeg.header(data)
-    # Pillow's grey is weighted from RGB, and its CMYK is converted differently.
-    if header is None or header[2] in ("CMYK", "YCCK") or (target == "L" and header[2] != "Gray"):
-        return None
-    height, width, _ = header
-    check_size(height, width, max_pixels)
-    box = plan(crop, height, width) if crop else None
-    factor = reduction(crop, box) if crop and box else 1
-    pixels = jpeg.decode(data, "GRAY" if target == "L" else target, -(-height // factor), -(-width // factor))
-    if target == "L":
-        pixels = pixels[:, :, 0]
-    return cut(crop, pixels, box if factor == 1 else box.reduced(factor)) if crop and box else pixels
-
-
-def _fast_png(data: bytes, target: str, max_pixels: int) -> np.ndarray | None:
-    height, width = png.shape(data)
-    check_size(height, width, max_pixels)
-    return png.decode(data, target)
+    return np.array(pillow.decode(data, target, max_pixels))

@@ -50,8 +50,8 @@ def header(data: bytes) -> tuple[int, int, str] | None:
     return height, width, space
 
 
-def decode(data: bytes, space: str, height: int, width: int) -> np.ndarray:
-    """Decode at the smallest scale that gives at least `height` by `width`."""
+def decode(data: bytes, space: str, height: int = 0, width: int = 0) -> np.ndarray:
+    """Decode at full size, or at the smallest scale that gives at least `height` by `width`."""
     try:
         return _decode(data, space, height, width)
     except ValueError:

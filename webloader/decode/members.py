@@ -45,11 +45,16 @@ class Codecs:
     max_member_size: int = MAX_MEMBER_SIZE
     max_pixels: int = MAX_PIXELS
 
-    def decoder(self, field: str, transforms: Sequence[Callable[[Any], Any]] = ()) -> Decoder:
-        """The function from a member's bytes to its value, with `transforms` applied in turn."""
+    def choice(self, field: str) -> str | Decoder | None:
+        """A member's decoder or its name. None if the loader decodes nothing."""
         choice = self.overrides.get(field) or self.overrides.get(extension(field))
         if choice is None and self.mode:
-            choice = self.mode if is_image(field) else member_type(field) or "bytes"
+            return self.mode if is_image(field) else member_type(field) or "bytes"
+        return choice
+
+    def decoder(self, field: str, transforms: Sequence[Callable[[Any], Any]] = ()) -> Decoder:
+        """The function from a member's bytes to its value, with `transforms` applied in turn."""
+        choice = self.choice(field)
         decode: Decoder
         if type(choice) is Video and transforms and (crop := fusable(transforms[0])):
             decode, transforms = partial(decode_clip, choice, crop), transforms[1:]
@@ -57,7 +62,10 @@ class Codecs:
             decode = choice
         elif choice in images.MODES:
             crop = fusable(transforms[0]) if transforms else None
-            decode = partial(images.decode_image, choice, self.max_pixels, crop)
+            if choice == "PIL":
+                decode = partial(images.decode_pil, field, self.max_pixels, crop)
+            else:
+                decode = partial(images.decode_array, choice, self.max_pixels, crop)
             transforms = transforms[1:] if crop else transforms
         else:
             decode = self._named(choice or "bytes")

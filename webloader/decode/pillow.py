@@ -52,7 +52,7 @@ def loaded(data: bytes, max_pixels: int) -> Image.Image:
     check_size(image.height, image.width, max_pixels)
     if data.startswith(jpeg.SIGNATURE) and jpeg.header(data):  # Pillow would fill a missing half with grey
         space, layout = _JPEG_LAYOUTS[image.mode]
-        pixels = jpeg.decode(data, space, image.height, image.width)
+        pixels = jpeg.decode(data, space)
         strict = Image.frombytes(image.mode, image.size, pixels.data, "raw", layout)
         strict.info = image.info
         return strict

@@ -1,19 +1,22 @@
-"""Decode PNG with libspng, which takes about half of Pillow's time."""
+"""Decode PNG: libdeflate inflates it, and the kernel does the rest."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import numpy as np
+
+from .. import kernels
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 HEADER_SIZE = 29
 
 _SIZE = struct.Struct(">16xII")
 _DEPTH, _COLOUR = 24, 25  # their places in the file
-_GREY, _RGB, _RGBA = 0, 2, 6
+_GREY, _RGB = 0, 2
+_CHUNK = struct.Struct(">I4s")  # its length and type, which its body and four bytes of CRC follow
+_NO_PLACE = bytes(24)
 
 
 def shape(data: bytes) -> tuple[int, int]:
@@ -25,22 +28,32 @@ def depth(data: bytes) -> int:
     return data[_DEPTH]
 
 
-def decoder(header: bytes, target: str) -> Callable[[bytes], np.ndarray] | None:
-    """None where Pillow must decode, since it differs on transparency and scaling."""
-    import pyspng
-
-    bits = header[_DEPTH]
-    if bits <= 8 and (target == "RGB" or (target, header[_COLOUR], bits) in (("L", _GREY, 8), ("RGBA", _RGBA, 8))):
-        return partial(pyspng.load, format=target)
-    return None
-
-
-def decode(data: bytes, target: str) -> np.ndarray | None:
-    """None also for a damaged file, on which Pillow has the last word."""
-    try:
-        return load(data) if (load := decoder(data, target)) else None
-    except RuntimeError:
+def decode(data: bytes, channels: int) -> np.ndarray | None:
+    """None where Pillow must decode. It also has the last word on a damaged file."""
+    if not kernels.instructions:
         return None
+    batch = np.empty((1, *shape(data), channels)[: 3 if channels == 1 else 4], np.uint8)
+    return batch[0] if decode_batch([data], _NO_PLACE, 0, batch) else None
+
+
+def decode_batch(cells: list[Any], places: Any, row: int, batch: np.ndarray) -> int:
+    """Fill the batch from this row on. Return the first row that the kernel gives up on, or the number of rows."""
+    from deflate import zlib_decompress
+
+    return kernels.native.decode_pngs(
+        cells, places, row, zlib_decompress, batch if batch.ndim == 4 else batch[..., None]
+    )
+
+
+def without_metadata(data: bytes) -> bytes:
+    """Pillow refuses a file for a flaw in a chunk that has no bearing on the pixels."""
+    kept, at = [data[:8]], 8
+    while at + _CHUNK.size <= len(data):
+        length, kind = _CHUNK.unpack_from(data, at)
+        if not kind[:1].islower() or kind == b"tRNS":
+            kept.append(data[at : at + length + 12])
+        at += length + 12
+    return b"".join(kept)
 
 
 def is_16_bit_colour(data: bytes) -> bool:

@@ -40,6 +40,10 @@ class Recipe:
     def has_batch_functions(self) -> bool:
         return bool(self.collate or self.batch_transforms)
 
+    def chain(self, place: int) -> Chain:
+        """The transforms of one of `fields`."""
+        return self.transforms.chains.get(place, self.transforms[self.names[place] if self.names else ""])
+
     @cached_property
     def only_crops(self) -> bool:
         return all(type(fusable(function)).__module__ == fusable.__module__ for _, function in self.functions())

@@ -1,120 +1,127 @@
-"""Resize a part of an image: with antialiasing, or by picking the nearest pixels."""
+"""Crop, resize and crop again, with the bits that Pillow gives for those three steps."""
 
 from __future__ import annotations
 
 import math
-import threading
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import PIL
+
+from .. import kernels
+from .collate import store
 
 INTERPOLATIONS = ("bilinear", "bicubic", "nearest")
 
-Area = tuple[float, float, float, float]  # left, top, right, bottom
+_REACH = {"nearest": 1, "bilinear": 1, "bicubic": 2}  # of each filter, in new pixels
+_PILLOW = tuple(map(int, PIL.__version__.split(".")[:2]))
 
-_FILTER_REACH = 2  # in output pixels
+
+class Span(NamedTuple):
+    """Along one axis: `length` pixels from `start` on become `resized` pixels. Of those, `count` are kept."""
+
+    start: float  # whole numbers, unless the picture was reduced
+    length: float
+    resized: int
+    first: int
+    count: int  # type: ignore[assignment]
+
+    @classmethod
+    def whole(cls, start: int, length: int, resized: int) -> Span:
+        return cls(start, length, resized, 0, resized)
+
+    @property
+    def cropped(self) -> slice:
+        """The filter sees nothing outside of it."""
+        return slice(math.floor(self.start), math.ceil(self.start + self.length))
+
+    @property
+    def kept(self) -> slice:
+        return slice(self.first, self.first + self.count)
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        """Within what is cropped."""
+        return self.start % 1, self.start % 1 + self.length
+
+    def needed(self, interpolation: str) -> slice:
+        """The pixels that have a say in those that are kept."""
+        scale, cropped = self.length / self.resized, self.cropped
+        reach = _REACH[interpolation] * max(scale, 1) + 1
+        low, high = self.start + self.first * scale - reach, self.start + (self.first + self.count) * scale + reach
+        return slice(max(math.floor(low), cropped.start), min(math.ceil(high), cropped.stop))
 
 
 class Box(NamedTuple):
-    top: float
-    left: float
-    height: float
-    width: float
-    to_height: int
-    to_width: int
-    sealed: bool  # the filter sees nothing outside, as when cropping comes before resizing
-    flip: bool
+    rows: Span
+    columns: Span
+    interpolation: str
+    flip: bool = False
 
     def reduced(self, factor: int) -> Box:
-        return Box(self.top / factor, self.left / factor, self.height / factor, self.width / factor, *self[4:])
+        rows, columns = (span._replace(start=span.start / factor, length=span.length / factor) for span in self[:2])
+        return Box(rows, columns, self.interpolation, self.flip)
 
 
-def resize(pixels: np.ndarray, box: Box, interpolation: str) -> np.ndarray:
-    top, left, height, width, to_height, to_width, sealed, _ = box
-    size = to_width, to_height
+def resize(pixels: np.ndarray, box: Box, out: np.ndarray | None = None) -> np.ndarray:
+    """H×W or H×W×C. It fills `out` if that is given, and otherwise returns an array of its own."""
+    rows, columns, interpolation, flip = box
+    pixels = pixels[rows.cropped, columns.cropped]
     if interpolation == "nearest":
-        pixels = pixels.take(_nearest(top, height, to_height, pixels.shape[0], sealed), axis=0)
-        return pixels.take(_nearest(left, width, to_width, pixels.shape[1], sealed), axis=1)
-    if sealed and isinstance(top, int):  # whole pixels, as a random crop has unless the image was reduced
-        part: Any = slice(top, top + height), slice(left, left + width)
-        return _resampled(pixels[part], None, size, interpolation)
-    rows, top, bottom = _span(top, height, to_height, pixels.shape[0], sealed)
-    columns, left, right = _span(left, width, to_width, pixels.shape[1], sealed)
-    pixels = pixels[rows, columns]
-    if (right - left, bottom - top) == size and left % 1 == top % 1 == 0:
-        return pixels[int(top) : int(bottom), int(left) : int(right)]
-    return _resampled(pixels, (left, top, right, bottom), size, interpolation)
+        resized = pixels[_nearest(rows)].take(_nearest(columns), axis=1)
+    elif (by_kernel := _by_kernel(pixels, box, out)) is not None:
+        return by_kernel
+    else:
+        resized = _by_pillow(pixels, box)
+    resized = resized[:, ::-1] if flip else resized
+    return resized.copy() if out is None else store(resized, out)
 
 
-def mirror(pixels: np.ndarray) -> np.ndarray:
-    if pixels.ndim == 2:
-        return pixels[:, ::-1]
-    mirrored = np.empty_like(pixels)
-    for channel in range(pixels.shape[2]):  # six times as fast as copying a reversed view whole
-        mirrored[:, :, channel] = pixels[:, ::-1, channel]
-    return mirrored
+def _nearest(span: Span) -> np.ndarray:
+    """The pixel under the middle of each new one.
 
-
-def _nearest(start: float, length: float, to: int, limit: int, sealed: bool) -> np.ndarray:
-    """The pixel under the middle of each new one, along one axis.
-
-    A middle can fall on a border. Adding the steps up from the edge of what is resized settles that as Pillow does.
+    A middle can fall on a border. Adding the steps up from the edge settles that as Pillow does.
     """
-    edge, extent = (int(start), length) if sealed else (0, limit)
-    step = extent / round(extent * to / length)
-    steps = np.full(round((start - edge) / step) + to, step)
+    steps = np.full(span.first + span.count, span.length / span.resized)
     steps[0] /= 2
-    return edge + steps.cumsum()[-to:].astype(np.intp)
+    return steps.cumsum()[span.kept].astype(np.intp)
 
 
-def _span(start: float, length: float, to: int, limit: int, sealed: bool) -> tuple[slice, float, float]:
-    """The pixels that the filter needs along one axis, and the box's ends within them."""
-    reach = 0 if sealed else _FILTER_REACH * max(length / to, 1) + 1
-    first, last = max(math.floor(start - reach), 0), min(math.ceil(start + length + reach), limit)
-    return slice(first, last), start - first, min(start + length, last) - first
+def _goes_down_first(pixels: np.ndarray, box: Box) -> bool:
+    """Which pass the installed Pillow makes first. Each rounds to bytes, so the order shows in the result."""
+    height, width = pixels.shape[:2]
+    fewer_rows, fewer_columns = height - box.rows.resized, width - box.columns.resized
+    if _PILLOW >= (13, 0):
+        return fewer_rows > max(2 * fewer_columns, 0)
+    return _PILLOW >= (12, 2) and fewer_rows > 0 and height > 100 * width
 
 
-def _resampled(pixels: np.ndarray, area: Area | None, size: tuple[int, int], interpolation: str) -> np.ndarray:
-    height, width, *rest = pixels.shape
-    channels = rest[0] if rest else 1
-    if pixels.dtype != np.uint8 or channels > 4 or (simd := _simd()) is None:
-        return _with_pillow(pixels, area, size, interpolation)
-    resizer, kind, options, target = _tools(threading.get_ident(), channels, size, interpolation)
-    if area is not None:
-        options = options.copy()
-        options.crop_box = simd.CropBox(area[0], area[1], area[2] - area[0], area[3] - area[1])
-    resizer.resize(simd.ImageData(width, height, kind, pixels.tobytes()), target, options)
-    return np.ndarray((size[1], size[0], *rest), np.uint8, target.get_buffer())
-
-
-@cache
-def _simd() -> Any:
-    try:
-        import cykooz_resizer
-    except ModuleNotFoundError:  # it has no wheel for Linux on Arm
+def _by_kernel(pixels: np.ndarray, box: Box, out: np.ndarray | None) -> np.ndarray | None:
+    if not kernels.instructions or pixels.dtype != np.uint8:
         return None
-    return cykooz_resizer
+    rows, columns, interpolation, flip = box
+    if out is None:
+        out = np.empty((rows.count, columns.count, *pixels.shape[2:]), np.uint8)
+    source, target = (pixels, out) if pixels.ndim == 3 else (pixels[:, :, None], out[:, :, None])
+    down, across = (*rows.ends, rows.resized, rows.first), (*columns.ends, columns.resized, columns.first)
+    bicubic, down_first = interpolation == "bicubic", _goes_down_first(pixels, box)
+    return out if kernels.native.resize(source, down, across, bicubic, down_first, flip, target) else None
 
 
-@lru_cache(16)
-def _tools(thread: int, channels: int, size: tuple[int, int], interpolation: str) -> tuple[Any, ...]:
-    """Making these anew costs a sixth as much as the resizing. They hold scratch memory, so threads cannot share."""
-    simd = _simd()
-    kind = simd.PixelType(channels)
-    kernel = simd.FilterType.bilinear if interpolation == "bilinear" else simd.FilterType.catmull_rom
-    options = simd.ResizeOptions(simd.ResizeAlg.convolution(kernel), use_alpha=False)
-    return simd.Resizer(), kind, options, simd.ImageData(*size, kind)
-
-
-def _with_pillow(pixels: np.ndarray, area: Area | None, size: tuple[int, int], interpolation: str) -> np.ndarray:
+def _by_pillow(pixels: np.ndarray, box: Box) -> np.ndarray:
     from PIL import Image
 
+    rows, columns, interpolation, _ = box
+    (top, bottom), (left, right) = rows.ends, columns.ends
+    if (top, bottom, left, right) == (0, rows.resized, 0, columns.resized):
+        return pixels[rows.kept, columns.kept]
     if pixels.ndim == 3 and (pixels.dtype != np.uint8 or pixels.shape[2] != 3):
-        planes = [_with_pillow(pixels[:, :, n], area, size, interpolation) for n in range(pixels.shape[2])]
-        return np.stack(planes, axis=2)
+        return np.stack([_by_pillow(pixels[:, :, channel], box) for channel in range(pixels.shape[2])], axis=2)
     image = Image.fromarray(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32))
-    resized = np.asarray(image.resize(size, Image.Resampling[interpolation.upper()], area))
+    image = image.resize(
+        (columns.resized, rows.resized), Image.Resampling[interpolation.upper()], (left, top, right, bottom)
+    )
+    resized = np.asarray(image)[rows.kept, columns.kept]
     if pixels.dtype.kind in "iu" and pixels.dtype != np.uint8:
         resized = resized.round().clip(np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max)
     return resized.astype(pixels.dtype, copy=False)

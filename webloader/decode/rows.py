@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
+import numpy as np
+
+from .. import kernels
 from ..errors import LoaderError, MissingField, SampleError, ShardError
 from ..tar.fields import LABELS, Field
 from ..tar.table import Table, text
-from .collate import for_user
+from .batches import batch_memory
+from .collate import Allocate, for_user
+from .columns import Column, ColumnDecoder, Mark
 from .crops import fusable
 from .functions import Chain, through
 from .origins import UNKNOWN, Origins
+from .photo import Photo, undecoded
 from .recipe import Recipe
 from .sample import Members, Name, Sample, blame, getter, name_of, replaced, signature
 
-Getter = Callable[[Sample], Any]
+Getter = Callable[..., Any]
 Numbered = list[tuple[int, Sample]]
 
 _PLANS_KEPT = 1024
@@ -29,24 +36,57 @@ class Rows:
     names: list[Name] = field(default_factory=list)
     errors: list[LoaderError] = field(default_factory=list)
     excused: int = 0  # bad samples that were excluded anyway
+    stacked: dict[int, np.ndarray] = field(default_factory=dict)  # the fields whose values are the rows of one array
 
 
 class RowBuilder:
     def __init__(self, recipe: Recipe, members: Members) -> None:
         self._recipe, self._members = recipe, members
         self._plans: dict[object, list[tuple[str, Getter]]] = {}
+        self._undecoded: list[tuple[str, Photo]] = []  # of the sample at hand
+        has_functions = recipe.transforms or any(recipe.maps.values())
+        self._decodes_lazily = bool(kernels.instructions and has_functions)
 
-    def build(self, table: Table, excluded: Collection[int], mark: Callable[[int], None], *, singly: bool) -> Rows:
-        """`mark` hears of each sample as it is begun. With `singly`, a pipeline gets one at a time."""
+    def build(
+        self, table: Table, excluded: Collection[int], mark: Mark, allocate: Allocate | None, *, singly: bool
+    ) -> Rows:
+        """`allocate` gives a batch's memory, if the rows may be stacked into one.
 
-        def samples() -> Numbered:
-            return [(n, s) for n, s in enumerate(self._members.samples(table)) if s is not None and n not in excluded]
+        `mark` hears of each sample as it is begun. With `singly`, a pipeline gets one at a time.
+        """
+        if self._recipe.pipeline:
+            return self._by_pipeline(partial(self._samples, table, excluded), mark, singly)
+        columns = [] if excluded else self._columns(table, mark, allocate)
+        if columns and all(column and column.filled for column in columns):
+            rows = list(zip(*(column.values for column in columns if column), strict=True))
+            made = Rows(rows, list(zip(table.layouts.tolist(), table.keys.tolist(), strict=True)))
+        else:
+            made = self._by_samples(self._samples(table, excluded), columns, mark)
+        if len(made.rows) == len(table):
+            made.stacked = {n: c.values for n, c in enumerate(columns) if c and isinstance(c.values, np.ndarray)}
+        return made
 
+    def _samples(self, table: Table, excluded: Collection[int]) -> Numbered:
+        return [(n, s) for n, s in enumerate(self._members.samples(table)) if s is not None and n not in excluded]
+
+    def _columns(self, table: Table, mark: Mark, allocate: Allocate | None) -> list[Column | None]:
+        recipe = self._recipe
+        if not recipe.fields or recipe.reshapes or table.faulty or not len(table):
+            return []
+        memory = batch_memory(recipe, allocate) if allocate and recipe.tensor_batches and not recipe.collate else None
+        return list(map(ColumnDecoder(recipe, self._members, table, memory, mark).column, range(len(recipe.fields))))
+
+    def _by_samples(self, samples: Numbered, columns: list[Column | None], mark: Mark) -> Rows:
+        made, token = Rows(), undecoded.set(self._undecoded if self._decodes_lazily else None)
+        try:
+            for number, sample in self._prepared(samples, made, mark):
+                self._add(sample, made, number, columns)
+        finally:
+            undecoded.reset(token)
+        return made
+
+    def _by_pipeline(self, samples: Callable[[], Numbered], mark: Mark, singly: bool) -> Rows:
         made = Rows()
-        if not self._recipe.pipeline:
-            for sample in self._prepared(samples(), made, mark):
-                self._add(sample, made)
-            return made
         if not singly and (failure := self._piped(samples(), made, mark)) is None:
             return made
         # A stage may read ahead, so the sample that it took last need not be the culprit.
@@ -62,7 +102,7 @@ class RowBuilder:
     def _halted(self, made: Rows) -> bool:
         return bool(made.errors) and self._recipe.raise_on_error
 
-    def _prepared(self, samples: Numbered, made: Rows, mark: Callable[[int], None]) -> Iterator[Sample]:
+    def _prepared(self, samples: Numbered, made: Rows, mark: Mark) -> Iterator[tuple[int, Sample]]:
         reshapes = self._recipe.reshapes
         for number, sample in samples:
             if made.errors and self._recipe.raise_on_error:
@@ -73,7 +113,7 @@ class RowBuilder:
             except Exception as error:
                 self._fail(sample, None, error, made)
             else:
-                yield prepared
+                yield number, prepared
 
     def _reshaped(self, sample: Sample) -> Sample:
         recipe, layout = self._recipe, name_of(sample)[0]
@@ -83,14 +123,14 @@ class RowBuilder:
             sample = _from_function("map", sample, function(sample))
         return replaced(sample, dict(sample)) if recipe.pipeline else sample
 
-    def _piped(self, samples: Numbered, made: Rows, mark: Callable[[int], None]) -> LoaderError | None:
+    def _piped(self, samples: Numbered, made: Rows, mark: Mark) -> LoaderError | None:
         """Run the pipeline once. Return the error if a stage raises."""
         if not samples:
             return None
         origins = Origins(samples[0][1])
         first_row = len(made.rows)
         try:
-            stream: Iterable[Any] = origins.watch(self._prepared(samples, made, mark))
+            stream: Iterable[Any] = origins.watch(sample for _, sample in self._prepared(samples, made, mark))
             for stage in self._recipe.pipeline:
                 stream = stage(iter(stream))
             for output in stream:
@@ -111,21 +151,38 @@ class RowBuilder:
             values = zip(fields, made.rows[row], strict=True)
             made.rows[row] = tuple(None if field.names[0] in LABELS else value for field, value in values)
 
-    def _add(self, sample: Sample, made: Rows) -> None:
+    def _add(self, sample: Sample, made: Rows, number: int = 0, columns: Sequence[Column | None] = ()) -> None:
         row, name = [], None
         try:
             if self._recipe.fields is None:
                 values = dict(sample)
                 for name, value in values.items():
-                    values[name] = None if value is None else through(self._recipe.transforms[name], value)
+                    values[name] = None if value is None else _loaded(through(self._recipe.transforms[name], value))
             else:
-                for name, get in self._plans.get(signature(sample)) or self._plan(sample):  # noqa: B007
-                    row.append(get(sample))
+                plan = self._plans.get(signature(sample)) or self._plan(sample)
+                for (name, get), column in zip_longest(plan, columns):  # noqa: B007
+                    if column is None:
+                        row.append(_loaded(get(sample)))
+                    else:
+                        row.append(column.values[number] if column.filled else get(sample, column.values[number]))
         except Exception as error:
             self._fail(sample, name, error, made)
+            return
+        if self._undecoded and (damage := self._damage()):
+            self._fail(sample, *damage, made)
         else:
             made.rows.append(values if self._recipe.fields is None else tuple(row))
             made.names.append(name_of(sample))
+
+    def _damage(self) -> tuple[str, Exception] | None:
+        """Check the photos that the sample's functions got undecoded, whatever they made of them."""
+        photos, self._undecoded[:] = self._undecoded.copy(), []
+        for name, photo in photos:
+            try:
+                photo.check()
+            except Exception as error:
+                return name, error
+        return None
 
     def _plan(self, sample: Sample) -> list[tuple[str, Getter]]:
         """For each field, what to call it in an error and how to get it, from any sample with these names."""
@@ -137,8 +194,8 @@ class RowBuilder:
                 url, key = name_of(sample)[0].url, text(name_of(sample)[1])
                 hint = " If join should add it, check that it has this very key." * recipe.joins
                 raise MissingField(url, key, str(wanted), wanted.absent_from(present, key) + hint)
-            chain = recipe.transforms.chains.get(place, recipe.transforms[recipe.names[place] if recipe.names else ""])
-            plan.append((found[0] if len(found) == 1 else str(wanted), self._getter(wanted, found, chain)))
+            name = found[0] if len(found) == 1 else str(wanted)
+            plan.append((name, self._getter(wanted, found, recipe.chain(place))))
         if len(self._plans) >= _PLANS_KEPT:
             self._plans.clear()
         self._plans[kind] = plan
@@ -154,13 +211,20 @@ class RowBuilder:
         return partial(_listed, [getter(codecs, name, chain[:crops]) for name in found], chain[crops:])
 
     def _fail(self, sample: Sample, field: str | None, error: Exception, made: Rows) -> None:
-        blamed = blame(name := name_of(sample), field, error)
+        blamed = blame(name := name_of(sample), *(self._damage() or (field, error)))
         if isinstance(blamed, ShardError) and not self._recipe.raise_on_error:  # a loss is listed under its key
             blamed = SampleError(blamed.url, text(name[1]), field, blamed.args[1])
         if name in (self._recipe.exclude or ()):
             made.excused += 1
         else:
             made.errors.append(blamed)
+
+
+def _loaded(value: Any) -> Any:
+    """Decoding a lazy image now saves checking it first."""
+    if type(value).__name__ == "LazyImage":  # by its name, since a worker with no images never imports Pillow
+        value.load()
+    return value
 
 
 def _listed(getters: list[Getter], chain: Chain, sample: Sample) -> Any:

@@ -215,14 +215,17 @@ def replaced(sample: Sample, items: Mapping[str, Any], name: Name | None = None)
     return other
 
 
-def getter(codecs: Codecs, field: str, chain: Chain) -> Callable[[Sample], Any]:
-    """Gives a field's value with `chain` applied. For a member that is still encoded, the two are fused."""
+def getter(codecs: Codecs, field: str, chain: Chain) -> Callable[..., Any]:
+    """Gives a field's value with `chain` applied. For a member that is still encoded, the two are fused.
+
+    A crop of an image may be given the `room` for its result.
+    """
     fused, is_member = codecs.decoder(str(field), chain), field not in LABELS
 
-    def get(sample: Sample) -> Any:
+    def get(sample: Sample, *room: np.ndarray) -> Any:
         encoded = is_member if sample._made is None else sample._made.get(field) is _ENCODED
         if encoded and field not in sample._name[0].pickled:
-            return fused(_bytes(sample, field))
+            return fused(_bytes(sample, field), *room)
         value = sample[field]
         return None if value is None else through(chain, value)
 

@@ -61,7 +61,7 @@ def decode_clip(video: Video, crop: crops.Crop | None, data: bytes) -> np.ndarra
             pixels = np.rot90(frame.to_ndarray(format="rgb24", **size), round(frame.rotation / 90))
             if crop:
                 box = box or crops.plan(crop, *pixels.shape[:2])
-                pixels = np.array(crops.cut(crop, np.ascontiguousarray(pixels), box))
+                pixels = crops.cut(crop, pixels, box)
             pictures[time] = pixels
     return np.stack([pictures[time] for time in wanted])
 

@@ -11,9 +11,8 @@ from typing import Any
 from ..batching.mode import BatchingMode
 from ..batching.records import Outputs, Part, Step, Task
 from ..batching.worker import WorkerContext
-from ..decode import direct
 from ..decode.collate import Allocate
-from ..decode.direct import Mark
+from ..decode.columns import Mark
 from ..decode.recipe import Recipe
 from ..decode.rows import RowBuilder
 from ..decode.sample import Members
@@ -27,7 +26,6 @@ from ..workers.parcels import unwrap
 ROWS_A_REQUEST = 1 << 32  # a worker's mark is a row, plus this for each request before that row's in the message
 
 _DECODE, _JOIN = range(2)
-_DIRECT_PAUSE = 32  # tasks; a short cut that gives up has decoded in vain, and is likely to again
 
 
 def request_for(work: Task | Step) -> list[Any]:
@@ -53,7 +51,6 @@ class DecodeJob:
     is_mix: bool
     own_process: bool
     access: Access
-    _direct_pause = 0
 
     def __call__(self, requests: list[list[Any]], allocate: Allocate, mark: Mark) -> list[Any]:
         """For each request its Outputs as a list, or an error."""
@@ -76,32 +73,23 @@ class DecodeJob:
         table: Table = Table.from_buffers(unwrap(task.samples)) if self.own_process else task.samples
         task.size = len(table)
         self._members.files.check_again()
-        ordinary = not (task.is_padding or task.excluded or table.faulty)
-        tries_direct = ordinary and self._direct_applies and self.mode.suits_direct(len(table))
         identity: Any = (
             (task.stream, "padding", task.number) if task.is_padding else task.identity or (task.stream, task.number)
         )
         mark = _RepeatableMark(worker.mark)
         with self._members.fetching(table, mark.again) as fetch:
-            if fetch:  # rows are decoded as they arrive, but the short cut needs them all
+            if fetch:
                 fetch.start()
-                worker.mark, tries_direct = mark, tries_direct and not fetch.finish()
-            outputs = self._directly(table, worker) if tries_direct else None
-            outputs = outputs or self._seeded(identity, partial(self._by_rows, task, table, worker))
+                worker.mark = mark
+                if not any(self.recipe.functions()):  # rows are decoded as they arrive, but columns need them all
+                    fetch.finish()
+            outputs = self._seeded(identity, partial(self._outputs, task, table, worker))
         return self.mode.with_holes(outputs, self.recipe.exclude) if self.recipe.exclude and outputs.size else outputs
 
-    def _directly(self, table: Table, worker: WorkerContext) -> Outputs | None:
-        self._direct_pause -= 1
-        if self._direct_pause >= 0:
-            return None
-        if (outputs := self.mode.direct_outputs(table, worker)) is None:
-            self._direct_pause = _DIRECT_PAUSE
-            return None
-        return outputs._replace(good=len(table), gave_rows=self._gave_rows(table, table.layouts.tolist()))
-
-    def _by_rows(self, task: Task, table: Table, worker: WorkerContext) -> Outputs:
+    def _outputs(self, task: Task, table: Table, worker: WorkerContext) -> Outputs:
         builder = self._padding_builder if task.is_padding else self._builder
-        made = builder.build(table, task.excluded, worker.mark, singly=task.singly)
+        allocate = worker.allocate if self.mode.stacks and not task.is_padding else None
+        made = builder.build(table, task.excluded, worker.mark, allocate, singly=task.singly)
         worker.mark(-1)
         outputs = self.mode.outputs(made, task, worker) if made.rows else Outputs()
         lost_before = table.layouts.tolist().count(None) if table.faulty else 0
@@ -137,10 +125,6 @@ class DecodeJob:
     @cached_property
     def _padding_builder(self) -> RowBuilder:
         return RowBuilder(replace(self.recipe, raise_on_error=False), self._members)
-
-    @cached_property
-    def _direct_applies(self) -> bool:
-        return direct.applies(self.recipe)
 
 
 class _RepeatableMark:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from .. import kernels
 from ..common.meter import Traffic
 from ..errors import LoaderError
 
@@ -92,6 +93,7 @@ class Tally:
             retries=traffic.retries,
             cache_hits=traffic.cache_hits,
             ready=workers.ready,
+            kernels=kernels.instructions,
             _outage=traffic.outage,
         )
 
@@ -117,6 +119,7 @@ class Stats:
     retries: int
     cache_hits: int
     ready: int
+    kernels: str | None
     _outage: str
 
     def as_dict(self) -> dict[str, float]:
@@ -147,6 +150,8 @@ class Stats:
             return "This rank waits for others: look at the slowest one's stats(), or pass a manifest."
         if self.bottleneck == "read":
             return "Store the shards as plain .tar on a faster disk, or set cache_dir if they are remote."
+        if self.bottleneck == "decode" and not self.kernels:
+            return "The compiled kernels are not in use. Install webloader again with a C compiler, or raise processes."
         if self.bottleneck == "decode":
             return 'Raise processes, use decode="rgb8" with the built-in crops, or lighten the transforms.'
         if self.seconds["convert"] > self.seconds["consumer"]:
@@ -160,8 +165,9 @@ class Stats:
         sources = "".join("{}: {samples:,} samples, {passes} passes\n".format(n, **s) for n, s in self.sources.items())
         traffic = f"fetched {self.fetched:,} bytes, requests {self.requests:,}, retries {self.retries:,}, "
         traffic = f"{traffic}cache hits {self.cache_hits:,}\n" * bool(self.requests or self.cache_hits)
+        kernels = f"{self.kernels} kernels" if self.kernels else "no kernels"
         return (
-            f"{self.samples:,} samples in {self.batches:,} batches{rate}, {self.processes} workers\n"
+            f"{self.samples:,} samples in {self.batches:,} batches{rate}, {self.processes} workers, {kernels}\n"
             f"filtered {self.filtered:,}, skipped {len(self.skipped)}, padded {self.padded}, dropped {self.dropped}, "
             f"unmatched {self.unmatched:,}, restarts {self.restarts}\n{sources}{traffic}"
             f"seconds: {stages}\n"

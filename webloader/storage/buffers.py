@@ -23,9 +23,9 @@ class Buffer:
             self._buffer, self._base = self._load(offset, need), offset
         return self._buffer, self._base
 
-    def buffered(self, offset: int) -> int:
-        """How many bytes from `offset` on are at hand."""
-        return self._base + len(self._buffer) - offset if offset >= self._base else 0
+    def at_hand(self, offset: int) -> tuple[int, bytes, int, int]:
+        """For a kernel that reads from `offset` on: a descriptor or -1, a buffer, its offset, and where to stop."""
+        return -1, self._buffer, self._base, self._base + len(self._buffer)
 
     def read(self, offset: int, size: int) -> bytes:
         start = offset - self._base
@@ -38,7 +38,8 @@ class Buffer:
 
     def passed(self, offset: int) -> None:
         """Let go of what lies before `offset`, so that the next buffer can have the same memory."""
-        self._buffer, self._base = self._buffer[offset - self._base :], offset
+        if offset - self._base > len(self._buffer) // 2:  # or short steps would copy it again and again
+            self._buffer, self._base = self._buffer[offset - self._base :], offset
 
     def judge(self, *, sound: bool) -> None:
         """Called when the shard has been read to its end, or has failed."""

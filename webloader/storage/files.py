@@ -151,16 +151,26 @@ class FileBuffer(Buffer):
         self._advised = 0
         self._amount, self._most = _SPARSE_READ, max(int(min(ahead, _DENSE_READ) * next(_stagger)), 2 * _SPARSE_READ)
 
+    def at_hand(self, offset: int) -> tuple[int, bytes, int, int]:
+        self._progress()
+        self._advise(offset)
+        self._amount = _SPARSE_READ  # the kernel does the dense reading
+        return self.files.descriptor(self.file), b"", 0, offset + self._most
+
     def _load(self, offset: int, need: int) -> bytes:
         self._progress()
         jumped = offset - self._base - len(self._buffer) > _LONG_JUMP
         self._amount = _SPARSE_READ if jumped else min(2 * self._amount, self._most)
-        # Jumping from header to header would otherwise turn a cold disk's work into random reads.
-        while self._amount < self._most and self._advised < offset + _ADVICE_AHEAD:
+        if self._amount < self._most:
+            self._advise(offset)
+        return self.files.read(self.file, max(min(max(need, self._amount), self.file.size - offset), 0), offset)
+
+    def _advise(self, offset: int) -> None:
+        """Jumping from header to header would otherwise turn a cold disk's work into random reads."""
+        while self._advised < offset + _ADVICE_AHEAD:
             self._advised = max(self._advised, offset)
             self.files.advise(self.file, self._advised, _ADVICE_STEP)
             self._advised += _ADVICE_STEP
-        return self.files.read(self.file, max(min(max(need, self._amount), self.file.size - offset), 0), offset)
 
     def close(self) -> None:
         self.files.release(self.file)

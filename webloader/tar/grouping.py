@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 
+from .. import kernels
 from ..errors import MissingField, SampleError
 from ..storage.access import Unreadable
 from ..storage.buffers import Buffer
 from ..storage.files import FileBuffer
-from .bulk import Stretch, find_stretch
 from .fields import Field, Selection, split_name
 from .links import Links
 from .table import EMPTY, OVERHEAD, Cell, Layout, Row, Table, objects, text
@@ -21,7 +21,7 @@ from .walk import Link, Member, MissingEnd, walk
 
 _KEYS_REMEMBERED = 1 << 17
 _PROOF_OF_SORTING = 3  # samples in a row whose members are adjacent; it decides the order
-_WORTH_BULK = 12  # samples; for fewer, NumPy's fixed costs exceed the loop's
+_MOST_KINDS = 8  # of samples that the kernel knows, each by its members' suffixes
 _MOST_ROWS, _MOST_BYTES = 32, 1 << 20  # that are gathered singly before they are passed on
 _SORT = "If the shard was packed unsorted, pack it again with `tar --sort=name`"
 
@@ -61,6 +61,8 @@ class Grouper:
         self._fields: dict[bytes, tuple[str, bool]] = {}
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._lacks: dict[tuple[str, ...], Field | None] = {}
+        self._kinds: dict[tuple[tuple[bytes, bool], ...], Layout] = {}
+        self._archive: int | None = None  # where it starts, if the walk has passed there
         self._links: Links | None = None
         self._held: dict[bytes, _Partial] = {}
         self._held_bytes = 0
@@ -74,28 +76,22 @@ class Grouper:
         self.offset = 0  # of the member being read
 
     def runs(self, start: int) -> Iterator[Run]:
-        self._from_the_middle = start > 0
-        rest = 0  # samples to take singly before bulk is tried again
+        self._from_the_middle, self._archive = start > 0, None if start else 0
         try:
-            while found := (yield from self._singly(start, rest)):
-                start, suffixes = found
-                data, base = self._buffer.window(start, 0)
-                stretch = find_stretch(data, start - base, suffixes)
-                run = stretch and self._in_bulk(stretch, data, base, suffixes)
-                rest = 0 if run and len(run.table) >= _WORTH_BULK else 2 * rest + _WORTH_BULK
-                del data
-                if stretch and run:
-                    self._buffer.passed(start := base + int(stretch.ends[-1]))
-                    yield from self._flush()
-                    yield run
+            run = yield from self._singly(start)
+            while run:
+                start = self.offset = run.ends[-1] or 0
+                yield from self._flush()
+                yield run
+                run = self._by_kernel(start) or (yield from self._singly(start))
         except (Unreadable, NeedsHistory):
             yield from self._flush()
             raise
         yield from self._flush()
 
-    def _singly(self, start: int, least: int) -> Generator[Run, None, tuple[int, list[bytes]] | None]:
-        """Go member by member. After `least` samples, stop where the buffer may hold more like the last."""
-        buffer, held, selection = self._buffer, self._held, self._selection
+    def _singly(self, start: int) -> Generator[Run, None, Run | None]:
+        """Go member by member, to the end or until the kernel can take a run of samples."""
+        held, selection = self._held, self._selection
         key: bytes | None = None
         sample, gone = _Partial({}, {}), False
         suffixes: list[bytes] = []
@@ -113,19 +109,19 @@ class Grouper:
                         if held and self._whole_in_a_row == _PROOF_OF_SORTING:
                             yield from self._let_go_without_wildcard()
                         yield from self._leave(key, sample, None if held or name is None else self.offset)
-                        least -= 1
-                        room = buffer.buffered(self.offset) >= _WORTH_BULK * (self.offset - start)
-                        if least < 0 and room and not held and len(suffixes) == len(sample.offsets):
-                            return self.offset, suffixes
-                key, start, suffixes = new_key, self.offset, []
-                if len(self._gone) > _KEYS_REMEMBERED:
-                    self._gone_earlier, self._gone = self._gone, {}
+                        if kernels.instructions and name and not held and len(suffixes) == len(sample.offsets):
+                            self._learn_kind(suffixes, sample)
+                            if run := self._by_kernel(self.offset):
+                                return run
+                key, suffixes = new_key, []
+                self._forget_old_keys()
                 gone = key in self._gone or key in self._gone_earlier
                 if key and key in held:
                     sample, self._whole_in_a_row = self._release(key), -1
                 else:
                     sample = _Partial({}, {})
             if name is None or key is None:
+                self._archive = offset
                 yield from self._end_archive()
                 continue
             suffixes.append(suffix)
@@ -151,28 +147,56 @@ class Grouper:
 
     def _walk(self, start: int) -> Iterator[Member]:
         try:
-            yield from walk(self._buffer, start)
+            yield from walk(self._buffer, start, self._archive)
         except MissingEnd as error:
             if self._selection.keep_last_sample:  # as if the end mark were there, which lets the last sample leave
                 yield error.offset, None, error.offset, 0, None
             raise
 
-    def _in_bulk(self, stretch: Stretch, buffer: bytes, base: int, suffixes: list[bytes]) -> Run | None:
-        keys = stretch.keys
-        fields = [self._learn(suffix) for suffix in suffixes]
-        columns = [column for column, (_, wanted) in enumerate(fields) if wanted]
-        starts, sizes = stretch.offsets[:, columns], stretch.sizes[:, columns]
-        if not (self._gone.keys().isdisjoint(keys) and self._gone_earlier.keys().isdisjoint(keys)):
+    def _learn_kind(self, suffixes: list[bytes], sample: _Partial) -> None:
+        """Any sample with the same suffixes as this complete one is complete too."""
+        kind = tuple(zip(suffixes, map(sample.members.__contains__, sample.offsets), strict=True))
+        if kind not in self._kinds:
+            if len(self._kinds) == _MOST_KINDS:
+                del self._kinds[next(iter(self._kinds))]
+            self._kinds[kind] = self._layout(tuple(sample.members))
+
+    def _by_kernel(self, start: int) -> Run | None:
+        """The samples from here on that are of known kinds, as far as they are at hand."""
+        descriptor, memory, base, stop = self._buffer.at_hand(start)
+        limits = min(self._inline, sys.maxsize), min(self._selection.max_member_size, sys.maxsize)
+        found = kernels.native.walk_samples(descriptor, memory, base, start, stop, tuple(self._kinds), *limits)
+        if found is None:
             return None
-        if sizes.max(initial=0) > self._selection.max_member_size:
+        keys, data, *numbers = found
+        kinds, ends, offsets, sizes = (np.frombuffer(column, np.int64) for column in numbers)
+        cells = (
+            column.reshape(len(keys), len(data) // len(keys))
+            for column in (offsets.copy(), sizes.copy(), objects(data))
+        )
+        table = Table(objects(list(self._kinds.values()))[kinds], objects(keys), *cells)
+        if not (count := self._note_new_keys(keys)):
             return None
-        data, inline = np.empty(sizes.shape, object), sizes <= self._inline
-        places = zip(starts[inline].tolist(), (starts + sizes)[inline].tolist(), strict=True)
-        data[inline] = objects([buffer[a:b] for a, b in places])
-        self._gone.update(zip(keys, repeat(True)))
-        self._whole_in_a_row += len(keys)
-        layouts = np.full(len(keys), self._layout(tuple(fields[column][0] for column in columns)), object)
-        return Run(Table(layouts, objects(keys), starts + base, sizes, data), (stretch.ends + base).tolist())
+        self._whole_in_a_row += count
+        self._buffer.passed(int(ends[count - 1]))
+        return Run(table if count == len(keys) else table[:count], ends[:count].tolist())
+
+    def _note_new_keys(self, keys: list[bytes]) -> int:
+        """Note that these have left, up to the first that had left before. Return how many that is."""
+        self._forget_old_keys()
+        new = dict.fromkeys(keys, True)
+        if len(new) < len(keys) or any(not gone.keys().isdisjoint(keys) for gone in (self._gone, self._gone_earlier)):
+            new = {}
+            for key in keys:
+                if key in new or key in self._gone or key in self._gone_earlier:
+                    break
+                new[key] = True
+        self._gone.update(new)
+        return len(new)
+
+    def _forget_old_keys(self) -> None:
+        if len(self._gone) > _KEYS_REMEMBERED:
+            self._gone_earlier, self._gone = self._gone, {}
 
     def _leave(self, key: bytes, sample: _Partial, end: int | None) -> Iterator[Run]:
         self._gone[key] = True

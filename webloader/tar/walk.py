@@ -47,7 +47,7 @@ class Link(NamedTuple):
 
 
 # Where its headers start, its name, where its data starts, the data's size, and the link that it is.
-# The end of an archive, which another may follow, has no name.
+# The end of an archive has no name, and its data starts where the next archive does, if one follows.
 Member = tuple[int, bytes | None, int, int, Link | None]
 
 
@@ -61,10 +61,12 @@ class MissingEnd(Damaged):
     """The data stops where a header would start. Every member so far is whole, but others may be lost."""
 
 
-def walk(source: Buffer, offset: int = 0) -> Iterator[Member]:
-    """Yield the files and links from `offset` on. The caller may read a member before taking the next."""
+def walk(source: Buffer, offset: int = 0, archive: int | None = 0) -> Iterator[Member]:
+    """Yield the files and links from `offset` on. The caller may read a member before taking the next.
+
+    `archive` is where the archive at that offset starts, if that is known.
+    """
     start = entry = offset
-    archive = None if offset else 0  # where this archive starts, if the walk has passed there
     previous = b""  # the last member's header
     buffer, base = b"", offset
     extended: dict[bytes, bytes] = {}
@@ -83,7 +85,7 @@ def walk(source: Buffer, offset: int = 0) -> Iterator[Member]:
             if header != _ZEROS or offset != start:
                 raise _bad_header(offset, header, first=not (entry or previous))
             following = _next_archive(source, offset, archive, previous)
-            yield offset, None, offset, 0, None
+            yield offset, None, following or offset, 0, None
             if following is None:
                 return
             archive = start = offset = following
@@ -97,7 +99,7 @@ def walk(source: Buffer, offset: int = 0) -> Iterator[Member]:
                 problem = f"over {MAX_EXTENSIONS:,} bytes of extended headers, which is a fixed limit."
                 raise Damaged(start, f"{problem} Pack it again without --xattrs.")
             data = source.read(offset, size)
-            if len(data) == size and (kind in (_LONG_NAME, _LONG_LINK) or has_useful_record(data)):
+            if len(data) == size and (kind in (_LONG_NAME, _LONG_LINK) or _has_useful_record(data)):
                 extended.update(_extension(kind, data, start))
             offset += (size + 511) & -BLOCK
             if kind == _GLOBAL and not extended:
@@ -125,7 +127,7 @@ def walk(source: Buffer, offset: int = 0) -> Iterator[Member]:
         start = offset = offset + ((size + 511) & -BLOCK)
 
 
-def has_useful_record(records: bytes) -> bool:
+def _has_useful_record(records: bytes) -> bool:
     """Most PAX headers hold only a time, and need not be parsed."""
     return records.find(b"path=") >= 0 or records.find(b"size=") >= 0 or records.find(b"sparse") >= 0
 
