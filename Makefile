@@ -1,7 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench bench-all bench-gpu soak fuzz
+KERNELS := $(wildcard webloader/kernels/*.[ch])
+C_FLAGS = -std=gnu11 -ffp-contract=off -I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+SANITIZERS := -O2 -g -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZED := ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc
+
+# A copy of the package in build/$(1), whose kernels the command $(2) compiles.
+define build_copy
+	rm -rf build/$(1) && mkdir -p build/$(1) && cp -R webloader build/$(1)
+	$(2) $(C_FLAGS) -shared -fPIC $(filter %.c,$(KERNELS)) -o build/$(1)/webloader/kernels/_native.abi3.so
+endef
+
+.PHONY: demo test test-slow test-sanitized lint wheel bench bench-all bench-gpu soak fuzz
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
@@ -15,7 +26,18 @@ test-slow: .venv/has-test
 	$(BIN)/python -m compileall -q webloader
 	$(BIN)/python -m pytest -q -n 2 -m slow
 
+# The kernels' property tests under AddressSanitizer and UBSan. It needs Linux.
+test-sanitized: .venv/has-test
+	$(call build_copy,sanitized,gcc $(SANITIZERS))
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" $(SANITIZED) \
+	    PYTHONPATH=build/sanitized $(BIN)/python -P -m pytest -q -n 2 --capture=sys tests/test_kernels.py tests/test_walker.py
+
+wheel: .venv/has-base
+	$(BIN)/python -m pip wheel -q --no-deps --wheel-dir dist .
+	$(BIN)/python -m zipfile --list dist/webloader-*.whl | grep '_native.*so'
+
 lint: .venv/has-lint
+	$(call build_copy,warnings,$(CC) -O3 -Wall -Wextra -Wshadow -Werror)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -33,14 +55,20 @@ bench-gpu: .venv/has-bench
 soak: .venv/has-test
 	$(BIN)/python tests/soak.py
 
+# It needs Linux and clang. TARGETS=jpeg picks one, and SECONDS_EACH=1200 gives each more time.
+TARGETS ?= jpeg png tar formats
+SECONDS_EACH ?= 300
 fuzz: .venv/has-fuzz
-	$(BIN)/python tests/fuzz.py -max_total_time=600
+	$(call build_copy,fuzz,clang $(SANITIZERS) -fsanitize=fuzzer-no-link)
+	for target in $(TARGETS); do \
+	    LD_PRELOAD="$$($(BIN)/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so" $(SANITIZED) \
+	    PYTHONPATH=build/fuzz $(BIN)/python tests/fuzz.py $$target -max_total_time=$(SECONDS_EACH) || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .PRECIOUS: .venv/has-%
-.venv/has-%: pyproject.toml | $(BIN)/python
+.venv/has-%: pyproject.toml setup.py $(KERNELS) | $(BIN)/python
 	@echo "Installing into .venv. With torch, that can take minutes."
 	$(BIN)/python -m pip install -q -e ".$(if $(filter base,$*),,[$*])"
 	touch $@

@@ -1,6 +1,7 @@
 """Random pictures and boxes, and each decoded in two ways, for the kernels' property tests and the fuzzer."""
 
 import io
+import itertools
 import struct
 import zlib
 from unittest import mock
@@ -68,7 +69,7 @@ def png(rng, size=None):
     chunks = [chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, colour, 0, 0, 0))]
     chunks += [chunk(b"tEXt", b"Title\0a test")] * rng.integers(2)
     chunks += [chunk(b"PLTE", rng.bytes(3 * rng.integers(1, (1 << depth) + 1)))] * (colour == 3)
-    chunks += [chunk(b"IDAT", stream[start:stop]) for start, stop in zip(cuts, cuts[1:], strict=False)]
+    chunks += [chunk(b"IDAT", stream[start:stop]) for start, stop in itertools.pairwise(cuts)]
     return b"".join([b"\x89PNG\r\n\x1a\n", *chunks, chunk(b"IEND", b"")])
 
 

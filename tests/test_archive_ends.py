@@ -47,7 +47,9 @@ def test_joined_archives_may_differ_in_blocking_factor_and_be_entered_anywhere()
     with tarfile.open(fileobj=io.BytesIO(data), ignore_zeros=True) as tar:
         starts = [member.offset for member in tar]
     for first in range(len(starts)):
-        assert [start for start, name, *_ in walk(in_memory(data), starts[first], None if starts[first] else 0) if name] == starts[first:]
+        assert [
+            start for start, name, *_ in walk(in_memory(data), starts[first], None if starts[first] else 0) if name
+        ] == starts[first:]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import webloader
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"```(python|sh)\n(.*?)```", re.DOTALL)
-LAYERS = """errors common storage workers tar index sources decode state order batching ranks device engine loader
+LAYERS = """errors common kernels storage workers tar index sources decode state order batching ranks device engine loader
     ray lightning huggingface feeds cli""".split()
 
 

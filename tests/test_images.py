@@ -9,8 +9,7 @@ import pytest
 from helpers import ROOT, encoded, noise, picture, run, script, write_tar
 from PIL import Image, ImageFile
 
-from webloader import CenterCrop, MultiWebLoader, RandomResizedCrop, SampleError, WebLoader
-from webloader.decode import resize
+from webloader import CenterCrop, MultiWebLoader, RandomResizedCrop, SampleError, WebLoader, kernels
 from webloader.decode.crops import plan
 from webloader.decode.members import Codecs
 
@@ -72,6 +71,12 @@ def test_sixteen_bits_are_scaled_or_kept_raw(decoded, kind):
     np.testing.assert_array_equal(decoded(encoded(depth, kind), "raw"), depth, strict=True)
 
 
+@pytest.mark.parametrize("side", range(1, 9))
+def test_a_tiny_jpeg_is_decoded_at_full_scale(decoded, side):
+    data = encoded(noise(side, side, 3), "JPEG")
+    assert np.array_equal(decoded(data), Image.open(io.BytesIO(data)))
+
+
 def test_raw_keeps_palette_indices(decoded):
     assert np.array_equal(decoded(FILES["palette png"], "raw"), PHOTO.convert("P"))
 
@@ -117,10 +122,10 @@ def test_a_hundred_megapixels_are_within_the_limit(decoded):
     )
 
 
-@pytest.fixture(params=["SIMD", "Pillow"])
+@pytest.fixture(params=["kernel", "Pillow"])
 def resizer(request, monkeypatch):
     if request.param == "Pillow":
-        monkeypatch.setattr(resize, "_simd", lambda: None)
+        monkeypatch.setattr(kernels, "instructions", None)
 
 
 def distance(ours, theirs):
@@ -128,33 +133,34 @@ def distance(ours, theirs):
     return difference.max(), difference.mean()
 
 
+def corner_and_sides(box):
+    return box.rows.start, box.columns.start, box.rows.length, box.columns.length
+
+
 def by_torchvision(image, crop, seed, interpolation):
     from torchvision.transforms import functional
 
     random.seed(seed)
     box = plan(crop, image.height, image.width)
-    cut = functional.resized_crop(image, *box[:4], box[4:6], functional.InterpolationMode(interpolation))
+    size = box.rows.resized, box.columns.resized
+    cut = functional.resized_crop(image, *corner_and_sides(box), size, functional.InterpolationMode(interpolation))
     return functional.hflip(cut) if box.flip else cut
 
 
 def fused(data, crop, seed):
-    from webloader.decode.images import decode_image
+    from webloader.decode.images import decode_array
 
     random.seed(seed)
-    return decode_image("rgb8", 1 << 28, crop, data)
+    return decode_array("rgb8", 1 << 28, crop, data)
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
-def test_random_crops_are_within_two_levels_of_torchvision(resizer, interpolation):
+def test_random_crops_equal_torchvisions(resizer, interpolation):
     data = encoded(picture(240, 300), "JPEG", quality=95)
     crop = RandomResizedCrop((80, 96), flip=0.5, interpolation=interpolation)
     for seed in range(20):
-        assert (
-            distance(fused(data, crop, seed), by_torchvision(Image.open(io.BytesIO(data)), crop, seed, interpolation))[
-                0
-            ]
-            <= 2
-        )
+        expected = by_torchvision(Image.open(io.BytesIO(data)), crop, seed, interpolation)
+        assert np.array_equal(fused(data, crop, seed), expected)
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
@@ -171,13 +177,13 @@ def test_crops_of_a_reduced_decode_stay_close_to_torchvision(resizer, interpolat
 
 @pytest.mark.parametrize("shape", [(90, 120), (121, 77), (20, 45), (33, 33)])
 @pytest.mark.parametrize("shorter", [None, 24, 37])
-def test_center_crops_are_within_two_levels_of_torchvision(decoded, resizer, shape, shorter):
+def test_center_crops_equal_torchvisions(decoded, resizer, shape, shorter):
     from torchvision.transforms import functional
 
     image, crop = Image.fromarray(picture(*shape)), CenterCrop((32, 30), resize=shorter)
     expected = functional.center_crop(functional.resize(image, shorter) if shorter else image, (32, 30))
     ours = decoded(encoded(image), transforms=crop)
-    assert distance(ours, expected)[0] <= (2 if shorter else 0)
+    assert np.array_equal(ours, expected)
     assert np.array_equal(crop(image), ours) and np.array_equal(crop(np.asarray(image)), ours)
     assert distance((crop(np.asarray(image, np.float32) / 255) * 255).round(), expected)[0] <= 2
 
@@ -190,7 +196,7 @@ def test_random_crops_are_distributed_like_torchvisions(shape):
     random.seed(0), torch.manual_seed(0)
     image, crop = torch.empty(1, *shape), RandomResizedCrop(8, flip=0.25)
     theirs = [transforms.RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(2000)]
-    ours = np.array([plan(crop, *shape) for _ in range(2000)])
+    ours = np.array([(*corner_and_sides(box), box.flip) for box in (plan(crop, *shape) for _ in range(2000))])
     quartiles = [np.percentile(boxes, [25, 50, 75], axis=0) for boxes in (ours[:, :4], theirs)]
     np.testing.assert_allclose(*quartiles, atol=0.03 * min(shape))
     assert 0.22 < ours[:, -1].mean() < 0.28
@@ -218,7 +224,7 @@ def test_a_jpeg_is_decoded_once_and_keeps_its_metadata(decoded, monkeypatch, nam
     for transform in None, CenterCrop(8):
         image = decoded(data, "PIL", transforms=transform)
         assert image.info == info and image.getexif()[0x0112] == 6
-    assert len(calls) == 2
+    assert len(calls) == (1 if kernels.instructions and name != "CMYK jpeg" else 2)
 
 
 @pytest.mark.parametrize("name", ["jpeg", "CMYK jpeg", "palette png"])
@@ -228,7 +234,7 @@ def test_a_crop_that_leads_a_chain_hands_on_a_pil_image(name):
     for seed in range(4):
         expected = by_torchvision(Image.open(io.BytesIO(FILES[name])).convert("RGB"), crop, seed, "bilinear")
         random.seed(seed)
-        assert distance(np.asarray(decode(FILES[name])), expected.rotate(90))[0] <= 2
+        assert np.array_equal(decode(FILES[name]), expected.rotate(90))
 
 
 def test_a_crop_of_a_pil_image_is_fused():
@@ -356,7 +362,7 @@ def test_a_codec_is_imported_when_an_image_needs_it(tmp_path):
         from webloader.decode.members import Codecs
 
         def show():
-            print(*sorted({{"PIL", "pyspng", "simplejpeg", "cykooz_resizer"}} & set(sys.modules)))
+            print(*sorted({{"PIL.Image", "deflate", "pyspng", "simplejpeg"}} & set(sys.modules)))
 
         codecs, data = Codecs("rgb", {{"mask.png": "raw"}}), {JPEG!r}
         decode = codecs.decoder("jpg", [CenterCrop(8)])

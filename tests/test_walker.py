@@ -61,7 +61,9 @@ odd_names = st.sampled_from(
 @settings(max_examples=800)
 @given(
     prefix=st.sampled_from(["", "./", "v1.0/"]),
-    inserted=st.lists(st.tuples(st.integers(0, 24), st.tuples(odd_names, contents | st.just(bytes(20_000)))), max_size=2),
+    inserted=st.lists(
+        st.tuples(st.integers(0, 24), st.tuples(odd_names, contents | st.just(bytes(20_000)))), max_size=2
+    ),
     renamed=st.dictionaries(
         st.integers(0, 11), st.sampled_from(["", "3", "a.b", "./3", "d/", "__MACOSX/x"]), max_size=1
     ),

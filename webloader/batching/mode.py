@@ -103,19 +103,18 @@ class BatchingMode(ABC):
 
     def outputs(self, made: Rows, task: Task, worker: WorkerContext) -> Outputs:
         """From a task's rows, of which there is at least one."""
-        rows, names, new = list(made.rows), list(made.names), len(made.rows)
-        if not task.is_padding:
-            for repeat in range(self._rows_wanted(task) - new):
-                rows.append(copy.deepcopy(rows[repeat % new]))
-                names.append(names[repeat % new])
-        layouts, keys = zip(*names, strict=True)
+        rows, names, new = made.rows, made.names, len(made.rows)
+        if not task.is_padding and (repeats := range(self._rows_wanted(task) - new)):
+            rows = [*rows, *(copy.deepcopy(rows[repeat % new]) for repeat in repeats)]
+            names = [*names, *(names[repeat % new] for repeat in repeats)]
+        layouts, keys = batches.columns_of(names)
         size = len(rows) * footprint(rows[0])
         cut_short = bool(made.errors) and self.errors == "raise"
         if not task.is_padding and not cut_short and self._is_batch(rows, worker):
-            item = batches.finish(worker.recipe, rows, names, worker.allocate, made.stacked if len(rows) == new else {})
+            item = batches.finish(worker.recipe, rows, names, worker.allocate)
             outputs = worker.batch(item, len(rows), layouts, keys, new)
         else:
-            outputs = Outputs(len(rows), parcel=self._parcel(rows, worker), names=encode_names(layouts, keys))
+            outputs = Outputs(len(rows), parcel=self._parcel(list(rows), worker), names=encode_names(layouts, keys))
         sources = self._output_sources(layouts, worker)
         return outputs._replace(repeats=len(rows) - new, output_sources=sources, footprint=size)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -19,12 +19,29 @@ from .sample import Name, blame
 _SHAPE_AND_TYPE = attrgetter("shape", "dtype")
 
 
-def finish(
-    recipe: Recipe, rows: Sequence[Any], names: Sequence[Name], allocate: Allocate, stacked: Mapping[int, Any] = {}
-) -> Any:
-    """`stacked` has the fields whose values lie in one array already."""
+class Zipped(Sequence[Any]):
+    """Tuples that are kept column by column. A column that is an array is that field of their batch."""
+
+    def __init__(self, columns: Sequence[Any]) -> None:
+        self.columns = columns
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def __getitem__(self, row: Any) -> Any:
+        return tuple(column[row] for column in self.columns)
+
+    def __iter__(self) -> Iterator[Any]:
+        return zip(*self.columns, strict=True)
+
+
+def columns_of(rows: Sequence[Any]) -> Sequence[Any]:
+    return rows.columns if isinstance(rows, Zipped) else list(zip(*rows, strict=True))
+
+
+def finish(recipe: Recipe, rows: Sequence[Any], names: Sequence[Name], allocate: Allocate) -> Any:
     if recipe.collate is None:
-        batch = _stacked(recipe, rows, names, batch_memory(recipe, allocate), stacked)
+        batch = _stacked(recipe, rows, names, batch_memory(recipe, allocate))
     else:
         try:
             batch = recipe.collate([as_item(recipe, row) for row in rows])
@@ -64,12 +81,12 @@ def named(recipe: Recipe, values: tuple[Any, ...]) -> Any:
 
 def can_unstack(recipe: Recipe, rows: Sequence[Any]) -> bool:
     """Whether `unstack` would give these very values back. Mixed numbers, for one, all become floats."""
-    return (
-        recipe.fields is not None and not recipe.has_batch_functions and all(map(_is_uniform, zip(*rows, strict=True)))
-    )
+    return recipe.fields is not None and not recipe.has_batch_functions and all(map(_is_uniform, columns_of(rows)))
 
 
 def _is_uniform(column: Sequence[Any]) -> bool:
+    if isinstance(column, np.ndarray):
+        return True
     kinds = set(map(type, column))
     if kinds in ({np.ndarray}, {Unscaled}):
         return bool(column[0].ndim) and len(set(map(_SHAPE_AND_TYPE, column))) == 1
@@ -81,15 +98,10 @@ def unstack(batch: Any, start: int, stop: int) -> list[Any]:
     return list(zip(*[c.tolist() if getattr(c, "ndim", 0) == 1 else c for c in columns], strict=True))
 
 
-def _stacked(
-    recipe: Recipe, rows: Sequence[Any], names: Sequence[Name], allocate: Allocate, stacked: Mapping[int, Any]
-) -> Any:
+def _stacked(recipe: Recipe, rows: Sequence[Any], names: Sequence[Name], allocate: Allocate) -> Any:
     if recipe.fields is not None:
-        batch = (
-            stacked[place] if place in stacked else _stack_column(recipe, place, values, names, allocate)
-            for place, values in enumerate(zip(*rows, strict=True))
-        )
-        return named(recipe, tuple(batch))
+        columns = enumerate(columns_of(rows))
+        return named(recipe, tuple(_stack_column(recipe, n, values, names, allocate) for n, values in columns))
     every = dict.fromkeys(field for row in rows for field in row)
     return {field: _stack_column(recipe, field, [row.get(field) for row in rows], names, allocate) for field in every}
 
@@ -97,6 +109,8 @@ def _stacked(
 def _stack_column(
     recipe: Recipe, field: int | str, values: Sequence[Any], names: Sequence[Name], allocate: Allocate
 ) -> Any:
+    if isinstance(values, np.ndarray):
+        return values
     if not recipe.tensor_batches and hasattr(values[0], "shape") and values[0].shape:
         return as_list(values)
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -45,15 +46,17 @@ def decode_batch(cells: list[Any], places: Any, row: int, batch: np.ndarray) -> 
     )
 
 
-def without_metadata(data: bytes) -> bytes:
-    """Pillow refuses a file for a flaw in a chunk that has no bearing on the pixels."""
-    kept, at = [data[:8]], 8
+def chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Each chunk's type, and the whole of it."""
+    at = 8
     while at + _CHUNK.size <= len(data):
         length, kind = _CHUNK.unpack_from(data, at)
-        if not kind[:1].islower() or kind == b"tRNS":
-            kept.append(data[at : at + length + 12])
-        at += length + 12
-    return b"".join(kept)
+        yield kind, data[at : (at := at + _CHUNK.size + length + 4)]
+
+
+def without_metadata(data: bytes) -> bytes:
+    """Pillow refuses a file for a flaw in a chunk that has no bearing on the pixels."""
+    return data[:8] + b"".join(chunk for kind, chunk in chunks(data) if not kind[:1].islower() or kind == b"tRNS")
 
 
 def is_16_bit_colour(data: bytes) -> bool:

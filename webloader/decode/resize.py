@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-import PIL
 
 from .. import kernels
 from .collate import store
@@ -14,7 +14,6 @@ from .collate import store
 INTERPOLATIONS = ("bilinear", "bicubic", "nearest")
 
 _REACH = {"nearest": 1, "bilinear": 1, "bicubic": 2}  # of each filter, in new pixels
-_PILLOW = tuple(map(int, PIL.__version__.split(".")[:2]))
 
 
 class Span(NamedTuple):
@@ -87,13 +86,20 @@ def _nearest(span: Span) -> np.ndarray:
     return steps.cumsum()[span.kept].astype(np.intp)
 
 
+@cache
+def _pillow_version() -> tuple[int, ...]:
+    import PIL
+
+    return tuple(map(int, PIL.__version__.split(".")[:2]))
+
+
 def _goes_down_first(pixels: np.ndarray, box: Box) -> bool:
     """Which pass the installed Pillow makes first. Each rounds to bytes, so the order shows in the result."""
-    height, width = pixels.shape[:2]
+    height, width = map(int, pixels.shape[:2])
     fewer_rows, fewer_columns = height - box.rows.resized, width - box.columns.resized
-    if _PILLOW >= (13, 0):
+    if _pillow_version() >= (13, 0):
         return fewer_rows > max(2 * fewer_columns, 0)
-    return _PILLOW >= (12, 2) and fewer_rows > 0 and height > 100 * width
+    return _pillow_version() >= (12, 2) and fewer_rows > 0 and height > 100 * width
 
 
 def _by_kernel(pixels: np.ndarray, box: Box, out: np.ndarray | None) -> np.ndarray | None:

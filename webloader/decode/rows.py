@@ -8,13 +8,11 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
-
 from .. import kernels
 from ..errors import LoaderError, MissingField, SampleError, ShardError
 from ..tar.fields import LABELS, Field
 from ..tar.table import Table, text
-from .batches import batch_memory
+from .batches import Zipped, batch_memory, columns_of
 from .collate import Allocate, for_user
 from .columns import Column, ColumnDecoder, Mark
 from .crops import fusable
@@ -22,7 +20,7 @@ from .functions import Chain, through
 from .origins import UNKNOWN, Origins
 from .photo import Photo, undecoded
 from .recipe import Recipe
-from .sample import Members, Name, Sample, blame, getter, name_of, replaced, signature
+from .sample import Members, Sample, blame, getter, name_of, replaced, signature
 
 Getter = Callable[..., Any]
 Numbered = list[tuple[int, Sample]]
@@ -32,11 +30,10 @@ _PLANS_KEPT = 1024
 
 @dataclass(slots=True)
 class Rows:
-    rows: list[Any] = field(default_factory=list)
-    names: list[Name] = field(default_factory=list)
+    rows: Any = field(default_factory=list)  # a list while it grows; it may end as Zipped, and so may the names
+    names: Any = field(default_factory=list)
     errors: list[LoaderError] = field(default_factory=list)
     excused: int = 0  # bad samples that were excluded anyway
-    stacked: dict[int, np.ndarray] = field(default_factory=dict)  # the fields whose values are the rows of one array
 
 
 class RowBuilder:
@@ -58,12 +55,12 @@ class RowBuilder:
             return self._by_pipeline(partial(self._samples, table, excluded), mark, singly)
         columns = [] if excluded else self._columns(table, mark, allocate)
         if columns and all(column and column.filled for column in columns):
-            rows = list(zip(*(column.values for column in columns if column), strict=True))
-            made = Rows(rows, list(zip(table.layouts.tolist(), table.keys.tolist(), strict=True)))
-        else:
-            made = self._by_samples(self._samples(table, excluded), columns, mark)
-        if len(made.rows) == len(table):
-            made.stacked = {n: c.values for n, c in enumerate(columns) if c and isinstance(c.values, np.ndarray)}
+            names = Zipped([table.layouts.tolist(), table.keys.tolist()])
+            return Rows(Zipped([column.values for column in columns if column]), names)
+        made = self._by_samples(self._samples(table, excluded), columns, mark)
+        if any(columns) and len(made.rows) == len(table):
+            pairs = zip(columns, columns_of(made.rows), strict=True)
+            made.rows = Zipped([column.values if column else values for column, values in pairs])
         return made
 
     def _samples(self, table: Table, excluded: Collection[int]) -> Numbered:

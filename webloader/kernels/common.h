@@ -19,6 +19,13 @@
 /* Such a function is compiled into each caller, with that caller's instructions and constants. */
 #define INLINE static inline __attribute__((always_inline))
 
+/* Before a short loop. GCC would unroll it first, and then fail to vectorise it. */
+#ifdef __clang__
+#define AS_VECTORS
+#else
+#define AS_VECTORS _Pragma("GCC unroll 1")
+#endif
+
 /* Whether the functions marked AVX2 may run. It is set once, before any kernel is called. */
 extern bool use_avx2;
 
@@ -32,7 +39,10 @@ extern bool use_avx2;
 #define CHOOSE(avx2_twin, portable) (portable)
 #endif
 
-INLINE uint8_t clamp_to_byte(int32_t value) { return (uint8_t)MIN(MAX(value, 0), 255); }
+INLINE uint8_t clamp_to_byte(int16_t value) {
+    int16_t positive = MAX(value, 0);
+    return (uint8_t)MIN(positive, 255);
+}
 
 INLINE int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
 

@@ -33,30 +33,40 @@ INLINE const uint8_t *upsample(const Plane *plane, Upsampling by, int y, uint16_
 /* One row of each of three planes. */
 typedef void ToRgb(const uint8_t *const from[3], uint8_t *const to[3], int width);
 
+/* libjpeg's factors, in units of 1/65536. Each is split into a whole number and a rest that fits 16 bits. */
+enum { RED_CR = 91881 - 65536, GREEN_CB = -22554, GREEN_CR = 65536 - 46802, BLUE_CB = 116130 - 2 * 65536 };
+
 static void to_rgb_portable(const uint8_t *const from[3], uint8_t *const to[3], int width) {
     const uint8_t *y = from[0], *cb = from[1], *cr = from[2];
     uint8_t *red = to[0], *green = to[1], *blue = to[2];
-    for (int x = 0; x < width; x++) red[x] = clamp_to_byte(y[x] + ((91881 * (cr[x] - 128) + 32768) >> 16));
     for (int x = 0; x < width; x++) {
-        green[x] = clamp_to_byte(y[x] + ((32768 - 22554 * (cb[x] - 128) - 46802 * (cr[x] - 128)) >> 16));
+        int16_t r = cr[x] - 128, rest = (int16_t)((r * RED_CR + 32768) >> 16);
+        red[x] = clamp_to_byte((int16_t)(y[x] + r + rest));
     }
-    for (int x = 0; x < width; x++) blue[x] = clamp_to_byte(y[x] + ((116130 * (cb[x] - 128) + 32768) >> 16));
+    for (int x = 0; x < width; x++) {
+        int16_t b = cb[x] - 128, r = cr[x] - 128, rest = (int16_t)((b * GREEN_CB + r * GREEN_CR + 32768) >> 16);
+        green[x] = clamp_to_byte((int16_t)(y[x] - r + rest));
+    }
+    for (int x = 0; x < width; x++) {
+        int16_t b = cb[x] - 128, rest = (int16_t)((b * BLUE_CB + 32768) >> 16);
+        blue[x] = clamp_to_byte((int16_t)(y[x] + 2 * b + rest));
+    }
 }
 
 #if HAS_AVX2
-/* Sixteen pixels. The factors above are split into a whole number and a rest that fits 16 bits. */
+/* Sixteen pixels. A rounding multiplication counts in 1/32768, and halving RED_CR changes no result. */
 AVX2 INLINE void words_to_rgb(__m256i y, __m256i cb, __m256i cr, __m256i rgb[3]) {
     cb = _mm256_sub_epi16(cb, _mm256_set1_epi16(128));
     cr = _mm256_sub_epi16(cr, _mm256_set1_epi16(128));
-    __m256i factors = _mm256_unpacklo_epi16(_mm256_set1_epi16(-22554), _mm256_set1_epi16(65536 - 46802));
+    __m256i factors = _mm256_unpacklo_epi16(_mm256_set1_epi16(GREEN_CB), _mm256_set1_epi16(GREEN_CR));
     __m256i sums[2] = {_mm256_unpacklo_epi16(cb, cr), _mm256_unpackhi_epi16(cb, cr)};
     for (int n = 0; n < 2; n++) {
         sums[n] = _mm256_add_epi32(_mm256_madd_epi16(sums[n], factors), _mm256_set1_epi32(32768));
         sums[n] = _mm256_srai_epi32(sums[n], 16);
     }
-    rgb[0] = _mm256_add_epi16(_mm256_add_epi16(y, cr), _mm256_mulhrs_epi16(cr, _mm256_set1_epi16((91881 - 65536) / 2)));
+    rgb[0] = _mm256_add_epi16(_mm256_add_epi16(y, cr), _mm256_mulhrs_epi16(cr, _mm256_set1_epi16(RED_CR / 2)));
     rgb[1] = _mm256_add_epi16(_mm256_sub_epi16(y, cr), _mm256_packs_epi32(sums[0], sums[1]));
-    rgb[2] = _mm256_add_epi16(_mm256_add_epi16(y, cb), _mm256_mulhrs_epi16(cb, _mm256_set1_epi16((116130 - 65536) / 2)));
+    rgb[2] = _mm256_add_epi16(_mm256_add_epi16(y, cb), _mm256_mulhrs_epi16(cb, _mm256_set1_epi16((BLUE_CB + 65536) / 2)));
 }
 
 AVX2 static void to_rgb_avx2(const uint8_t *const from[3], uint8_t *const to[3], int width) {

@@ -7,7 +7,7 @@
 
 enum {
     /* A picture's coefficients stay within about 1,024, and the first pass's results within about 4,096. */
-    LARGEST_COEFFICIENT = 4095,
+    LARGEST_COEFFICIENT = 1800, /* so the first pass cannot wrap round 16 bits and look small again */
     LARGEST_HALFWAY = 8191,
     FRACTION_BITS = 2, /* that the first pass keeps */
 };
@@ -56,48 +56,57 @@ void make_quantiser(Quantiser *quantiser, const uint8_t *steps) {
 }
 
 /* One pass over eight lines side by side. */
-INLINE void pass_portable(int16_t in[8][8], int32_t out[8][8], int size, int shift) {
-    for (int n = 0; n < size / 2; n++) {
-        const int32_t *weights = matrix_for(size)->weights[n];
-        for (int line = 0; line < 8; line++) {
+INLINE void pass_portable(int16_t in[8][8], int16_t out[8][8], int size, int shift) {
+    AS_VECTORS for (int line = 0; line < 8; line++) {
+        for (int n = 0; n < size / 2; n++) {
+            const int32_t *weights = matrix_for(size)->weights[n];
             int32_t even = 1 << (shift - 1), odd = 0;
             for (int slot = 0; slot < 4; slot++) {
                 even += in[slot][line] * weights[slot];
                 odd += in[slot + 4][line] * weights[slot + 4];
             }
-            out[n][line] = (even + odd) >> shift;
-            out[size - 1 - n][line] = (even - odd) >> shift;
+            out[n][line] = (int16_t)((even + odd) >> shift);
+            out[size - 1 - n][line] = (int16_t)((even - odd) >> shift);
         }
     }
 }
 
+/* Three perfect shuffles swap the two halves of each value's index. */
+INLINE void transpose_portable(int16_t from[8][8], int16_t to[8][8]) {
+    int16_t first[64], second[64];
+    memcpy(first, from, sizeof first);
+    for (int i = 0; i < 32; i++) second[2 * i] = first[i], second[2 * i + 1] = first[32 + i];
+    for (int i = 0; i < 32; i++) first[2 * i] = second[i], first[2 * i + 1] = second[32 + i];
+    for (int i = 0; i < 32; i++) second[2 * i] = first[i], second[2 * i + 1] = first[32 + i];
+    memcpy(to, second, sizeof second);
+}
+
+/* Negative if the value lies beyond the limit, in either direction. */
+INLINE int16_t room_within(int16_t value, int16_t limit) { return (int16_t)(limit - value) | (int16_t)(limit + value); }
+
 INLINE bool transform_portable(Block *block, const Quantiser *quantiser, uint8_t *samples, ptrdiff_t row_step, int size) {
-    int16_t products[64], in[8][8], too_large = 0;
-    int32_t out[8][8], overflows = 0;
+    int16_t products[64], in[8][8], out[8][8] = {{0}}, room = 0;
     for (int place = 0; place < 64; place++) {
-        int16_t value = block->values[place], limit = quantiser->limits.values[place];
-        too_large |= (int16_t)(limit - value) | (int16_t)(limit + value);
-        products[place] = (int16_t)(value * quantiser->steps.values[place]);
+        room |= room_within(block->values[place], quantiser->limits.values[place]);
+        products[place] = (int16_t)(block->values[place] * quantiser->steps.values[place]);
     }
-    memset(block->values, 0, 64 * sizeof(int16_t));
-    if (too_large < 0) return false;
-    for (int row = 0; row < 8; row++) {
-        for (int column = 0; column < 8; column++) in[row][column] = products[place_of_slots(row, column)];
-    }
-    pass_portable(in, out, size, first_shift(size));
-    for (int y = 0; y < size; y++) {
-        for (int column = 0; column < 8; column++) {
-            overflows |= (LARGEST_HALFWAY - out[y][column]) | (LARGEST_HALFWAY + out[y][column]);
+    memset(block->values, 0, sizeof products);
+    if (room < 0) return false;
+    for (int row = 0; row < 8; row += 2) {
+        AS_VECTORS for (int column = 0; column < 8; column++) {
+            in[row][column] = products[place_of_slots(row, column)];
+            in[row + 1][column] = products[place_of_slots(row, column) + 1];
         }
     }
-    if (overflows < 0) return false;
-    for (int column = 0; column < 8; column++) {
-        for (int y = 0; y < 8; y++) in[column][y] = y < size ? (int16_t)out[y][column] : 0;
-    }
+    pass_portable(in, out, size, first_shift(size));
+    transpose_portable(out, in);
+    AS_VECTORS for (int place = 0; place < 64; place++) room |= room_within(((int16_t *)in)[place], LARGEST_HALFWAY);
+    if (room < 0) return false;
     pass_portable(in, out, size, second_shift(size));
-    for (int y = 0; y < size; y++) {
-        for (int x = 0; x < size; x++) samples[y * row_step + x] = clamp_to_byte(out[x][y] + 128);
-    }
+    transpose_portable(out, in);
+    uint8_t bytes[64];
+    for (int place = 0; place < 64; place++) bytes[place] = clamp_to_byte((int16_t)(((int16_t *)in)[place] + 128));
+    for (int y = 0; y < size; y++) memcpy(samples + y * row_step, bytes + 8 * y, size);
     return true;
 }
 
@@ -175,8 +184,8 @@ static bool transform_to_mean(Block *block, const Quantiser *quantiser, uint8_t 
     (void)row_step;
     int sum = block->values[0] * quantiser->steps.values[0];
     memset(block->values, 0, 64 * sizeof(int16_t));
-    samples[0] = clamp_to_byte(((sum + 4) >> 3) + 128);
-    return abs(sum) < LARGEST_COEFFICIENT - 4;
+    samples[0] = clamp_to_byte((int16_t)(((sum + 4) >> 3) + 128));
+    return abs(sum) <= LARGEST_COEFFICIENT;
 }
 
 /* A function for one size, in which the weights are constants. */

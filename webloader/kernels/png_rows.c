@@ -90,35 +90,38 @@ static void look_up_row(const Png *png, const uint8_t *row, uint8_t *rgb) {
     }
 }
 
-/* `scratch` has room for a row of RGB. */
-static void store_row(const Png *png, uint8_t *row, uint8_t *scratch, const Image *to) {
-    Image from = {.data = row, .height = 1, .width = png->width, .channels = to->channels};
-    from.column_step = png->pixel_bytes;
-    from.channel_step = png->pixel_bytes >= 3; /* grey stands for every channel */
-    if (png->has_palette) {
-        look_up_row(png, row, from.data = scratch);
-        from.column_step = 3, from.channel_step = 1;
+static bool store_looked_up(const Png *png, Image from, const Image *to) {
+    Image rgb = new_image(1, png->width, 3, false), target = *to;
+    if (!rgb.data) return false;
+    rgb.channels = to->channels, target.height = 1;
+    for (int y = 0; y < png->height; y++) {
+        look_up_row(png, value_at(&from, y, 0, 0), rgb.data);
+        target.data = value_at(to, y, 0, 0);
+        copy_image(&rgb, &target);
     }
-    copy_image(&from, to);
+    free(rgb.data);
+    return true;
 }
 
 bool unfilter_png(const Png *png, uint8_t *inflated, const Image *to) {
-    uint8_t *zeros = calloc(png->row_bytes + 3 * (size_t)png->width, 1);
-    if (!zeros || !(is_planar(to) || is_interleaved(to))) {
-        free(zeros);
-        return false;
-    }
-    const uint8_t *above = zeros;
-    Image target = *to;
-    target.height = 1;
-    int y = 0;
-    for (; y < png->height; y++) {
-        uint8_t *row = inflated + y * (1 + png->row_bytes) + 1; /* after its filter type */
-        if (!unfilter_row(row[-1], row, above, png->row_bytes, png->pixel_bytes)) break;
-        target.data = value_at(to, y, 0, 0);
-        store_row(png, row, zeros + png->row_bytes, &target);
-        above = row;
+    Image from = {
+        .data = inflated + 1, /* each row comes after its filter type */
+        .height = png->height,
+        .width = png->width,
+        .channels = to->channels,
+        .row_step = 1 + png->row_bytes,
+        .column_step = png->pixel_bytes,
+        .channel_step = png->pixel_bytes >= 3, /* grey stands for every channel */
+    };
+    uint8_t *zeros = calloc(png->row_bytes, 1);
+    bool sound = zeros && (is_planar(to) || is_interleaved(to));
+    for (int y = 0; sound && y < png->height; y++) {
+        uint8_t *row = value_at(&from, y, 0, 0);
+        sound = unfilter_row(row[-1], row, y ? row - from.row_step : zeros, png->row_bytes, png->pixel_bytes);
     }
     free(zeros);
-    return y == png->height;
+    if (!sound) return false;
+    if (png->has_palette) return store_looked_up(png, from, to);
+    copy_image(&from, to);
+    return true;
 }

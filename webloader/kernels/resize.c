@@ -11,7 +11,8 @@ enum {
     PRECISION = 22, /* bits of a weight after the point, as in Pillow */
     LOW_BITS = 11,  /* a weight is split in two here, since vectors multiply 16 bits at a time */
     BAND = 32,      /* rows, so that a column of one channel fills a vector */
-    TILE = 16,
+    TILE = 16,      /* the side of a square that is transposed at a time */
+    PIECE = 16,     /* bytes whose sums fit in registers */
 };
 
 /* The weights of two neighbouring lines. */
@@ -101,25 +102,30 @@ typedef struct {
     ptrdiff_t step;
 } Lines;
 
+/* At most PIECE bytes of one new line. */
+INLINE void weigh_bytes(const uint8_t *old, ptrdiff_t step, const WeightPair *weights, int taps, uint8_t *restrict new,
+                        int count) {
+    int32_t high[PIECE] = {0}, low[PIECE] = {0};
+    for (int tap = 0; tap < taps; tap++) {
+        const uint8_t *values = old + tap * step;
+        int16_t high_weight = weights[tap / 2].high[tap % 2], low_weight = weights[tap / 2].low[tap % 2];
+        AS_VECTORS for (int i = 0; i < count; i++) high[i] += values[i] * high_weight, low[i] += values[i] * low_weight;
+    }
+    AS_VECTORS for (int i = 0; i < count; i++) {
+        int32_t sum = high[i] + ((low[i] + (1 << (PRECISION - 1))) >> LOW_BITS);
+        new[i] = clamp_to_byte((int16_t)(sum >> (PRECISION - LOW_BITS)));
+    }
+}
+
 /* Makes all the filter's new lines. Line 0 of `from` is its `begin`. */
 static void weigh_portable(Lines from, const Filter *filter, Lines to, int length) {
-    enum { PIECE = 256 };
     const WeightPair *weights = filter->weights;
     for (int line = 0; line < filter->count; line++, weights += (filter->taps + 1) / 2) {
-        for (int at = 0; at < length; at += PIECE) {
-            int size = MIN(length - at, PIECE);
-            int32_t high[PIECE], low[PIECE];
-            for (int i = 0; i < size; i++) high[i] = 0, low[i] = 1 << (PRECISION - 1);
-            for (int tap = 0; tap < filter->taps; tap++) {
-                const uint8_t *old = from.data + (filter->firsts[line] + tap) * from.step + at;
-                int16_t high_weight = weights[tap / 2].high[tap % 2], low_weight = weights[tap / 2].low[tap % 2];
-                for (int i = 0; i < size; i++) high[i] += old[i] * high_weight, low[i] += old[i] * low_weight;
-            }
-            uint8_t *new = to.data + line * to.step + at;
-            for (int i = 0; i < size; i++) {
-                new[i] = clamp_to_byte((high[i] + (low[i] >> LOW_BITS)) >> (PRECISION - LOW_BITS));
-            }
-        }
+        const uint8_t *old = from.data + filter->firsts[line] * from.step;
+        uint8_t *new = to.data + line * to.step;
+        int at = 0;
+        for (; at + PIECE <= length; at += PIECE) weigh_bytes(old + at, from.step, weights, filter->taps, new + at, PIECE);
+        if (at < length) weigh_bytes(old + at, from.step, weights, filter->taps, new + at, length - at);
     }
 }
 

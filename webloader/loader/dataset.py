@@ -91,7 +91,7 @@ class ShardDataset:
         _, members, tables, builder = self._reader
         table = tables.fetched(tables[np.array([self._number(which) for which in several], np.int64)])
         members.files.check_again()
-        made = builder.build(table, (), lambda number: None, singly=False)
+        made = builder.build(table, (), lambda number: None, None, singly=False)
         for error in [*table.errors(), *made.errors]:
             raise error
         return [as_item(self._recipe, row) for row in made.rows]

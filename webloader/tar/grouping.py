@@ -169,12 +169,11 @@ class Grouper:
         if found is None:
             return None
         keys, data, *numbers = found
-        kinds, ends, offsets, sizes = (np.frombuffer(column, np.int64) for column in numbers)
-        cells = (
-            column.reshape(len(keys), len(data) // len(keys))
-            for column in (offsets.copy(), sizes.copy(), objects(data))
+        kinds, ends, offsets, sizes = (np.frombuffer(column, np.int64).copy() for column in numbers)
+        shape, layouts = (len(keys), len(data) // len(keys)), objects(list(self._kinds.values()))[kinds]
+        table = Table(
+            layouts, objects(keys), offsets.reshape(shape), sizes.reshape(shape), objects(data).reshape(shape)
         )
-        table = Table(objects(list(self._kinds.values()))[kinds], objects(keys), *cells)
         if not (count := self._note_new_keys(keys)):
             return None
         self._whole_in_a_row += count
