@@ -1,6 +1,5 @@
-"""An image and its mask, cropped and flipped together in `map`."""
+"""An image and its mask, cropped and flipped together."""
 
-import random
 import tempfile
 
 import numpy as np
@@ -8,18 +7,6 @@ import numpy as np
 from webloader import MultiWebLoader, RandomResizedCrop, TarWriter
 
 CLASSES = np.array([0, 7, 15], np.uint8)
-for_images = RandomResizedCrop(32, flip=0.5)
-for_masks = RandomResizedCrop(32, flip=0.5, interpolation="nearest")  # any other filter would invent classes
-
-
-def augment(sample):
-    # The loader seeds `random` for each task, so these crops repeat with the seed and survive a resume.
-    before = random.getstate()
-    sample["png"] = for_images(sample["png"])
-    random.setstate(before)  # the same draws give the same box
-    sample["mask.png"] = for_masks(sample["mask.png"])
-    return sample
-
 
 with tempfile.TemporaryDirectory() as folder:
     with TarWriter(f"{folder}/scenes.tar") as shard:
@@ -31,7 +18,7 @@ with tempfile.TemporaryDirectory() as folder:
         folder,
         fields="png mask.png",
         decoders={"mask.png": "raw"},  # class numbers as stored, not colours
-        map=augment,
+        transforms=RandomResizedCrop(32, flip=0.5),  # one box for both, and no classes are blended
         batch_size=4,
         converters="torch",
     )

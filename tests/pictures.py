@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 import simplejpeg
-from PIL import Image
+from PIL import Image, ImageOps
 
 from webloader import kernels
 from webloader.decode.crops import Crop
@@ -47,6 +47,7 @@ def jpeg(rng, longest=150):
         return simplejpeg.encode_jpeg(values, quality, colorsubsampling="440")
     image, file = Image.fromarray(values[:, :, 0] if sampling == 3 else values), io.BytesIO()
     options = {"subsampling": int(sampling % 3), "restart_marker_blocks": int(rng.choice([0, 0, 1, 3, 20]))}
+    options |= {"exif": oriented(int(rng.integers(1, 9)))} if rng.random() < 0.3 else {}
     # With a table of its own Pillow must hold the whole file, for which it allows too little if that is noise.
     with mock.patch("PIL.ImageFile.MAXBLOCK", 8 * values.size + 4096):
         image.save(file, "JPEG", quality=quality, optimize=bool(rng.integers(2)), **options)
@@ -116,6 +117,21 @@ def by_pillow(image, box):
     image = image.resize((columns.resized, rows.resized), Image.Resampling[interpolation.upper()])
     image = image.crop((columns.first, rows.first, columns.first + columns.count, rows.first + rows.count))
     return np.asarray(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else image)
+
+
+def as_viewed(data, mode="RGB"):
+    """Upright, and on white unless the mode has alpha."""
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    if mode != "RGBA" and image.has_transparency_data:
+        colours, alpha = np.split(np.asarray(image.convert("RGBA"), float), [3], axis=2)
+        image = Image.fromarray((colours * alpha / 255 + 255 - alpha).round().astype(np.uint8))
+    return image.convert(mode)
+
+
+def oriented(number):
+    exif = Image.Exif()
+    exif[0x0112], exif[0x010F] = number, "a camera"
+    return exif
 
 
 def outcome(data, mode="rgb8", crop=None):

@@ -15,8 +15,8 @@ import webloader
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"```(python|sh)\n(.*?)```", re.DOTALL)
-LAYERS = """errors common kernels storage workers tar index sources decode state order batching ranks device engine loader
-    ray lightning huggingface feeds cli""".split()
+LAYERS = """errors common kernels storage workers tar index sources decode state order batching ranks device engine
+    loader ray lightning huggingface feeds cli""".split()
 
 
 @pytest.mark.filterwarnings("ignore:No GPU was found", "ignore:torch.distributed is disabled")

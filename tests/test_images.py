@@ -7,6 +7,7 @@ import re
 import numpy as np
 import pytest
 from helpers import ROOT, encoded, noise, picture, run, script, write_tar
+from pictures import as_viewed, oriented
 from PIL import Image, ImageFile
 
 from webloader import CenterCrop, MultiWebLoader, RandomResizedCrop, SampleError, WebLoader, kernels
@@ -57,7 +58,7 @@ def decoded(tmp_path):
 @pytest.mark.parametrize("name", FILES)
 def test_every_mode_equals_pillow(decoded, name):
     for mode, target in ("rgb", "RGB"), ("gray", "L"), ("rgba", "RGBA"):
-        expected = np.asarray(Image.open(io.BytesIO(FILES["png" if "profile" in name else name])).convert(target))
+        expected = np.asarray(as_viewed(FILES["png" if "profile" in name else name], target))
         np.testing.assert_array_equal(decoded(FILES[name], f"{mode}8"), expected, strict=True)
         np.testing.assert_array_equal(decoded(FILES[name], mode), expected.astype(np.float32) / 255, strict=True)
     assert np.array_equal(decoded(FILES[name], "PIL"), decoded(FILES[name]))
@@ -79,14 +80,6 @@ def test_a_tiny_jpeg_is_decoded_at_full_scale(decoded, side):
 
 def test_raw_keeps_palette_indices(decoded):
     assert np.array_equal(decoded(FILES["palette png"], "raw"), PHOTO.convert("P"))
-
-
-def test_an_orientation_is_ignored_by_crops_and_can_be_applied(decoded):
-    from PIL import ImageOps
-
-    turned, crop = FILES["jpeg with an orientation"], CenterCrop(32, resize=40)
-    assert np.array_equal(decoded(turned, transforms=crop), decoded(JPEG, transforms=crop))
-    assert decoded(turned, "PIL", transforms=ImageOps.exif_transpose).size == (90, 120)
 
 
 def half(data):
@@ -217,13 +210,13 @@ def test_pil_images_cross_from_the_workers(tmp_path):
 def test_a_jpeg_is_decoded_once_and_keeps_its_metadata(decoded, monkeypatch, name):
     import simplejpeg
 
-    data = encoded(Image.open(io.BytesIO(FILES[name])), "JPEG", exif=TURNED, dpi=(300, 300), comment="hello")
+    data = encoded(Image.open(io.BytesIO(FILES[name])), "JPEG", exif=oriented(1), dpi=(300, 300), comment="hello")
     info, calls, strict = Image.open(io.BytesIO(data)).info, [], simplejpeg.decode_jpeg
     monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda *args, **more: calls.append(1) or strict(*args, **more))
     monkeypatch.setattr(ImageFile.ImageFile, "load", None)
     for transform in None, CenterCrop(8):
         image = decoded(data, "PIL", transforms=transform)
-        assert image.info == info and image.getexif()[0x0112] == 6
+        assert image.info == info and image.getexif()[0x010F] == "a camera"
     assert len(calls) == (1 if kernels.instructions and name != "CMYK jpeg" else 2)
 
 

@@ -16,7 +16,7 @@ from webloader import CenterCrop, LoaderError, RandomResizedCrop, WebLoader, ker
 from webloader.decode import png
 from webloader.decode.crops import reduction
 from webloader.decode.images import decode_array
-from webloader.decode.resize import resize
+from webloader.decode.resize import Box, Span, resize
 
 pytestmark = pytest.mark.skipif(os.environ.get("WEBLOADER_KERNELS") == "off", reason="the kernels are switched off")
 
@@ -69,6 +69,15 @@ def test_a_resize_has_the_bits_of_pillows(taken):
     assert taken == {("resize", True): 1500}
 
 
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_thousands_of_weights_do_not_overflow(taken, interpolation):
+    white, box = (
+        np.full((40, 30_000), 255, np.uint8),
+        Box(Span.whole(0, 40, 4), Span.whole(0, 30_000, 8), interpolation),
+    )
+    assert np.array_equal(resize(white, box), by_pillow(Image.fromarray(white), box)) and taken["resize", True]
+
+
 def test_every_part_of_a_jpeg_has_the_bits_of_pillows(taken):
     for rng in seeds(1200):
         data = pictures.jpeg(rng)
@@ -87,7 +96,7 @@ def test_a_crop_of_a_jpeg_is_pillows_at_full_scale_and_the_python_paths_at_any(t
         assert check_both_paths(data, "rgb8", crop)
         factors[reduction(crop.box)] += 1
         if reduction(crop.box) == 1:
-            expected = by_pillow(Image.open(io.BytesIO(data)).convert("RGB"), crop.box)
+            expected = by_pillow(pictures.as_viewed(data), crop.box)
             assert np.array_equal(decode_array("rgb8", 1 << 20, crop, data), expected)
     assert min(factors[factor] for factor in (1, 2, 4, 8)) >= 10
     assert not taken["decode_jpeg", False] and not taken["resize", False]
@@ -137,8 +146,8 @@ def test_an_unusual_jpeg_is_given_up_and_still_gets_the_quick_resize(taken, opti
 
 def test_a_png_has_the_bits_of_pillows(taken):
     for rng in seeds(1500):
-        image = Image.open(io.BytesIO(data := pictures.png(rng)))
-        assert np.array_equal(png.decode(data, 3), image.convert("RGB"))
+        data = pictures.png(rng)
+        assert np.array_equal(png.decode(data, 3), pictures.as_viewed(data))
         assert check_both_paths(data, "gray8") and check_both_paths(data, "rgba8")
     assert taken["decode_pngs", True] > 2000
 

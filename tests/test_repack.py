@@ -204,8 +204,8 @@ def test_shorter_side_shrinks_large_jpegs_and_loses_nothing_else():
     assert sorted(note.split()[0] for note in report["not_shrunk"]) == ["cut.jpg", "wide.mask.png"]
     assert [note.split()[0] for note in report["not_shrunk"] if "no longer lines up" in note] == ["wide.mask.png"]
     for key, image in images.items():
-        assert (image.format, image.size) == ("JPEG", (60, 240) if key == "tall" else (80, 60))
+        assert (image.format, image.size) == ("JPEG", {"tall": (60, 240), "wide": (60, 80)}.get(key, (80, 60)))
         expected = Image.open(io.BytesIO(large[key])).convert(image.mode).resize(image.size, Image.BILINEAR)
         assert np.abs(np.asarray(image, int) - np.asarray(expected)).mean() < 6
-    assert (images["wide"].getexif()[0x0112], images["wide"].info["icc_profile"]) == (6, b"profile")
+    assert (images["wide"].getexif().get(0x0112), images["wide"].info["icc_profile"]) == (None, b"profile")
     assert images["gray"].mode == "L"

@@ -30,7 +30,7 @@ def versioned(array, version):
 IMAGES = {
     **{kind: encoded(IMAGE, kind) for kind in ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000")},
     "progressive jpeg": encoded(IMAGE, "JPEG", progressive=True),
-    "jpeg with a thumbnail": encoded(IMAGE, "JPEG", comment=encoded(noise(8, 8), "JPEG"), exif=TURNED),
+    "jpeg with a thumbnail": encoded(IMAGE, "JPEG", comment=encoded(noise(8, 8), "JPEG"), exif=Image.Exif()),
     "lossless webp": encoded(IMAGE, "WEBP", lossless=True),
     "extended webp": encoded(noise(123, 301, 4), "WEBP"),
     "pbm": encoded(IMAGE.convert("1"), "PPM"),

@@ -53,6 +53,12 @@ def test_samples_of_known_kinds_go_through_the_kernel(chunk, size):
     assert found == groups(data, chunk=chunk, kernel=False)
 
 
+def test_a_sample_that_came_in_parts_teaches_the_kernel_nothing():
+    names = "0.json 1.txt 0.txt 0.json 2.txt 2.json 3.txt 3.json 4.txt 4.json".split()
+    found = groups(tar_bytes([(name, name.encode()) for name in names]), "txt")
+    assert [cells[0][2] for (_, _, cells), _ in found] == [b"1.txt", b"0.txt", b"2.txt", b"3.txt", b"4.txt"]
+
+
 odd_names = st.sampled_from(
     "0.cls 5.cls 11.left.txt .cls ._3.cls a.b.cls d/.cls ./4.cls ././x.cls __MACOSX/x.cls NEWS Thumbs.db é.cls".split()
 )

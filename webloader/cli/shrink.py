@@ -7,10 +7,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 
-from PIL import ExifTags, Image
+from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
 from ..decode.crops import CenterCrop
+from ..decode.headers import image_shape
 from ..decode.members import Codecs
 from ..errors import raise_if_shortage
 from ..storage.access import CHUNK, DEFAULT_TIMEOUT
@@ -68,17 +69,14 @@ def _shrink_task(
 
 def _shrink(data: bytes, side: int) -> bytes:
     header = JpegImageFile(io.BytesIO(data))  # refuses other formats, which may be masks that JPEG would ruin
-    width, height = header.size
+    height, width = image_shape(data)
     shorter = min(width, height)
     if shorter <= side:
         return data
     whole = CenterCrop((height * side // shorter, width * side // shorter), resize=side)
     pixels = Codecs("gray8" if header.mode == "L" else "rgb8", {}).decoder("jpg", [whole])(data)
-    # Of the metadata, only what changes how the pixels are shown is worth its bytes.
-    exif = Image.Exif()
-    if orientation := header.getexif().get(ExifTags.Base.Orientation):
-        exif[ExifTags.Base.Orientation] = orientation
+    # Of the metadata, only what changes how the upright pixels are shown is worth its bytes.
     profile = None if header.mode == "CMYK" else header.info.get("icc_profile")
     file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "JPEG", quality=_QUALITY, exif=exif or b"", icc_profile=profile)
+    Image.fromarray(pixels).save(file, "JPEG", quality=_QUALITY, icc_profile=profile)
     return file.getvalue()

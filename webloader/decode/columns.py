@@ -144,7 +144,7 @@ class ColumnDecoder:
         is_batch = self._allocate is not None and bool((cells.places[:, 2] == size).all())
         values = (self._allocate if self._allocate and is_batch else np.empty)((int(lengths.sum()),), dtype)
         headers = np.empty(count, f"V{len(header)}")
-        if not kernels.native.gather(cells.data, cells.places, headers.view(np.uint8), values.view(np.uint8), 0):
+        if not kernels.native.gather(cells.data, cells.places, headers.view(np.uint8), values.view(np.uint8)):
             return None
         if is_batch:
             return Column(values.reshape(count, *shape)) if headers.tobytes() == header * count else None

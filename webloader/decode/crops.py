@@ -21,6 +21,8 @@ _REDUCING_GAP = 2
 
 # Where crops are a task's only functions they draw from a generator of their own, and leave the program's alone.
 generator: ContextVar[Any] = ContextVar("generator", default=random)
+# Where a sample's pictures must line up, the first box that was drawn for each kind of crop, and its picture's size.
+shared_boxes: ContextVar[dict[Any, tuple[Box, int, int]] | None] = ContextVar("shared_boxes", default=None)
 
 
 class Crop:
@@ -43,7 +45,7 @@ class Crop:
                 image = image.convert("RGB")
             return from_pixels(self(np.asarray(image)), image.mode, like=image)
         if isinstance(image, np.ndarray) and image.ndim == 4 and len(image) and not _lacks_channels(*image.shape[1:]):
-            box = self._plan(*image.shape[1:3])
+            box = plan(self, *image.shape[1:3])
             return np.stack([cut(self, frame, box) for frame in image])
         if not isinstance(image, np.ndarray) or image.ndim not in (2, 3):
             remedy = ' Name the decoder for its extension, as in decoders={"avif": "rgb8"}.' * isinstance(image, bytes)
@@ -54,7 +56,7 @@ class Crop:
                 f"{type(self).__name__} takes H×W×C, but {image.shape} looks like T×H×W or C×H×W. "
                 "Give a grey clip a last axis of 1, or move the channels last."
             )
-        return cut(self, image, self._plan(*image.shape[:2]))
+        return cut(self, image, plan(self, *image.shape[:2]))
 
 
 def _lacks_channels(first: int, second: int, last: int) -> bool:
@@ -73,7 +75,27 @@ def fusable(transform: object) -> Crop | None:
 
 
 def plan(crop: Crop, height: int, width: int) -> Box:
-    return crop._plan(height, width)
+    boxes = shared_boxes.get()
+    if boxes is None or not isinstance(crop, RandomResizedCrop):
+        return crop._plan(height, width)
+    kind = type(crop), tuple(crop._scale), tuple(crop._ratio), crop._flip, crop._height / crop._width
+    if kind not in boxes:
+        boxes[kind] = crop._plan(height, width), height, width
+    box, first_height, first_width = boxes[kind]
+    rows = _in_proportion(box.rows, first_height, height, crop._height)
+    columns = _in_proportion(box.columns, first_width, width, crop._width)
+    return Box(rows, columns, crop._interpolation, box.flip)
+
+
+def _in_proportion(span: Span, side: int, other_side: int, resized: int) -> Span:
+    """The same part of a picture of another size, such as a mask at half the resolution."""
+    start, stop = (round(edge * other_side / side) for edge in (span.start, span.start + span.length))
+    start = min(start, other_side - 1)
+    return Span.whole(start, max(stop - start, 1), resized)
+
+
+def is_for_masks(crop: Crop) -> bool:
+    return crop._interpolation == "nearest"
 
 
 def size_of(crop: Crop) -> tuple[int, int]:

@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from . import png
-from .collate import Unscaled
+from .collate import Unscaled, contiguous
 from .crops import Crop, cut, plan, reduction
+from .headers import orientation
 from .limits import check_size
 from .photo import Photo, undecoded
 
 # For each mode of arrays, Pillow's name for it.
 ARRAY_MODES = {"rgb": "RGB", "gray": "L", "rgba": "RGBA", "rgb8": "RGB", "gray8": "L", "rgba8": "RGBA"}
 MODES = (*ARRAY_MODES, "PIL")
+
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 def array_type(mode: str, height: int, width: int) -> tuple[tuple[int, ...], type]:
@@ -30,14 +33,15 @@ def decode_array(
     mode: str, max_pixels: int, crop: Crop | None, data: bytes, out: np.ndarray | None = None
 ) -> np.ndarray:
     """`crop` is applied while the pixels are bytes. Its result goes into `out`, if that is given."""
-    target = ARRAY_MODES[mode]
+    target, as_bytes = ARRAY_MODES[mode], mode[-1] == "8"
     if photo := Photo.open(data, target, max_pixels):
-        pixels = _cut_photo(photo, crop, out) if crop else photo.whole()
+        pixels = _cut_photo(photo, crop, out) if crop else contiguous(photo.whole())
     else:
-        pixels = _other_format(data, target, max_pixels)
-        if crop:
-            pixels = cut(crop, pixels, plan(crop, *pixels.shape[:2]), out)
-    return pixels if mode[-1] == "8" or pixels is out else pixels.view(Unscaled)
+        pixels = _other_format(data, target, max_pixels, keeps_16_bits=not as_bytes)
+        pixels = cut(crop, pixels, plan(crop, *pixels.shape[:2]), out) if crop else contiguous(pixels)
+        if pixels.dtype != np.uint8:
+            return pixels.clip(0, 1, out=pixels)  # bicubic overshoots
+    return pixels if as_bytes or pixels is out else pixels.view(Unscaled)
 
 
 def decode_pil(field: str, max_pixels: int, crop: Crop | None, data: bytes) -> Any:
@@ -46,28 +50,55 @@ def decode_pil(field: str, max_pixels: int, crop: Crop | None, data: bytes) -> A
 
     photo = Photo.open(data, "RGB", max_pixels)
     if photo is None:
-        image = pillow.decode(data, "RGB", max_pixels)
+        image = pillow.converted(pillow.loaded(data, max_pixels), "RGB")
+        image = orientation(data).upright_image(image)
         return crop(image) if crop else image
     header = pillow.unloaded(data)
+    header.info = photo.orientation.without_tag(header.info)
     if not crop and (to_check := undecoded.get()) is not None:
         to_check.append((field, photo))
         return LazyImage.of(photo, header.info)
-    return pillow.from_pixels(_cut_photo(photo, crop) if crop else photo.whole(), "RGB", like=header)
+    return pillow.from_pixels(_cut_photo(photo, crop) if crop else contiguous(photo.whole()), "RGB", like=header)
 
 
 def _cut_photo(photo: Photo, crop: Crop, out: np.ndarray | None = None) -> np.ndarray:
     box = plan(crop, photo.height, photo.width)
     if (factor := min(reduction(box), photo.largest_factor)) > 1:
-        box = box.reduced(factor)
+        box = photo.reduced(box, factor)
     return cut(crop, photo.pixels_for(box, factor), box, out)
 
 
-def _other_format(data: bytes, target: str, max_pixels: int) -> np.ndarray:
+def _other_format(data: bytes, target: str, max_pixels: int, *, keeps_16_bits: bool) -> np.ndarray:
+    """Upright bytes, or floats from 0 to 1."""
+    stored, pixels = data, None
     if data.startswith(png.SIGNATURE):
         check_size(*png.shape(data), max_pixels)
-        if (pixels := png.decode(data, len(target))) is not None:
+        if (pixels := png.decode(data, len(target))) is not None:  # which gives up on any EXIF
             return pixels
         data = png.without_metadata(data)
-    from . import pillow
+        if keeps_16_bits and png.is_16_bit_colour(data):
+            pixels = _as_floats(png.decode_16_bit_colour(data), target)
+        elif len(data) < len(stored):
+            pixels = png.decode(data, len(target))
+    if pixels is None:
+        from . import pillow
 
-    return np.array(pillow.decode(data, target, max_pixels))
+        image = pillow.loaded(data, max_pixels)
+        if keeps_16_bits and pillow.is_16_bit(image):
+            pixels = _as_floats(pillow.grey_and_alpha(image), target)
+        else:
+            pixels = np.array(pillow.converted(image, target))
+    return orientation(stored).upright(pixels)
+
+
+def _as_floats(values: np.ndarray, target: str) -> np.ndarray:
+    """From 16-bit grey or RGB, each with or without alpha, as `pillow.converted` does it for bytes."""
+    floats = values.astype(np.float32) / 65535
+    has_alpha = floats.shape[2] % 2 == 0
+    colours, alpha = (floats[:, :, :-1], floats[:, :, -1:]) if has_alpha else (floats, np.ones_like(floats[:, :, :1]))
+    if target == "RGBA":
+        return np.concatenate([np.broadcast_to(colours, (*floats.shape[:2], 3)), alpha], 2)
+    colours = colours * alpha + (1 - alpha)
+    if target == "L":
+        return np.asarray(colours[:, :, 0] if colours.shape[2] == 1 else colours @ _LUMA)
+    return np.asarray(colours.repeat(3 // colours.shape[2], 2))

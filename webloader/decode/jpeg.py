@@ -19,7 +19,7 @@ SIGNATURE = b"\xff\xd8\xff"
 _MARKER = re.compile(rb"\xff[^\x00\xff]")
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _RESTARTS = range(0xD0, 0xD8)
-_SEQUENTIAL, _END, _SCAN, _METADATA, _ADOBE = (0xC0, 0xC1), 0xD9, 0xDA, 0xE0, 0xEE
+_SEQUENTIAL, _END, _SCAN, _METADATA, _EXIF, _ADOBE = (0xC0, 0xC1), 0xD9, 0xDA, 0xE0, 0xE1, 0xEE
 _LEFT_OVER = "extraneous bytes before marker"
 _LEFT_AT_END = re.compile(rf"(\d+) {_LEFT_OVER} {_END:#x}")
 
@@ -34,6 +34,15 @@ def shape(data: bytes) -> tuple[int, int]:
         if kind in _FRAMES:
             return struct.unpack_from(">HH", segment, 5)
     raise ValueError("the JPEG has no frame header")
+
+
+def exif(data: bytes) -> bytes | None:
+    for kind, segment, _ in _segments(data):
+        if kind == _EXIF and segment.startswith(b"Exif\0\0", 4):
+            return segment[4:]
+        if kind in _FRAMES:
+            break
+    return None
 
 
 def header(data: bytes) -> tuple[int, int, str] | None:

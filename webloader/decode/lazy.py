@@ -10,6 +10,7 @@ from typing import Any
 
 from PIL import Image
 
+from .collate import contiguous
 from .photo import Photo
 from .resize import Box, Span, resize
 
@@ -53,7 +54,7 @@ class LazyImage(Image.Image):
 
     def load(self) -> Any:
         photo, box = self._photo, self._box
-        pixels = photo.whole() if box == _unchanged(photo) else resize(photo.pixels_for(box), box)
+        pixels = contiguous(photo.whole()) if box == _unchanged(photo) else resize(photo.pixels_for(box), box)
         self.im = Image.fromarray(pixels).im
         return self.load()
 

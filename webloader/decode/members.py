@@ -22,7 +22,7 @@ from ..tar.fields import extension, is_image, member_type
 from . import images
 from .arrays import NEEDS_PICKLE, NPY_SIGNATURE, array_decoder, npy_shape
 from .collate import for_user
-from .crops import fusable
+from .crops import Crop, fusable
 from .headers import image_shape
 from .tenbin import decode_tenbin
 from .video import Video, decode_clip
@@ -60,10 +60,12 @@ class Codecs:
             decode, transforms = partial(decode_clip, choice, crop), transforms[1:]
         elif callable(choice):
             decode = choice
-        elif choice in images.MODES:
+        elif choice in (*images.MODES, "raw"):
             crop = fusable(transforms[0]) if transforms else None
             if choice == "PIL":
                 decode = partial(images.decode_pil, field, self.max_pixels, crop)
+            elif choice == "raw":
+                decode = partial(_raw, self.max_pixels, crop)
             else:
                 decode = partial(images.decode_array, choice, self.max_pixels, crop)
             transforms = transforms[1:] if crop else transforms
@@ -96,7 +98,6 @@ class Codecs:
     def _named(self, name: str) -> Decoder:
         decoders: dict[str, Decoder] = {
             "bytes": bytes,
-            "raw": partial(_raw, self.max_pixels),
             "integer": decode_integer,
             "text": _text,
             "json": json.loads,
@@ -114,10 +115,10 @@ def _shape(data: bytes) -> tuple[int, ...]:
     return npy_shape(data) if data.startswith(NPY_SIGNATURE) else image_shape(data)
 
 
-def _raw(max_pixels: int, data: bytes) -> np.ndarray:
+def _raw(max_pixels: int, crop: Crop | None, data: bytes) -> np.ndarray:
     from .raw import decode_raw  # which imports Pillow
 
-    return decode_raw(max_pixels, data)
+    return decode_raw(max_pixels, crop, data)
 
 
 def _chain(first: Decoder, second: Callable[[Any], Any]) -> Decoder:

@@ -9,6 +9,7 @@ import numpy as np
 from .. import kernels
 from . import jpeg
 from .limits import check_size
+from .orientation import Orientation
 from .resize import Box
 
 # simplejpeg is told a size and not a factor. With a shorter side than this, it could pick another factor.
@@ -19,8 +20,11 @@ undecoded: ContextVar[list[tuple[str, Photo]] | None] = ContextVar("undecoded", 
 
 
 class Photo:
+    """Its size, its pixels and the boxes in it are those of the upright picture."""
+
     def __init__(self, data: bytes, target: str, height: int, width: int, is_grey: bool) -> None:
-        self.height, self.width = height, width
+        self.orientation, self._stored_shape = Orientation.of(jpeg.exif(data)), (height, width)
+        self.height, self.width = self.orientation.shape(height, width)
         self._data, self._target, self._channels = data, target, 1 if is_grey else 3
         self._checked = False
         self._whole: np.ndarray | None = None
@@ -39,6 +43,15 @@ class Photo:
     @property
     def largest_factor(self) -> int:
         return 8 if min(self.height, self.width) >= _SHORTEST_REDUCED else 1
+
+    def reduced(self, box: Box, factor: int) -> Box:
+        """The same box in the shrunk picture, whose last stored row and column may stand for fewer pixels."""
+        reverses = self.orientation.shape(*self.orientation[:2])
+        rows, columns = (
+            span._replace(start=(span.start + is_reversed * (-side % factor)) / factor, length=span.length / factor)
+            for span, side, is_reversed in zip(box[:2], (self.height, self.width), reverses, strict=True)
+        )
+        return box._replace(rows=rows, columns=columns)
 
     def whole(self) -> np.ndarray:
         if self._whole is None:
@@ -62,16 +75,17 @@ class Photo:
     def _by_kernel(self, rows: slice, columns: slice, factor: int) -> np.ndarray | None:
         if not kernels.instructions or self._target == "RGBA":
             return None
-        height, width = -(-self.height // factor), -(-self.width // factor)
+        height, width = (-(-side // factor) for side in self._stored_shape)
+        rows, columns = self.orientation.stored(rows, columns, height, width)
         pixels = np.empty((self._channels, height, width), np.uint8).transpose(1, 2, 0)
         if not kernels.native.decode_jpeg(self._data, factor, rows.start, columns.start, pixels[rows, columns]):
             return None
         self._checked = True
-        if self._channels == 3:
-            return pixels
-        return pixels[:, :, 0] if self._target == "L" else np.broadcast_to(pixels, (height, width, 3))
+        if self._channels == 1:
+            pixels = pixels[:, :, 0] if self._target == "L" else np.broadcast_to(pixels, (height, width, 3))
+        return self.orientation.upright(pixels)
 
     def _by_library(self, factor: int) -> np.ndarray:
-        least = (-(-self.height // factor), -(-self.width // factor)) if factor > 1 else ()
+        least = [-(-side // factor) for side in self._stored_shape] if factor > 1 else []
         pixels = jpeg.decode(self._data, "GRAY" if self._target == "L" else self._target, *least)
-        return pixels[:, :, 0] if self._target == "L" else pixels
+        return self.orientation.upright(pixels[:, :, 0] if self._target == "L" else pixels)

@@ -19,15 +19,23 @@ _MOST_BANDS = 6  # with more, Pillow also logs an error of its own
 _JPEG_LAYOUTS = {"L": ("GRAY", "L"), "RGB": ("RGB", "RGB"), "CMYK": ("CMYK", "CMYK;I")}
 
 
-def decode(data: bytes, target: str, max_pixels: int) -> Image.Image:
-    image = loaded(data, max_pixels)
+def converted(image: Image.Image, target: str) -> Image.Image:
+    """As a viewer shows it: where the target has no alpha, what is transparent lies on white."""
     if is_16_bit(image):  # Pillow would clip it
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = Image.fromarray((grey_and_alpha(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise ValueError('its signed or 32-bit values have no known range. Decode it with decoders={field: "raw"}')
-    elif image.mode == "P" and "transparency" in image.info:  # going straight to RGB makes Pillow warn
-        image = image.convert("RGBA")
+    if target != "RGBA" and image.has_transparency_data:
+        layer, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+        image.info = {name: value for name, value in layer.info.items() if name != "transparency"}
     return image.convert(target)
+
+
+def grey_and_alpha(image: Image.Image) -> np.ndarray:
+    """Of a 16-bit image, in which one value may stand for transparency."""
+    grey = np.asarray(image).astype(np.uint16)
+    return np.dstack([grey, (grey != image.info.get("transparency", -1)) * np.uint16(65535)])
 
 
 def unloaded(data: bytes) -> ImageFile.ImageFile:
@@ -48,6 +56,8 @@ def unloaded(data: bytes) -> ImageFile.ImageFile:
 def loaded(data: bytes, max_pixels: int) -> Image.Image:
     if webp.is_webp(data):  # merely opening one takes the memory for its pixels
         check_size(*webp.shape(data), max_pixels)
+    if data.startswith(tiff.SIGNATURES):
+        tiff.only_page(data)
     image = unloaded(data)
     check_size(image.height, image.width, max_pixels)
     if data.startswith(jpeg.SIGNATURE) and jpeg.header(data):  # Pillow would fill a missing half with grey

@@ -30,7 +30,10 @@ def depth(data: bytes) -> int:
 
 
 def decode(data: bytes, channels: int) -> np.ndarray | None:
-    """None where Pillow must decode. It also has the last word on a damaged file."""
+    """None where Pillow must decode or refuse it.
+
+    libdeflate takes a few malformed streams that zlib refuses, but only if their checksums hold.
+    """
     if not kernels.instructions:
         return None
     batch = np.empty((1, *shape(data), channels)[: 3 if channels == 1 else 4], np.uint8)
@@ -52,6 +55,16 @@ def chunks(data: bytes) -> Iterator[tuple[bytes, bytes]]:
     while at + _CHUNK.size <= len(data):
         length, kind = _CHUNK.unpack_from(data, at)
         yield kind, data[at : (at := at + _CHUNK.size + length + 4)]
+
+
+def exif(data: bytes) -> bytes | None:
+    """As in a browser, it counts only before the pixels."""
+    for kind, chunk in chunks(data):
+        if kind == b"IDAT":
+            return None
+        if kind == b"eXIf" and len(chunk) == _CHUNK.unpack_from(chunk)[0] + _CHUNK.size + 4:
+            return chunk[_CHUNK.size : -4]
+    raise ValueError("the PNG is cut short before its pixels")
 
 
 def without_metadata(data: bytes) -> bytes:

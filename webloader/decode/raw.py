@@ -3,21 +3,34 @@
 from __future__ import annotations
 
 import re
-from itertools import islice
 
 import numpy as np
 from PIL import Image
 
-from . import pillow, png, tiff
+from . import crops, pillow, png, tiff
+from .collate import contiguous
+from .headers import orientation
 from .limits import check_size
 
 _NETPBM = re.compile(rb"P[2356](?:(?:\s|#[^\r\n]*+)++(\d+)){3}")
 _CODESTREAM = b"\xff\x4f\xff\x51"
 _AV1_HIGH_DEPTH = 0x40
-_MOST_PREVIEWS = 64  # each is half the size of the one before
 
 
-def decode_raw(max_pixels: int, data: bytes) -> np.ndarray:
+def decode_raw(max_pixels: int, crop: crops.Crop | None, data: bytes) -> np.ndarray:
+    """A crop blends no values that stand for classes: palette indices, bits, or one band beside another picture."""
+    stored = _stored_values(max_pixels, data)
+    pixels = orientation(data).upright(stored)
+    if crop is None:
+        return contiguous(pixels)
+    box = crops.plan(crop, *pixels.shape[:2])
+    is_mask = pixels.ndim == 2 and pixels.dtype.kind != "f" and crops.shared_boxes.get() is not None
+    if is_mask or pillow.unloaded(data).mode in ("1", "P", "PA"):
+        box = box._replace(interpolation="nearest")
+    return crops.cut(crop, pixels, box)
+
+
+def _stored_values(max_pixels: int, data: bytes) -> np.ndarray:
     if data.startswith(tiff.SIGNATURES):
         return _from_tiff(data, max_pixels)
     if data.startswith(png.SIGNATURE) and png.is_16_bit_colour(data):
@@ -65,9 +78,7 @@ def _fills_its_type(pixels: np.ndarray, jpeg_2000: bytes) -> bool:
 
 
 def _from_tiff(data: bytes, max_pixels: int) -> np.ndarray:
-    page, *others = islice(tiff.pages(data), _MOST_PREVIEWS)
-    if page.slices > 1 or not all(other.is_preview for other in others):
-        raise tiff.unsupported("several pages")
+    page = tiff.only_page(data)
     bands = len(pillow.unloaded(data).getbands())
     if page.bands != bands or (bands > 1 and page.bits > 8) or page.is_premultiplied:
         raise tiff.unsupported(page)

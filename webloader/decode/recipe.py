@@ -9,7 +9,7 @@ from typing import Any
 
 from ..sources.exclusion import Exclusion
 from ..tar.fields import Field
-from .crops import fusable
+from .crops import fusable, is_for_masks
 from .functions import Chain, Function, PerField, Stage
 from .members import Codecs
 
@@ -43,6 +43,23 @@ class Recipe:
     def chain(self, place: int) -> Chain:
         """The transforms of one of `fields`."""
         return self.transforms.chains.get(place, self.transforms[self.names[place] if self.names else ""])
+
+    @cached_property
+    def shares_boxes(self) -> bool:
+        """Whether a sample's pictures get one box and one flip: from a lone crop, or where one of them is a mask."""
+        fields = self.fields or ()
+        if len(set(fields)) < len(fields) or (len(fields) == 1 and not fields[0].is_list):  # one picture, or two views
+            return False
+        if lone := self.transforms.lone:
+            return fusable(lone[0]) is not None
+        named: list[tuple[tuple[str, ...], Chain]]
+        if not fields:
+            named = [((str(name),), chain) for name, chain in self.transforms.chains.items()]
+        else:
+            named = [(own.names, self.chain(place)) for place, own in enumerate(fields)]
+        cropped = [(names, crop) for names, chain in named if chain and (crop := fusable(chain[0]))]
+        masks = [is_for_masks(crop) or "raw" in map(self.codecs.choice, names) for names, crop in cropped]
+        return len(cropped) > 1 and any(masks)
 
     @cached_property
     def only_crops(self) -> bool:

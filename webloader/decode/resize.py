@@ -57,10 +57,6 @@ class Box(NamedTuple):
     interpolation: str
     flip: bool = False
 
-    def reduced(self, factor: int) -> Box:
-        rows, columns = (span._replace(start=span.start / factor, length=span.length / factor) for span in self[:2])
-        return Box(rows, columns, self.interpolation, self.flip)
-
 
 def resize(pixels: np.ndarray, box: Box, out: np.ndarray | None = None) -> np.ndarray:
     """H×W or H×W×C. It fills `out` if that is given, and otherwise returns an array of its own."""

@@ -15,7 +15,7 @@ from ..tar.table import Table, text
 from .batches import Zipped, batch_memory, columns_of
 from .collate import Allocate, for_user
 from .columns import Column, ColumnDecoder, Mark
-from .crops import fusable
+from .crops import fusable, shared_boxes
 from .functions import Chain, through
 from .origins import UNKNOWN, Origins
 from .photo import Photo, undecoded
@@ -150,6 +150,8 @@ class RowBuilder:
 
     def _add(self, sample: Sample, made: Rows, number: int = 0, columns: Sequence[Column | None] = ()) -> None:
         row, name = [], None
+        has_several = self._recipe.shares_boxes and len(name_of(sample)[0].fields) > 1
+        token = shared_boxes.set({} if has_several else None)
         try:
             if self._recipe.fields is None:
                 values = dict(sample)
@@ -165,6 +167,8 @@ class RowBuilder:
         except Exception as error:
             self._fail(sample, name, error, made)
             return
+        finally:
+            shared_boxes.reset(token)
         if self._undecoded and (damage := self._damage()):
             self._fail(sample, *damage, made)
         else:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 _INTEGERS = {1: "B", 3: "H", 4: "I", 16: "Q"}
+_MOST_PREVIEWS = 64  # each is half the size of the one before
 
 
 class Page(NamedTuple):
@@ -71,6 +73,14 @@ def shape(data: bytes) -> tuple[int, int]:
     page = next(pages(data))
     # In this format alone, Pillow applies the orientation.
     return (page.width, page.height) if 5 <= page.orientation <= 8 else (page.height, page.width)
+
+
+def only_page(data: bytes) -> Page:
+    """Refuses a file with other pages than its previews, of which Pillow would give the first alone."""
+    page, *others = islice(pages(data), _MOST_PREVIEWS)
+    if page.slices > 1 or not all(other.is_preview for other in others):
+        raise unsupported("several pages")
+    return page
 
 
 def pages(data: bytes) -> Iterator[Page]:

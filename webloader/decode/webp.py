@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import struct
 
+_HAS_EXIF = 8  # among an extended file's flags
+
 
 def is_webp(data: bytes) -> bool:
     return data[:4] == b"RIFF" and data[8:15] == b"WEBPVP8"
@@ -15,6 +17,21 @@ def shape(data: bytes) -> tuple[int, int]:
         return _shape(data)
     except struct.error:
         raise ValueError("the image's header is cut short") from None
+
+
+def exif(data: bytes) -> bytes | None:
+    """It comes after the pixels."""
+    if data[15:16] != b"X" or not data[20] & _HAS_EXIF:
+        return None
+    at = 12
+    while at + 8 <= len(data):
+        kind, length = struct.unpack_from("<4sI", data, at)
+        if kind == b"EXIF" and at + 8 + length <= len(data):
+            return data[at + 8 : at + 8 + length]
+        at += 8 + length + length % 2
+    if len(data) < 8 + int.from_bytes(data[4:8], "little"):
+        raise ValueError("the image is cut short")
+    return None
 
 
 def _shape(data: bytes) -> tuple[int, int]:

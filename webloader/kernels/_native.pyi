@@ -22,10 +22,13 @@ def resize(
 def decode_pngs(
     cells: list[Any], places: Any, row: int, inflate: Callable[[Any, int], bytearray], out: np.ndarray, /
 ) -> int:
-    """Fill the batch `out` from this row on. Return the first row that it gave up on, or the number of rows."""
+    """Fill the batch `out` from this row on. Return the first row that it gave up on, or the number of rows.
 
-def gather(cells: list[Any], places: Any, heads: np.ndarray, bodies: np.ndarray, gap: int, /) -> bool:
-    """Put each member's first bytes into its row of `heads`, and the rest into `bodies`, with `gap` bytes after it."""
+    `inflate` gets a stream and its inflated size. It must not keep the stream.
+    """
+
+def gather(cells: list[Any], places: Any, heads: np.ndarray, bodies: np.ndarray, /) -> bool:
+    """Put each member's first bytes into its row of `heads`, and the rest end to end into `bodies`."""
 
 def walk_samples(
     descriptor: int,

@@ -2,7 +2,7 @@
  *
  * jpeg_headers.c reads the segments before the scan. jpeg_scan.c walks every Huffman code of the scan, with tables from
  * jpeg_huffman.c, so that damage is found wherever it lies. Only the blocks that are wanted go on to
- * jpeg_transform.c, and their planes to jpeg_colour.c. The pixels have the bits that libjpeg-turbo gives by default.
+ * jpeg_transform.c, and their planes to jpeg_colour.c. The pixels have the bits of libjpeg-turbo's vector code.
  */
 #pragma once
 

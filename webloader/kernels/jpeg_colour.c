@@ -66,7 +66,8 @@ AVX2 INLINE void words_to_rgb(__m256i y, __m256i cb, __m256i cr, __m256i rgb[3])
     }
     rgb[0] = _mm256_add_epi16(_mm256_add_epi16(y, cr), _mm256_mulhrs_epi16(cr, _mm256_set1_epi16(RED_CR / 2)));
     rgb[1] = _mm256_add_epi16(_mm256_sub_epi16(y, cr), _mm256_packs_epi32(sums[0], sums[1]));
-    rgb[2] = _mm256_add_epi16(_mm256_add_epi16(y, cb), _mm256_mulhrs_epi16(cb, _mm256_set1_epi16((BLUE_CB + 65536) / 2)));
+    __m256i blue_rest = _mm256_mulhrs_epi16(cb, _mm256_set1_epi16((BLUE_CB + 65536) / 2));
+    rgb[2] = _mm256_add_epi16(_mm256_add_epi16(y, cb), blue_rest);
 }
 
 AVX2 static void to_rgb_avx2(const uint8_t *const from[3], uint8_t *const to[3], int width) {

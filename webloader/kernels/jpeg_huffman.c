@@ -67,6 +67,7 @@ bool make_huffman_table(HuffmanTable *table, const uint8_t *codes, bool is_ac) {
     if (size == table->codes_size && memcmp(codes, table->codes, size) == 0) return true;
 
     table->codes_size = 0;
+    if (size > sizeof table->codes) return false;
     memcpy(table->codes, codes, size);
     if (!assign_codes(table, is_ac)) return false;
     for (int peeked = 0; is_ac && peeked < 1 << PEEK; peeked++) table->steps[peeked] = step_for(table, peeked);

@@ -183,7 +183,8 @@ static int unstuff(const uint8_t **from, const uint8_t *end, uint8_t *coded, siz
 
 /* `coded` has room for the rest of the file, and OVERRUN more. */
 static bool decode_intervals(Scan *scan, const Jpeg *jpeg, uint8_t *coded) {
-    int units = scan->units_across * scan->units_down, interval = jpeg->restart_interval ? jpeg->restart_interval : units;
+    int units = scan->units_across * scan->units_down;
+    int interval = jpeg->restart_interval ? jpeg->restart_interval : units;
     const uint8_t *from = jpeg->scan;
     for (int first = 0; first < units; first += interval) {
         int end = MIN(first + interval, units);
@@ -251,7 +252,8 @@ static Range units_for(int first, int count, int upsampling, int unit_size, int 
 
 bool decode_jpeg(const uint8_t *data, size_t size, int factor, int top, int left, const Image *to) {
     Jpeg jpeg;
-    if ((factor != 1 && factor != 2 && factor != 4 && factor != 8) || !read_jpeg_headers(data, size, &jpeg)) return false;
+    if (factor != 1 && factor != 2 && factor != 4 && factor != 8) return false;
+    if (!read_jpeg_headers(data, size, &jpeg)) return false;
     int height = divide_up(jpeg.height, factor), width = divide_up(jpeg.width, factor);
     if (top < 0 || left < 0 || top > height - to->height || left > width - to->width) return false;
     bool only_checks = !to->height || !to->width;

@@ -8,14 +8,14 @@
 enum {
     /* A picture's coefficients stay within about 1,024, and the first pass's results within about 4,096. */
     LARGEST_COEFFICIENT = 1800, /* so the first pass cannot wrap round 16 bits and look small again */
-    LARGEST_HALFWAY = 8191,
+    LARGEST_HALFWAY = 8191,     /* all ones, so that magnitudes can be ORed before they are compared with it */
     FRACTION_BITS = 2, /* that the first pass keeps */
 };
 
 /* Frequencies come in this order, since vectors multiply and add pairs. Even ones come first. */
 static const uint8_t SLOT_OF_FREQUENCY[8] = {0, 4, 2, 5, 1, 6, 3, 7};
 
-/* For the first half of the outputs, a weight for each slot. The second half mirrors them, with the odd ones negated. */
+/* For the first half of the outputs, a weight for each slot. The second half has the odd ones negated. */
 typedef struct {
     int precision;
     int32_t weights[4][8];
@@ -84,7 +84,8 @@ INLINE void transpose_portable(int16_t from[8][8], int16_t to[8][8]) {
 /* Negative if the value lies beyond the limit, in either direction. */
 INLINE int16_t room_within(int16_t value, int16_t limit) { return (int16_t)(limit - value) | (int16_t)(limit + value); }
 
-INLINE bool transform_portable(Block *block, const Quantiser *quantiser, uint8_t *samples, ptrdiff_t row_step, int size) {
+INLINE bool transform_portable(Block *block, const Quantiser *quantiser, uint8_t *samples, ptrdiff_t row_step,
+                               int size) {
     int16_t products[64], in[8][8], out[8][8] = {{0}}, room = 0;
     for (int place = 0; place < 64; place++) {
         room |= room_within(block->values[place], quantiser->limits.values[place]);
@@ -154,7 +155,8 @@ AVX2 INLINE __m256i columns_to_rows(const __m256i columns[4]) {
 AVX2 INLINE bool transform_avx2(Block *block, const Quantiser *quantiser, uint8_t *samples, ptrdiff_t row_step,
                                 int size) {
     __m256i *values = (__m256i *)block->values, pairs[4], lines[4], out[8], excess = _mm256_setzero_si256();
-    const __m256i *steps = (const __m256i *)quantiser->steps.values, *limits = (const __m256i *)quantiser->limits.values;
+    const __m256i *steps = (const __m256i *)quantiser->steps.values;
+    const __m256i *limits = (const __m256i *)quantiser->limits.values;
     for (int n = 0; n < 4; n++) {
         excess = _mm256_or_si256(excess, _mm256_subs_epu16(_mm256_abs_epi16(values[n]), limits[n]));
         pairs[n] = _mm256_mullo_epi16(values[n], steps[n]);
@@ -171,7 +173,7 @@ AVX2 INLINE bool transform_avx2(Block *block, const Quantiser *quantiser, uint8_
     pass_avx2(pairs, out, size, second_shift(size));
 
     __m256i left = columns_to_rows(out), right = columns_to_rows(out + 4);
-    uint8_t rows[2][2][2][8]; /* by the bits of y that are worth 2, 4 and 1 */
+    uint8_t rows[2][2][2][8]; /* they come in the order 0, 1, 4, 5, 2, 3, 6, 7 */
     _mm256_storeu_si256((__m256i *)rows[0], _mm256_unpacklo_epi32(left, right));
     _mm256_storeu_si256((__m256i *)rows[1], _mm256_unpackhi_epi32(left, right));
     for (int y = 0; y < size; y++) memcpy(samples + y * row_step, rows[y / 2 % 2][y / 4][y % 2], size);

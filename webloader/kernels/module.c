@@ -1,4 +1,4 @@
-/* The kernels as Python functions, which _native.pyi describes. Each works without the GIL. */
+/* The kernels as Python functions, which _native.pyi describes. Their long loops run without the GIL. */
 #define Py_LIMITED_API 0x030B0000
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -155,10 +155,9 @@ static bool take_cell(PyObject *cell, Place *place, const struct iovec parts[2])
     return whole;
 }
 
-static bool gather(PyObject *cells, const Py_buffer *places, const Py_buffer *heads, const Py_buffer *bodies,
-                   Py_ssize_t gap) {
+static bool gather(PyObject *cells, const Py_buffer *places, const Py_buffer *heads, const Py_buffer *bodies) {
     Py_ssize_t count = PyList_Size(cells), used = 0;
-    if (!count || !has_a_place_for_each(cells, places) || gap < 0 || gap > bodies->len) return false;
+    if (!count || !has_a_place_for_each(cells, places)) return false;
     Py_ssize_t head = heads->len / count;
     struct {
         Place place;
@@ -167,10 +166,10 @@ static bool gather(PyObject *cells, const Py_buffer *places, const Py_buffer *he
     bool done = reads != NULL;
     for (Py_ssize_t row = 0; done && row < count; row++) {
         Place *place = memcpy(&reads[row].place, (Place *)places->buf + row, sizeof(Place));
-        if (!(done = place->size >= head && place->size - head <= bodies->len - used - gap)) break;
+        if (!(done = place->size >= head && place->size - head <= bodies->len - used)) break;
         reads[row].parts[0] = (struct iovec){(uint8_t *)heads->buf + row * head, head};
         reads[row].parts[1] = (struct iovec){(uint8_t *)bodies->buf + used, place->size - head};
-        used += place->size - head + gap;
+        used += place->size - head;
         done = take_cell(PyList_GetItem(cells, row), place, reads[row].parts);
     }
     Py_BEGIN_ALLOW_THREADS
@@ -186,9 +185,8 @@ static bool gather(PyObject *cells, const Py_buffer *places, const Py_buffer *he
 static PyObject *py_gather(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *cells;
     Py_buffer places, heads, bodies;
-    Py_ssize_t gap;
-    if (!PyArg_ParseTuple(arguments, "O!y*w*w*n", &PyList_Type, &cells, &places, &heads, &bodies, &gap)) return NULL;
-    bool done = gather(cells, &places, &heads, &bodies, gap);
+    if (!PyArg_ParseTuple(arguments, "O!y*w*w*", &PyList_Type, &cells, &places, &heads, &bodies)) return NULL;
+    bool done = gather(cells, &places, &heads, &bodies);
     PyBuffer_Release(&places), PyBuffer_Release(&heads), PyBuffer_Release(&bodies);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(done);
 }

@@ -18,7 +18,8 @@ typedef struct {
 void prepare_png_checksums(void);
 
 /* Gives up unless the picture has the size of `to`, at most 8 bits a value and no interlacing, and is one that can be
-   turned into as many channels as `to` has: grey for 1, RGBA for 4, and any for 3. */
+   turned into as many channels as `to` has: grey for 1, RGBA for 4, and any for 3. It also gives up on a chunk that
+   changes how the pixels are shown: a transparent colour, or EXIF. */
 bool read_png_chunks(const uint8_t *data, size_t size, const Image *to, Png *png);
 
 /* Undoes the filters of the inflated stream in place, and fills `to`. Gives up on a filter type that does not exist. */

@@ -56,7 +56,8 @@ static bool read_header(const Chunk *chunk, const Image *to, Png *png) {
     int depth = body[8], type = body[9];
     int values = type == GREY || type == INDEXED ? 1 : type == GREY_ALPHA ? 2 : type == RGB ? 3 : type == RGBA ? 4 : 0;
     if (!values || !(depth == 8 || (values == 1 && (depth == 1 || depth == 2 || depth == 4)))) return false;
-    if (!(to->channels == 3 || (to->channels == 1 && type == GREY) || (to->channels == 4 && type == RGBA))) return false;
+    bool converts = to->channels == 3 || (to->channels == 1 && type == GREY) || (to->channels == 4 && type == RGBA);
+    if (!converts) return false;
 
     png->height = to->height, png->width = to->width, png->depth = depth, png->colour_type = type;
     png->pixel_bytes = values;
@@ -105,7 +106,7 @@ bool read_png_chunks(const uint8_t *data, size_t size, const Image *to, Png *png
             if (!read_stream(data, size, &at, chunk, png)) return false;
         } else if (has_type(&chunk, "PLTE") && !png->stream && !palette.type && is_sound(&chunk)) {
             palette = chunk;
-        } else if (!is_ancillary(&chunk) || has_type(&chunk, "tRNS")) {
+        } else if (!is_ancillary(&chunk) || has_type(&chunk, "tRNS") || has_type(&chunk, "eXIf")) {
             return false;
         }
     }

@@ -90,6 +90,16 @@ static void look_up_row(const Png *png, const uint8_t *row, uint8_t *rgb) {
     }
 }
 
+/* Lays pixels whose last value is alpha on white. It divides by 255 with rounding. */
+static void lay_on_white(uint8_t *row, size_t length, int pixel_bytes) {
+    for (uint8_t *pixel = row; pixel < row + length; pixel += pixel_bytes) {
+        unsigned alpha = pixel[pixel_bytes - 1];
+        for (int n = 0; alpha < 255 && n < pixel_bytes - 1; n++) {
+            pixel[n] = (uint8_t)((pixel[n] * alpha + 255 * (255 - alpha) + 127) / 255);
+        }
+    }
+}
+
 static bool store_looked_up(const Png *png, Image from, const Image *to) {
     Image rgb = new_image(1, png->width, 3, false), target = *to;
     if (!rgb.data) return false;
@@ -122,6 +132,10 @@ bool unfilter_png(const Png *png, uint8_t *inflated, const Image *to) {
     free(zeros);
     if (!sound) return false;
     if (png->has_palette) return store_looked_up(png, from, to);
+    bool loses_alpha = png->pixel_bytes % 2 == 0 && to->channels == 3;
+    for (int y = 0; loses_alpha && y < png->height; y++) {
+        lay_on_white(value_at(&from, y, 0, 0), png->row_bytes, png->pixel_bytes);
+    }
     copy_image(&from, to);
     return true;
 }

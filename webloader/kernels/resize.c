@@ -11,6 +11,7 @@ enum {
     PRECISION = 22, /* bits of a weight after the point, as in Pillow */
     LOW_BITS = 11,  /* a weight is split in two here, since vectors multiply 16 bits at a time */
     BAND = 32,      /* rows, so that a column of one channel fills a vector */
+    WIDEST = 1 << 16, /* a band takes the room of all its rows, however few the image has */
     TILE = 16,      /* the side of a square that is transposed at a time */
     PIECE = 16,     /* bytes whose sums fit in registers */
 };
@@ -86,8 +87,9 @@ static bool make_filter(Filter *filter, const Axis *axis, bool cubic, int limit,
             double share = exact[old - reach.first] / sum * (1 << PRECISION);
             int32_t weight = (int32_t)(share < 0 ? share - 0.5 : share + 0.5);
             WeightPair *pair = &filter->weights[line * pairs + (old - first) / 2];
-            pair->high[(old - first) % 2] = (int16_t)(weight >> LOW_BITS);
-            pair->low[(old - first) % 2] = weight & ((1 << LOW_BITS) - 1);
+            /* Towards zero, so that neither half is larger than the weight, and thousands of them cannot overflow. */
+            pair->high[(old - first) % 2] = (int16_t)(weight / (1 << LOW_BITS));
+            pair->low[(old - first) % 2] = (int16_t)(weight % (1 << LOW_BITS));
         }
     }
     free(exact);
@@ -96,7 +98,7 @@ static bool make_filter(Filter *filter, const Axis *axis, bool cubic, int limit,
 
 /* Weighted sums */
 
-/* Lines of `length` bytes. Line n starts at `data + n * step`. */
+/* Rows or columns of bytes. Line n starts at `data + n * step`. */
 typedef struct {
     uint8_t *data;
     ptrdiff_t step;
@@ -124,7 +126,9 @@ static void weigh_portable(Lines from, const Filter *filter, Lines to, int lengt
         const uint8_t *old = from.data + filter->firsts[line] * from.step;
         uint8_t *new = to.data + line * to.step;
         int at = 0;
-        for (; at + PIECE <= length; at += PIECE) weigh_bytes(old + at, from.step, weights, filter->taps, new + at, PIECE);
+        for (; at + PIECE <= length; at += PIECE) {
+            weigh_bytes(old + at, from.step, weights, filter->taps, new + at, PIECE);
+        }
         if (at < length) weigh_bytes(old + at, from.step, weights, filter->taps, new + at, length - at);
     }
 }
@@ -320,6 +324,7 @@ static bool resize_any_layout(Image from, const Filter *down, const Filter *acro
 bool resize_image(const Image *from, const Resize *resize, const Image *to) {
     if (from->is_float || from->channels != to->channels || !(is_planar(to) || is_interleaved(to))) return false;
     if (!from->height || !from->width || !to->height || !to->width) return false;
+    if (MAX(from->width, to->width) > WIDEST) return false;
     Filter down = {0}, across = {0};
     bool done = make_filter(&down, &resize->rows, resize->bicubic, from->height, to->height) &&
                 make_filter(&across, &resize->columns, resize->bicubic, from->width, to->width);

@@ -101,7 +101,8 @@ typedef struct {
     int64_t offset, size;
 } Member;
 
-/* Gives up on a name that is part of no sample. */
+/* At the first dot. Where keys end at the last one, a name with more dots then has a suffix of no known kind.
+   Gives up on a name that is part of no sample. */
 static bool split_name(const uint8_t *header, Member *member) {
     const uint8_t *end = memchr(header, 0, NAME_SIZE);
     Text name = {header, end ? (size_t)(end - header) : NAME_SIZE};
@@ -158,7 +159,7 @@ static bool add_sample(Reader *reader, Member *member, Samples *samples) {
     int row = samples->count, cell = row * walk->width, count = 0;
     do {
         if (!(kinds = kinds_with(walk, kinds, count, member->suffix))) return false;
-        if (walk->kinds[__builtin_ctz(kinds)].wanted[count++]) {
+        if (walk->kinds[__builtin_ctz(kinds)].wanted[count++]) { /* all kinds agree on a suffix */
             if (member->size > walk->largest_member) return false;
             const uint8_t *bytes = NULL;
             if (member->size <= walk->largest_inline) {

@@ -26,11 +26,12 @@ typedef struct {
     int64_t start, stop; /* a sample's first header, and an offset from which no more are begun */
     int64_t largest_inline, largest_member; /* up to the first, a wanted member's bytes are given too */
     SampleKind kinds[MOST_KINDS];
-    int kind_count, width; /* the most members that a kind wants */
+    int kind_count;
+    int width; /* the most members that a kind wants */
 } Walk;
 
-/* A row for each sample. The last three have `width` cells in a row, one for each wanted member and then zeros.
-   The texts lie in the walk's memory or in `copies`. */
+/* A row for each sample. In `offsets`, `sizes` and `members` that is `width` cells: one for each wanted member, and
+   then zeros. The texts lie in the walk's memory or in `copies`. */
 typedef struct {
     int count;
     int64_t kinds[MOST_SAMPLES], ends[MOST_SAMPLES];

@@ -109,7 +109,7 @@ class Grouper:
                         if held and self._whole_in_a_row == _PROOF_OF_SORTING:
                             yield from self._let_go_without_wildcard()
                         yield from self._leave(key, sample, None if held or name is None else self.offset)
-                        if kernels.instructions and name and not held and len(suffixes) == len(sample.offsets):
+                        if kernels.instructions and name and not held:
                             self._learn_kind(suffixes, sample)
                             if run := self._by_kernel(self.offset):
                                 return run
@@ -155,7 +155,10 @@ class Grouper:
 
     def _learn_kind(self, suffixes: list[bytes], sample: _Partial) -> None:
         """Any sample with the same suffixes as this complete one is complete too."""
-        kind = tuple(zip(suffixes, map(sample.members.__contains__, sample.offsets), strict=True))
+        fields = [self._fields.get(suffix) or self._learn(suffix) for suffix in suffixes]
+        if [field for field, _ in fields] != list(sample.offsets):  # it came in parts, or has a member twice
+            return
+        kind = tuple((suffix, wanted) for suffix, (_, wanted) in zip(suffixes, fields, strict=True))
         if kind not in self._kinds:
             if len(self._kinds) == _MOST_KINDS:
                 del self._kinds[next(iter(self._kinds))]
@@ -163,6 +166,8 @@ class Grouper:
 
     def _by_kernel(self, start: int) -> Run | None:
         """The samples from here on that are of known kinds, as far as they are at hand."""
+        if not self._kinds:
+            return None
         descriptor, memory, base, stop = self._buffer.at_hand(start)
         limits = min(self._inline, sys.maxsize), min(self._selection.max_member_size, sys.maxsize)
         found = kernels.native.walk_samples(descriptor, memory, base, start, stop, tuple(self._kinds), *limits)
