@@ -137,8 +137,16 @@ LARGE = {
 CASES = dict(grid()) | LARGE
 
 
+def has_lost_its_weights(case):
+    """A finite mix takes none now, so only its state still gives the release's order."""
+    return isinstance(CASES[case]["urls"], dict) and CASES[case].get("epochs", 1) is not None
+
+
 def loader_for(case, make=WebLoader, **more):
-    loader = make(**{"fields": "cls", "seed": 5} | CASES[case] | more)
+    options = {"fields": "cls", "seed": 5, "uneven": "pad", "rewind": True} | CASES[case] | more
+    if has_lost_its_weights(case):
+        options["urls"] = {name: source.urls for name, source in options["urls"].items()}
+    loader = make(**options)
     loader.set_epoch(EPOCH)
     return loader
 

@@ -103,7 +103,7 @@ SHARDS = {"many": "many-sound-tar", "long": "long-sound-tar"}
 NEWER = {
     "left-over shards": lambda: {"urls": SHARDS["many"], "rank": 3, "world_size": 8, "uneven": "allow"},
     "all": lambda: {"urls": SHARDS["many"], "shuffle": "all", "epochs": 2, "transforms": draws},
-    "mix": lambda: {"urls": {"a": webloader.Source(SHARDS["many"], weight=2.5, subset=(0, 0.5)), "b": SHARDS["long"]}},
+    "mix": lambda: {"urls": {"a": webloader.Source(SHARDS["many"], subset=(0, 0.5)), "b": SHARDS["long"]}},
     "streams": lambda: {"urls": SHARDS["long"], "streams": 3, "transforms": draws},
     "replace": lambda: {"urls": "long-damaged-tgz", "fields": "ppm cls", "errors": "replace"},
     "buckets": lambda: {"urls": SHARDS, "batching": webloader.Buckets(lambda s: s["cls"] % 5)},
@@ -155,6 +155,9 @@ def digest(items):
     for part in map(np.asarray, itertools.chain.from_iterable(items)):
         whole.update(repr((part.dtype.str, part.shape)).encode() + part.tobytes())
     return whole.hexdigest()[:16]
+
+
+CHANGED_DEFAULTS = {"WebLoader(*, uneven='pad')", "MultiWebLoader(*, uneven='pad')", "Source(*, weight=1)"}
 
 
 def surface():

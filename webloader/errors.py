@@ -41,6 +41,10 @@ class MissingField(SampleError):
     """A sample lacks a required field."""
 
 
+class ProgramError(SampleError):
+    """A function failed in a way that no data causes, so the sample is never skipped."""
+
+
 class WorkerError(LoaderError):
     """Work cannot be sent to a worker process, or keeps killing it."""
 

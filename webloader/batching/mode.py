@@ -39,6 +39,7 @@ class BatchingMode(ABC):
     has_pipeline: bool
     excludes: bool = False  # whether the loader has an `exclude`
     pads: bool = False  # whether every batch must be full, since all ranks take the same steps
+    splits: bool = False  # whether a batch may have to be spread over several steps
     mixes_in_repeats: bool = True  # otherwise a batch has either no padding or nothing else
 
     countable: ClassVar[bool] = True  # whether the number of batches follows from the number of rows
@@ -110,7 +111,8 @@ class BatchingMode(ABC):
         layouts, keys = batches.columns_of(names)
         size = len(rows) * footprint(rows[0])
         cut_short = bool(made.errors) and self.errors == "raise"
-        if not task.is_padding and not cut_short and self._is_batch(rows, worker):
+        stays_rows = task.is_padding or cut_short or (self.splits and not batches.can_unstack(worker.recipe, rows))
+        if not stays_rows and self._is_batch(rows, worker):
             item = batches.finish(worker.recipe, rows, names, worker.allocate)
             outputs = worker.batch(item, len(rows), layouts, keys, new)
         else:

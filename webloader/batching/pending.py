@@ -26,7 +26,9 @@ class PendingSamples:
 
     def __init__(self, mix: Mix, context: ReaderContext) -> None:
         self._mix, self._context = mix, context
-        self._selected = {n: source.name for n, source in enumerate(context.plan.sources) if source.selects}
+        self._selected = {
+            n: source.name for n, source in enumerate(context.plan.sources) if source.selects or source.expand
+        }
         self._table, self._numbers = EMPTY, np.arange(0)
         self._marks: deque[tuple[int, dict[str, Any]]] = deque()  # the sources' positions before some of the numbers
         self._sources, self._waiting = np.zeros(0, SOURCE), np.zeros(0, bool)  # from the first mark on

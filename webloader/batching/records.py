@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..errors import LoaderError
-from ..state.positions import NOTHING, StreamPosition
+from ..state.positions import NOTHING, EpochPosition, StreamPosition
 
 
 class Outputs(NamedTuple):
@@ -65,7 +65,6 @@ class Task:
     filtered: int = 0
     unmatched: int = 0
     dropped: int = 0
-    at_heads: bool = False  # whether the reader is still near the starts of its first shards
     warning: str | None = None
     seconds: float = 0.0
 
@@ -86,7 +85,7 @@ class Task:
 
     def for_parent(self) -> list[Any]:
         place = self.size, self.skipped, self.before, self.after, self.pass_numbers, self.pass_number, self.last
-        notes = self.errors, self.filtered, self.unmatched, self.dropped, self.at_heads, self.warning
+        notes = self.errors, self.filtered, self.unmatched, self.dropped, self.warning
         return [*self.for_worker(), *place, *notes, self.seconds]
 
     @property
@@ -118,6 +117,7 @@ class Step:
     turn: int = 0
     next_turn: int = 0  # this rank's
     positions: Mapping[int, StreamPosition] | None = None  # of all this rank's streams, after it
+    order_start: EpochPosition | None = None  # if its iteration ran on into a new order, where that began
 
     # What the rank knows of its streams here, from which the ranks find their number of steps.
     needs: int = 0  # under "pad" the step exists if some stream has so many batches
@@ -150,6 +150,16 @@ def first_outputs(parts: Sequence[Part], count: int) -> list[Part]:
         outputs, start, stop = parts[len(taken) % len(parts)]
         taken.append(Part(outputs, start, min(stop, start + count)))
         count -= taken[-1].stop - start
+    return taken
+
+
+def outputs_between(parts: Sequence[Part], start: int, stop: int) -> list[Part]:
+    """Counted through these parts, end to end."""
+    taken = []
+    for outputs, first, last in parts:
+        if (low := first + max(start, 0)) < (high := min(first + stop, last)):
+            taken.append(Part(outputs, low, high))
+        start, stop = start - (last - first), stop - (last - first)
     return taken
 
 

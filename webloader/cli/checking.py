@@ -6,12 +6,12 @@ import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
 from ..errors import LoaderError, SampleError, ShardError
-from ..loader.loaders import MultiWebLoader
+from ..loader.loaders import MultiWebLoader, run_of
 from ..sources.manifest import find_shards
 from ..sources.source import KeyRule, Source
 from ..storage.access import DEFAULT_TIMEOUT, Access
@@ -20,8 +20,6 @@ from ..tar.fields import LABELS, parse_fields
 from ..tar.reader import miscount
 from .media import media_decoders
 from .output import progress
-
-_UNUSED_DECODER = "decoders has an entry"
 
 
 @dataclass
@@ -41,8 +39,7 @@ class CheckJob:
 
     def loader(self, source: Source, processes: int | None) -> MultiWebLoader:
         """Each item says which members are still bytes, since the values need not travel."""
-        warnings.filterwarnings("ignore", _UNUSED_DECODER)
-        return MultiWebLoader(
+        loader = MultiWebLoader(
             source,
             fields=self.fields and {str(own): str(own) + "?" * own.optional for own in parse_fields(self.fields)},
             decode="rgb8",
@@ -54,6 +51,9 @@ class CheckJob:
             processes=processes,
             world_size=1,
         )
+        run = run_of(loader)
+        run.options = replace(run.options, plan=replace(run.options.plan, named_members={}, reports_joins=True))
+        return loader
 
     def __call__(self, shard: tuple[str, int | None], allocate: object, mark: Callable[[int], None]) -> Findings:
         url, counted = shard
@@ -77,7 +77,6 @@ def examine(loader: MultiWebLoader, items: Iterable[Any], each: Callable[[], Non
     left_as_bytes: set[str] = set()
     with loader, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
-        warnings.filterwarnings("ignore", _UNUSED_DECODER)
         try:
             for is_bytes in items:
                 left_as_bytes.update(name for name, answer in is_bytes.items() if answer and name not in LABELS)

@@ -19,7 +19,7 @@ from ..storage.access import Access
 from ..storage.drafts import write_whole
 from ..storage.urls import label, scheme
 from ..tar.table import encoded
-from ..tar.writer import Members, ShardWriter, TarWriter
+from ..tar.writer import Members, ShardWriter
 from .output import counted, json_option, key_option, progress, report, some
 
 _OPTIONS = [
@@ -37,7 +37,6 @@ _OPTIONS = [
 ]
 
 _MOST_LISTED = 10_000  # a note may apply to every sample
-_LONGEST_GAP = 1000  # in the numbers of an earlier run's shards
 
 LEFT_OUT = "left out, with no extension, no class or no sample to belong to"
 RENAMED = "so subset may put them on another side, and a join needs the new key"
@@ -84,10 +83,12 @@ class Destination(ShardWriter):
     def __init__(self, pattern: str, maxcount: int, maxsize: int) -> None:
         if scheme(pattern):
             raise ValueError(f"{label(pattern)} must be local. Write the shards, then upload them.")
-        super().__init__(pattern, maxcount, maxsize)
+        super().__init__(pattern, maxcount, maxsize, overwrite=True)  # `check_free` has the command's own words
         name = os.path.basename(pattern).partition("%")[0].rstrip("-_.") or "shardindex"
         self.manifest, self._class_list = (Path(pattern % 0).with_name(name + end) for end in (".json", ".classes.txt"))
-        self.earlier = {path for path in (self.manifest, self._class_list) if path.exists()} | _numbered(pattern)
+        self.earlier = {path for path in (self.manifest, self._class_list) if path.exists()} | set(
+            map(Path, self._earlier)
+        )
         self._classes: list[str] = []
         self._fields: Counter[str] = Counter()
 
@@ -109,11 +110,6 @@ class Destination(ShardWriter):
             write_whole(str(self._class_list), encoded("".join(f"{name}\n" for name in classes)), Access())
         write_manifest(str(self.manifest), itertools.starmap(Listed, self.counts.items()), Access())
 
-    def _open(self, path: str) -> TarWriter:
-        if Path(path) not in self.earlier and os.path.lexists(path):
-            raise ValueError(f"{path} exists, and does not follow on from an earlier run. Choose another pattern.")
-        return super()._open(path)
-
     def report(self, as_json: bool, **notes: Note) -> None:
         samples, classes = sum(self.counts.values()), self._classes
         facts: dict[str, Any] = {
@@ -132,10 +128,3 @@ class Destination(ShardWriter):
             *[str(note) for note in notes.values() if note.count],
         ]
         report(as_json, facts, lines)
-
-
-def _numbered(pattern: str) -> set[Path]:
-    """The files that the pattern names, also those after a gap."""
-    paths = (Path(pattern % number) for number in itertools.count())
-    blocks = iter(lambda: {path for path in itertools.islice(paths, _LONGEST_GAP) if path.exists()}, set())
-    return set().union(*blocks)

@@ -15,7 +15,7 @@ from ..index.summary import Summary
 from ..sources.manifest import Listed, find_shards, write_manifest
 from ..storage.access import Access
 from ..storage.drafts import check_writable, exists
-from ..storage.urls import label, scheme
+from ..storage.urls import label, scheme, without_secrets
 from ..workers.cores import default_processes
 from ..workers.processes import ProcessPool
 from .indexing import CountJob, IndexJob, ShardJob, parts_folder
@@ -60,6 +60,8 @@ def index(
         raise ValueError("A manifest cannot list pipe: commands. Index the shards under their URLs.")
     if scheme(output) and not all(map(scheme, shards)):
         raise ValueError("A manifest in a bucket cannot list local shards. Write it beside them, and upload both.")
+    if len(set(map(without_secrets, shards))) < len(set(shards)):
+        raise ValueError("These shards differ only in their queries, which may be signatures, and so cannot be listed.")
 
     settings = output, access, key == "last_dot"
     job = IndexJob(*settings) if offsets else CountJob(*settings, shared=bool(part))
@@ -78,6 +80,8 @@ def index(
     else:
         write_manifest(output, listed, access)
         facts["manifest"], line = label(output), f"{line}, listed in {label(output)}"
+        if any(without_secrets(url) != url for url in shards):
+            line += " without their signatures or logins. Put it beside the shards, and sign its URL as you did theirs."
     report(as_json, facts | ({"index": label(parts_folder(output))} if offsets else {}), [line])
 
 

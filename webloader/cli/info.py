@@ -93,7 +93,7 @@ def _call(urls: tuple[str, ...], key: KeyRule, found: Survey) -> list[str]:
         *[f"transforms=[{crops}]"] * any(suggested["cropped"]),
         *["tensor_batches=False"] * (not suggested["tensor_batches"]),
         *["errors='skip'"] * bool(found.errors),
-        "shuffle=10_000",
+        "shuffle=True",
         "batch_size=64",
         "converters='torch'",
     ]

@@ -53,3 +53,11 @@ def as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+class Default(int):
+    """An argument's default, which can be told from the same number when the user passes it."""
+
+
+def is_default(value: object) -> bool:
+    return isinstance(value, Default)

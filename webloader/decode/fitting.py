@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-import logging
 from bisect import bisect_left, insort
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from .collate import Allocate, is_tensor
 
-log = logging.getLogger("webloader")
-
 IGNORED_LABEL = -100  # torch's cross entropy passes over it
 Row = Sequence[tuple[int, Any]]  # each sample's length and item
+BOUNDARIES = "cu_seq_lens_q", "cu_seq_lens_k"  # flash attention takes them only as int32
+
+
+class Constant(int):
+    """A number among a batch's tensors, which stays as it is in `{name: value.to(device) for ...}`."""
+
+    def to(self, *arguments: Any, **options: Any) -> Constant:
+        return self
+
+    cpu = cuda = pin_memory = to
 
 
 def best_fit(lengths: Sequence[int], total: int) -> list[list[int]]:
@@ -60,14 +66,26 @@ def laid_out(rows: Sequence[Row], total: int, fill: Mapping[str, Any], allocate:
             batch[name] = _end_to_end(name, rows, arrays, total, fill, allocate)  # type: ignore[arg-type]
     if unknown := [name for name in fill if not isinstance(batch.get(name), np.ndarray)]:
         raise ValueError(f"fill has an entry for {unknown[0]!r}, which is no field with a value for each position")
-    if "attention_mask" in batch:
-        _warn_of_mask()
+    # The rest of a row counts as a sample.
+    lengths = [n for row in rows for n in (*(length for length, _ in row), total - sum(n for n, _ in row)) if n]
     if "position_ids" not in batch:
-        ramp, positions = np.arange(total), allocate((len(rows), total), np.int64)
-        lengths = (n for row in rows for n in (*(length for length, _ in row), total - sum(n for n, _ in row)))
-        batch["position_ids"] = positions
-        np.concatenate([ramp[:length] for length in lengths], out=positions.reshape(-1))
-    return batch
+        ramp, batch["position_ids"] = np.arange(total), allocate((len(rows), total), np.int64)
+        np.concatenate([ramp[:length] for length in lengths], out=batch["position_ids"].reshape(-1))
+    if isinstance(batch.get("attention_mask"), np.ndarray):
+        _check_masks_nothing([item["attention_mask"] for _, item in samples])
+        del batch["attention_mask"]  # given one, Transformers pays no heed to `position_ids`
+    return batch | _for_transformers(lengths) if "input_ids" in batch else batch
+
+
+def _for_transformers(lengths: list[int]) -> dict[str, Any]:
+    """It lets a row's samples attend to each other if its cache is on, or if flash attention is not told their ends."""
+    ends = {name: np.cumsum([0, *lengths], dtype=np.int32) for name in BOUNDARIES}
+    return {"use_cache": Constant(0), **ends, **dict.fromkeys(["max_length_q", "max_length_k"], Constant(max(lengths)))}
+
+
+def _check_masks_nothing(masks: list[Any]) -> None:
+    if not all(np.all(np.asarray(mask)) for mask in masks):
+        raise ValueError("an attention_mask has zeros, which a packed row cannot keep. Tokenize without padding")
 
 
 def _end_to_end(
@@ -94,8 +112,3 @@ def _check_is_no_sequence(name: str, samples: Row, arrays: Sequence[np.ndarray |
     if name in ("input_ids", "labels") and any(np.ndim(item.get(name)) == 1 for _, item in samples):
         length = next(length for (length, _), array in zip(samples, arrays, strict=True) if array is None)
         raise ValueError(f"{name!r} must have a value for each of its sample's {length} positions")
-
-
-@cache
-def _warn_of_mask() -> None:
-    log.warning("With an attention_mask, Transformers lets the samples in a row attend to each other. Leave it out.")

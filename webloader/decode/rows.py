@@ -63,6 +63,16 @@ class RowBuilder:
             made.rows = Zipped([column.values if column else values for column, values in pairs])
         return made
 
+    def piped(self, table: Table, rows: slice, mark: Mark) -> Iterable[Any]:
+        """What the pipeline gives for some of the samples."""
+        prepared = self._prepared(self._samples(table, ())[rows], Rows(), mark)
+        return self._through_stages(dict(sample) for _, sample in prepared)
+
+    def _through_stages(self, stream: Iterable[Any]) -> Iterable[Any]:
+        for stage in self._recipe.pipeline:
+            stream = stage(iter(stream))
+        return stream
+
     def _samples(self, table: Table, excluded: Collection[int]) -> Numbered:
         return [(n, s) for n, s in enumerate(self._members.samples(table)) if s is not None and n not in excluded]
 
@@ -127,10 +137,8 @@ class RowBuilder:
         origins = Origins(samples[0][1])
         first_row = len(made.rows)
         try:
-            stream: Iterable[Any] = origins.watch(sample for _, sample in self._prepared(samples, made, mark))
-            for stage in self._recipe.pipeline:
-                stream = stage(iter(stream))
-            for output in stream:
+            inputs = origins.watch(sample for _, sample in self._prepared(samples, made, mark))
+            for output in self._through_stages(inputs):
                 if not isinstance(output, Mapping):
                     self._fail(origins.latest, None, _no_dict("pipeline", origins.latest, output), made)
                 elif not self._halted(made):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..errors import LoaderError, SampleError, ShardError, raise_if_shortage
+from ..errors import LoaderError, ProgramError, SampleError, ShardError, raise_if_shortage
 from ..storage.access import Access, Unreadable
 from ..storage.files import OpenFiles
 from ..tar.fields import KEY, LABELS, SOURCE, URL, is_image
@@ -255,4 +255,6 @@ def blame(name: Name, field: str | None, error: Exception, prefix: str = "") -> 
     problem = f"{prefix}{type(error).__name__}: {str(error).rstrip('.')}."
     if isinstance(error, KeyError) and field is None and name[0].fields:
         problem += f" The sample's members are {', '.join(map(repr, name[0].fields))}."
-    return SampleError(name[0].url, text(name[1]), field, problem, "".join(traceback.format_exception(error)))
+    is_bug = isinstance(error, NameError | ImportError) or type(error).__name__ == "BdbQuit"  # a debugger's quit
+    kind = ProgramError if is_bug else SampleError
+    return kind(name[0].url, text(name[1]), field, problem, "".join(traceback.format_exception(error)))

@@ -21,7 +21,8 @@ Converter = Callable[[Any], Any]
 def totorch(dtype: torch.dtype | None = None, device: Device = "cpu", transpose: bool = True) -> Converter:
     """Arrays become tensors: floats `float32`, integers wider than 8 bits `int64`, unless `dtype` is given.
 
-    With `transpose`, a 3-D or 4-D array whose last axis is 3 or 4 goes channels first. Other values pass.
+    With `transpose`, a 3-D or 4-D array whose last axis is 3 or 4 goes channels first, unless it is a loader's batch
+    with three axes. Other values pass.
     """
     return partial(_to_torch, dtype, device, checks.flag("transpose", transpose))
 
@@ -29,6 +30,18 @@ def totorch(dtype: torch.dtype | None = None, device: Device = "cpu", transpose:
 def tonumpy(transpose: bool = True) -> Converter:
     """Tensors become arrays. With `transpose`, 3-D and 4-D ones with 3 or 4 channels go channels last."""
     return partial(_to_numpy, checks.flag("transpose", transpose))
+
+
+def for_batches(function: Any) -> Any:
+    """If it is `totorch()` or `tonumpy()`, the same for batches, whose first axis is never one of an image."""
+    if not isinstance(function, partial) or function.func not in (_to_torch, _to_numpy):
+        return function
+    return partial(_to_batch, function.func, *function.args)
+
+
+def _to_batch(convert: Callable[..., Any], *arguments: Any) -> Any:
+    *options, transpose, value = arguments
+    return convert(*options, transpose and getattr(value, "ndim", 0) != 3, value)
 
 
 def _for_torch(transpose: bool, value: Any, *, keep_dtype: bool = False) -> Any:

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ..decode.collate import is_tensor
+from ..decode.fitting import BOUNDARIES
 from ..decode.functions import PerField
 from ..tar.fields import LEFT_AS_BYTES, Field, extension, is_image
 from .convert import NAMED
@@ -60,6 +62,8 @@ class Converters:
                 value = map_leaves(partial(NAMED[choice], any(map(is_image, members)) and not grey), value)
             else:
                 value = map_leaves(choice, value) if self.choices.lone else choice(value)
+        if field in BOUNDARIES and hasattr(value, "dtype"):
+            return value.int() if is_tensor(value) else value.astype(np.int32)
         return value
 
 

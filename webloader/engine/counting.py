@@ -32,11 +32,17 @@ class Counts:
         if uneven == "allow":
             stride, own = schedule.ranks_per_stream(world_size), schedule.streams_of(turn + rank, world_size)
             return sum(len(range(first // streams, self._batches(stream), stride)) for stream, first in own.items())
-        # The first stream is the longest and the last the shortest, unless the batch size has changed.
-        batches = list(map(self._batches, range(streams) if schedule.resize_points else (0, streams - 1)))
-        if uneven == "pad":
-            return len(range(turn, max(batches) * streams, world_size))
-        return max((min(batches) * streams - turn) // world_size, 0)
+        if uneven == "drop":
+            return max((min(self._extremes()) * streams - turn) // world_size, 0)
+        return len(range(turn, self.most_batches() * streams, world_size))
+
+    def most_batches(self) -> int:
+        return max(self._extremes())
+
+    def _extremes(self) -> list[int]:
+        """The first stream is the longest and the last the shortest, unless the batch size has changed."""
+        streams = self._schedule.streams
+        return list(map(self._batches, range(streams) if self._schedule.resize_points else (0, streams - 1)))
 
     def _samples(self, stream: int) -> int:
         return self._plan.shuffle.samples(self._totals, self._passes, stream, self._schedule.streams)
@@ -45,43 +51,26 @@ class Counts:
         return self._schedule.batches(stream, self._samples(stream), short=self._plan.keeps_short)
 
 
-def _may_estimate(options: Options) -> bool:
-    """Programs for the first release get an estimate. With any later argument, a length is exact or there is none."""
-    plan = options.plan
-    later_arguments = (
-        plan.shuffle.needs_index,
-        plan.is_mix,
-        options.streams,
-        options.mode.errors == "replace",
-        any(source.joins for source in plan.sources),
-        any(options.recipe.maps.values()),
-    )
-    return not any(later_arguments)
-
-
-def check_countable(options: Options) -> None:
-    if options.plan.filters or not options.mode.countable or not (options.mode.exact or _may_estimate(options)):
+def length(options: Options, plan: Plan, rank: int, world_size: int) -> int:
+    """Of a finite loader. It is exact, or else the user's own `batches`, unless the counts speak against that."""
+    counts, batches = Counts.of(plan, options.mode), options.batches
+    uneven = options.uneven_for(plan.schedule.streams, world_size)
+    steps = counts.steps(uneven, 0, rank, world_size) if counts else None
+    follows_from_counts = options.mode.exact and not plan.filters and (not plan.exclude or uneven in ("pad", "short"))
+    if steps is not None and follows_from_counts:
+        return steps if batches is None else min(steps, batches)
+    if batches is not None and (steps is None or batches < steps):
+        return batches
+    if follows_from_counts and options.mode.countable:
         raise TypeError(
-            'This loader\'s length is unknown, since select, subset, expand, batching, pipeline and errors="skip" '
-            'make it depend on the data. Pass batches=N with epochs=None, or for bad samples errors="replace".'
-        )
-
-
-def counted_length(options: Options, plan: Plan, rank: int, world_size: int) -> int | None:
-    if (counts := Counts.of(plan, options.mode)) is None:
-        return None
-    steps = counts.steps(options.uneven_for(plan.schedule.streams, world_size), 0, rank, world_size)
-    return steps if options.batches is None else min(steps, options.batches)
-
-
-def uncounted_length(options: Options) -> int:
-    if options.batches is None or not _may_estimate(options):
-        raise TypeError(
-            "This loader's length is unknown. Pass a manifest as urls (`webloader index` writes one), or batches=N "
-            "with epochs=None. If a DataLoader or Trainer asks, iterate the loader without it, or use "
+            "This loader's length is unknown. Pass shuffle=True, or a manifest as urls (`webloader index` writes one), "
+            "or batches=N with epochs=None. If a DataLoader or Trainer asks, iterate the loader without it, or use "
             "webloader.huggingface.Trainer."
         )
-    return options.batches
+    raise TypeError(
+        'This loader\'s length is unknown, since select, subset, exclude, expand, batching, pipeline and errors="skip" '
+        'make it depend on the data. Pass batches=N with epochs=None, or for bad samples errors="replace".'
+    )
 
 
 class DealtCounts(Counts):
@@ -112,7 +101,11 @@ def with_counted_step(
 ) -> EpochPosition:
     """On a size that does not divide the batches consumed, keep the steps taken and left adding up to the length."""
     exact = options.uneven != "allow" and options.mode.exact and not plan.filters
-    counts = counts_from(position, plan, options.mode) if exact and not position.resize_points else None
+    counts = (
+        counts_from(position, plan, options.mode)
+        if exact and not position.resize_points and not position.first_turn
+        else None
+    )
     if counts is None or position.turn is None or position.finished:
         return position
     whole = (Counts.of(plan, options.mode) or counts).steps(options.uneven, 0, rank, world_size)

@@ -6,23 +6,27 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ..batching.mode import BatchingMode
 from ..batching.records import Outputs, Part, Step, Task
 from ..batching.worker import WorkerContext
+from ..decode import pipelines
 from ..decode.collate import Allocate
 from ..decode.columns import Mark
 from ..decode.recipe import Recipe
 from ..decode.rows import RowBuilder
 from ..decode.sample import Members
 from ..errors import LoaderError
-from ..order.seeds import Identity, seeded, with_seeded_crops
+from ..order.seeds import Identity, number, seeded, with_seeded_crops
 from ..storage.access import Access
 from ..storage.files import OpenFiles
 from ..tar.table import Layout, Table
+from ..workers.generators import OwnGenerators
+from ..workers.holdings import holdings_of
 from ..workers.parcels import unwrap
 
+T = TypeVar("T")
 ROWS_A_REQUEST = 1 << 32  # a worker's mark is a row, plus this for each request before that row's in the message
 
 _DECODE, _JOIN = range(2)
@@ -51,13 +55,14 @@ class DecodeJob:
     is_mix: bool
     own_process: bool
     access: Access
+    _generators: OwnGenerators | None = None
 
     def __call__(self, requests: list[list[Any]], allocate: Allocate, mark: Mark) -> list[Any]:
         """For each request its Outputs as a list, or an error."""
         replies: list[Any] = []
-        for number, (kind, *request) in enumerate(requests):
+        for place, (kind, *request) in enumerate(requests):
             started = time.perf_counter()
-            own_mark = partial(_mark_after, mark, number * ROWS_A_REQUEST) if number else mark
+            own_mark = partial(_mark_after, mark, place * ROWS_A_REQUEST) if place else mark
             worker = WorkerContext(self.recipe, self._members, allocate, own_mark, self.is_mix, self.own_process)
             try:
                 outputs = self._decode(Task(*request), worker) if kind == _DECODE else self._join(worker, *request)
@@ -84,6 +89,9 @@ class DecodeJob:
                 if not any(self.recipe.functions()):  # rows are decoded as they arrive, but columns need them all
                     fetch.finish()
             outputs = self._seeded(identity, partial(self._outputs, task, table, worker))
+            is_ordinary = not (task.is_padding or task.excluded or task.singly or outputs.errors)
+            if self.recipe.pipeline and is_ordinary and pipelines.is_due(task.number):
+                pipelines.check_independence(partial(self._trial, identity, table, worker.mark), len(table))
         return self.mode.with_holes(outputs, self.recipe.exclude) if self.recipe.exclude and outputs.size else outputs
 
     def _outputs(self, task: Task, table: Table, worker: WorkerContext) -> Outputs:
@@ -100,6 +108,12 @@ class DecodeJob:
             errors=made.errors, good=good, filtered=filtered + outputs.filtered, gave_rows=gave_rows
         )
 
+    def _trial(self, identity: Identity, table: Table, mark: Mark, stretches: list[slice]) -> list[Any]:
+        def run() -> list[Any]:
+            return pipelines.fingerprints(out for rows in stretches for out in self._builder.piped(table, rows, mark))
+
+        return self._seeded(identity, run)
+
     def _gave_rows(self, table: Table, rows: Iterable[Layout]) -> dict[str, bool] | None:
         if not self.is_mix:
             return None
@@ -111,8 +125,22 @@ class DecodeJob:
         join = partial(self.mode.join, _parts(parts), _parts(padding), worker)
         return self._seeded((stream, "step", index), join) if self.recipe.has_batch_functions else join()
 
-    def _seeded(self, identity: Identity, work: Callable[[], Outputs]) -> Outputs:
-        return (with_seeded_crops if self.recipe.only_crops else seeded)((*self.identity, *identity), work)
+    def _seeded(self, identity: Identity, work: Callable[[], T]) -> T:
+        identity = *self.identity, *identity
+        if self.recipe.only_crops:
+            return with_seeded_crops(identity, work)
+        is_first = self._generators is None
+        generators = self._generators = self._find_generators() if self._generators is None else self._generators
+        with generators.seeded(number(identity)):
+            result = seeded(identity, work)
+        # A function that makes its generator when it is first called has just drawn from it unseeded.
+        if is_first and len(found := self._find_generators()) > len(generators):
+            self._generators = found
+            return self._seeded(identity[len(self.identity) :], work)
+        return result
+
+    def _find_generators(self) -> OwnGenerators:
+        return OwnGenerators(holdings_of(function for _, function in self.recipe.functions()).generators)
 
     @cached_property
     def _members(self) -> Members:

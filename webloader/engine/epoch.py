@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
-from ..batching.records import Step
+from ..batching.records import Outputs, Step
 from ..errors import LoaderError
 from ..order.plan import Plan
 from ..ranks.agreement import agreement_in
@@ -21,6 +21,7 @@ from .counting import counts_from
 from .error_policy import ErrorPolicy
 from .options import Options
 from .setup import common_to_ranks
+from .spreading import without_rows
 from .stats import Tally
 from .streams import Engine, no_samples
 from .turns import RankTurns
@@ -28,7 +29,7 @@ from .workers import Cancelled, CancelToken, WorkerGroup
 
 
 class Epoch:
-    """With `rewind=False` it leaves its turns open, and may be given those that the epoch before it left."""
+    """If the next may go on from its end, it leaves its turns open. It may be given those of the one before."""
 
     def __init__(
         self,
@@ -49,6 +50,7 @@ class Epoch:
         self._limit = None if options.batches is None else max(options.batches - start.step, 0)
         self._turns = open_turns
         self.open_turns: RankTurns | None = None
+        self.steps_taken = 0
 
     def steps(self) -> Generator[Step, None, None]:
         finished = False
@@ -58,7 +60,7 @@ class Epoch:
             finished = True
         finally:
             turns, self._turns = self._turns, None
-            if finished and not self._options.rewind:
+            if finished and self._options.may_go_on:
                 self.open_turns = turns
             else:
                 if turns:
@@ -72,7 +74,7 @@ class Epoch:
             self._turns = RankTurns(self._engine(), self._start, (self._rank, self._world_size), self._uneven)
         turns, engine = self._turns, self._turns.engine
         engine.error_policy.begin_iteration()
-        own = itertools.islice(turns.steps(looks_ahead=policy.looks_ahead), self._limit)
+        own = itertools.islice(turns.steps(policy), self._limit)
         steps = policy.watch(self._joined_ahead(engine, own))
         for step in steps:
             with self._tally.timing("ranks") if self._world_size > 1 else nullcontext():
@@ -83,15 +85,20 @@ class Epoch:
             if step.ended:
                 turns.fill_with_padding(step)
             engine.wait_for_join(step)
+            if step.ended and self._uneven == "short":
+                step.reply, step.size, step.padding = Outputs(item=without_rows(step.outputs.item)), 0, 0
+            self.steps_taken += 1
             yield step
+        engine.error_policy.end_iteration()
 
     def _engine(self) -> Engine:
         plan, options = self._plan, self._options
-        mode = replace(options.mode, pads=self._uneven == "pad" and options.mode.mixes_in_repeats)
+        pads = self._uneven == "pad" and options.mode.mixes_in_repeats
+        mode = replace(options.mode, pads=pads, splits=options.spreads(plan))
         dispatcher = self._workers.begin(self.token, options, plan, mode)
         sharers = plan.schedule.ranks_per_stream(self._world_size)
         error_policy = ErrorPolicy(
-            plan, options.max_errors, self._tally, fresh=not self._start.begun, sharers=sharers, sorts=mode.sorts
+            plan, options.max_errors, self._tally, fresh=not self._start.begun, sharers=sharers, mode=mode
         )
         work_until = partial(self._workers.until, self.token, dispatcher)
         return Engine(plan, mode, dispatcher, work_until, error_policy, self._tally, options.warn_once)
@@ -137,7 +144,7 @@ class Epoch:
             return
         counted = self._counted()
         # What is excluded only shortens a stream, which padding makes up for.
-        counts_hold = (self._start.replayable or self._start.dealt) and (uneven == "pad" or not plan.exclude)
+        counts_hold = (self._start.replayable or self._start.dealt) and (uneven != "drop" or not plan.exclude)
         settled = counted if options.mode.exact and not plan.filters and counts_hold else None
         group = find_group(options.group)
         if world_size > 1 and group is not None and group.size() >= world_size:
@@ -145,7 +152,7 @@ class Epoch:
             try:
                 with self._tally.timing("ranks"):
                     agreement.meet(common_to_ranks(options, plan, self._start, world_size, counted=bool(settled)))
-                yield settled or (AgreedPadding if uneven == "pad" else AgreedDropping)(agreement)
+                yield settled or (AgreedDropping if uneven == "drop" else AgreedPadding)(agreement)
             except BaseException as error:
                 agreement.leave(GeneratorExit() if isinstance(error, Cancelled) else error)
                 raise
@@ -167,4 +174,4 @@ class Epoch:
         if empty := counts.empty_streams():
             raise no_samples(empty, self._plan)
         steps = counts.steps(self._uneven, self._first_turn - self._rank, self._rank, self._world_size)
-        return Counted(self._uneven, self._first_turn + steps * self._world_size)
+        return Counted(self._uneven, self._first_turn + steps * self._world_size, counts.most_batches())

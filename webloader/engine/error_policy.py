@@ -6,8 +6,11 @@ import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from ..batching.mode import BatchingMode
 from ..batching.records import Task
-from ..errors import LoaderError, SampleError, ShardError, restated
+from ..common.checks import is_default
+from ..decode.pipelines import ACROSS_SAMPLES
+from ..errors import LoaderError, ProgramError, SampleError, ShardError, restated
 from ..order.context import nothing_to_give
 from ..order.plan import Plan
 from ..storage.urls import label
@@ -17,18 +20,21 @@ log = logging.getLogger("webloader")
 
 _ADVICE = '{} To pass over bad samples, use errors="skip".'
 _FEWEST_JUDGED = 10_000  # a fraction is taken of at least this many samples, until the iteration ends
+# Unless max_errors is given, losing more than this share, and at least so many, is no longer bad luck.
+_MOST_LOST, _FEWEST_LOST = 0.1, 100
 
 
 class ErrorPolicy:
     """`fresh` says that the iteration begins with its epoch, and `sharers` how many ranks draw on each stream."""
 
     def __init__(
-        self, plan: Plan, max_errors: float | None, tally: Tally, *, fresh: bool, sharers: int, sorts: bool
+        self, plan: Plan, max_errors: float | None, tally: Tally, *, fresh: bool, sharers: int, mode: BatchingMode
     ) -> None:
         self._plan, self._max_errors, self._tally = plan, max_errors, tally
         self._sees_all = fresh and sharers == 1
         self._idle_passes = plan.idle_passes * sharers
-        self._one_pass_proves = self._sees_all and plan.schedule.streams == 1 and not sorts
+        self._one_pass_proves = self._sees_all and plan.schedule.streams == 1 and not mode.sorts
+        self._has_pipeline = mode.has_pipeline
         self._first: LoaderError | None = None
         self._had_data = False
         self._numbers = {source.name: number for number, source in enumerate(plan.sources)}
@@ -48,7 +54,8 @@ class ErrorPolicy:
             if task.errors and self._plan.raise_on_error:
                 yield task  # the rows before the error
                 error = task.errors[0]
-                raise restated(error, _ADVICE) if isinstance(error, SampleError) else error
+                can_be_skipped = isinstance(error, SampleError) and not isinstance(error, ProgramError)
+                raise restated(error, _ADVICE) if can_be_skipped else error
             outputs, pass_number = task.outputs, task.pass_number
             self._good += outputs.good
             for error in task.errors:
@@ -92,11 +99,12 @@ class ErrorPolicy:
         return nothing_to_give(next(errors, None), name)
 
     def _list(self, error: LoaderError) -> None:
+        if isinstance(error, ProgramError):
+            raise error
         self._first = self._first or error
-        if isinstance(self._max_errors, float):
-            self._lost += self._samples_lost(error)
-            self._check_fraction(error, _FEWEST_JUDGED)
-        elif self._max_errors is not None:
+        self._lost += self._samples_lost(error)
+        self._check_fraction(error, _FEWEST_JUDGED)
+        if isinstance(self._max_errors, int):
             self._distinct.add(tuple(getattr(error, name, None) for name in ("url", "key", "field")))
             if len(self._distinct) > self._max_errors:
                 raise restated(error, f"more than max_errors={self._max_errors} errors. The last: {{}}")
@@ -113,10 +121,17 @@ class ErrorPolicy:
         return 1
 
     def _check_fraction(self, error: LoaderError, fewest: int) -> None:
-        read = self._good + self._lost
-        if self._lost > (self._max_errors or 0) * max(read, fewest):
-            counts = f"{self._lost:,} of {read:,} samples are bad"
-            raise restated(error, f"{counts}, which is more than max_errors={self._max_errors:g}. The last: {{}}")
+        read, limit = self._good + self._lost, self._max_errors
+        counts = f"{self._lost:,} of {read:,} samples are bad"
+        if isinstance(limit, float) and self._lost > limit * max(read, fewest):
+            raise restated(error, f"{counts}, which is more than max_errors={limit:g}. The last: {{}}")
+        if is_default(limit) and read >= fewest and self._lost >= _FEWEST_LOST and self._lost > _MOST_LOST * read:
+            raise restated(error, f"{counts}. If the data really is so, pass max_errors. The last: {{}}")
+
+    def end_iteration(self) -> None:
+        """An explicit fraction is of the whole data, and waits for `conclude`."""
+        if self._lost and is_default(self._max_errors):
+            self._check_fraction(self._tally.skipped[-1], 0)
 
     def conclude(self) -> None:
         """Called when all of the rank's streams have ended."""
@@ -131,9 +146,7 @@ class ErrorPolicy:
         if self._lost:
             self._check_fraction(self._tally.skipped[-1], 0)
         if self._tally.filtered and not self._had_data:
-            warnings.warn(
-                f"All {self._tally.filtered:,} samples were left out by select, subset or pipeline. A pipeline sees "
-                "one task at a time, and loses what it holds back: to pack or bucket, use batching.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            left_out = f"All {self._tally.filtered:,} samples were left out by select, subset or pipeline."
+            if self._has_pipeline and not self._plan.filters:
+                raise LoaderError(f"{left_out} {ACROSS_SAMPLES}")
+            warnings.warn(left_out, RuntimeWarning, stacklevel=2)

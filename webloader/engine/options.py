@@ -25,7 +25,7 @@ class Options:
     converters: Converters
     stages: tuple[Stage, ...]
     batches: int | None
-    rewind: bool
+    rewind: bool | None
     partial_batches: bool
     max_errors: float | None
     uneven: str
@@ -36,6 +36,7 @@ class Options:
     group: Any
     processes: int | RemoteWorkers | None
     queue_size: int | None
+    left_open: frozenset[str] = frozenset()  # of seed, uneven, shuffle and weights, those that the user left to us
     warned: set[str] = field(default_factory=set)
 
     def warn_once(self, message: str) -> None:
@@ -48,6 +49,22 @@ class Options:
     @property
     def names_ranks(self) -> bool:
         return self.rank is not None or self.world_size is not None or self.group is not None
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether an iteration may begin where the one before stopped."""
+        if self.rewind is not None:
+            return not self.rewind
+        return self.plan.passes is None or (self.plan.shuffles and bool(self.batches))
+
+    def goes_on_from(self, position: EpochPosition) -> bool:
+        """A finite loader does so once `batches` has cut it short, and from then on."""
+        is_cut = position.order_epoch is not None or position.step == self.batches
+        return self.may_go_on and position.begun and (self.plan.passes is None or is_cut)
+
+    def spreads(self, plan: Plan) -> bool:
+        """Whether a stream's last rows may be spread over several steps. A lone stream is always the longest."""
+        return self.uneven == "short" and plan.schedule.streams > 1 and plan.passes is not None
 
     def uneven_for(self, streams: int, world_size: int) -> str:
         """One stream on one rank has nothing to be even with."""
@@ -69,6 +86,7 @@ class Options:
         return replace(
             self.plan,
             sources=sources,
+            access=replace(self.plan.access, checked=set()),
             schedule=schedule,
             keeps_short=self.partial_batches and not drops_short,
             epoch=position.seeding_epoch,

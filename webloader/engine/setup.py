@@ -58,6 +58,17 @@ def with_saved_members(sources: Sequence[SourcePlan], saved: State) -> tuple[Sou
     return tuple(adapted)
 
 
+def with_saved_weights(sources: Sequence[SourcePlan], saved: State) -> tuple[SourcePlan, ...] | None:
+    """A finite mix ends its epoch with the weights that it began with. None if its sources have changed."""
+    weights = saved.setup.get("weights", {})
+    if set(weights) != {source.name for source in sources}:
+        return None
+    schedules = {name: own if isinstance(own, list) else [[0, own]] for name, own in weights.items()}
+    return tuple(
+        replace(source, weights=tuple((n, weight) for n, weight in schedules[source.name])) for source in sources
+    )
+
+
 def upgraded(states: Sequence[State], sources: Sequence[SourcePlan]) -> list[State]:
     """States of versions 1 and 2 knew shards by their whole names, and had other whole numbers for weights."""
     if all(state.position.rules.version > 2 for state in states):

@@ -32,7 +32,6 @@ class Tally:
     dropped_tokens: int = 0
     filtered: int = 0
     unmatched: int = 0
-    at_heads: bool = False
     sources: Counter[str] = field(default_factory=Counter)
     passes: dict[int, Sequence[int]] = field(default_factory=dict)  # by stream and source
     skipped: deque[LoaderError] = field(default_factory=lambda: deque(maxlen=_LOSSES_KEPT))

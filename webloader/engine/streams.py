@@ -61,9 +61,19 @@ class Engine:
 class StreamSteps:
     """This rank takes the batches number `first`, `first + stride` and so on, less those consumed before a resize."""
 
-    def __init__(self, engine: Engine, number: int, position: StreamPosition, first: int, stride: int) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        number: int,
+        position: StreamPosition,
+        first: int,
+        stride: int,
+        *,
+        takes_consumed: bool = False,
+    ) -> None:
         self._engine, self._plan, self._mode = engine, engine.plan, engine.mode
         self._number, self._first, self._stride = number, first, stride
+        self._takes_consumed = takes_consumed
         self.known = position.batch if position.total is None else position.total  # batches that it is known to have
         self.had_rows = self.known > 0
         self._end = None if position.total is None else position
@@ -140,7 +150,7 @@ class StreamSteps:
     def _is_own(self, index: int) -> bool:
         schedule = self._plan.schedule
         in_stride = index >= self._first and (index - self._first) % self._stride == 0
-        return in_stride and not schedule.consumed(schedule.turn(self._number, index))
+        return in_stride and (self._takes_consumed or not schedule.consumed(schedule.turn(self._number, index)))
 
     def _open(self, position: StreamPosition) -> Steps:
         start, first_task, stride = self._mode.seek(position, self._first, self._stride)
@@ -163,7 +173,6 @@ class StreamSteps:
                 tally.unmatched += task.unmatched
                 tally.dropped += task.dropped
             wanted += queue.stride
-            tally.at_heads = task.at_heads
             tally.passes[self._number] = task.pass_numbers
             self.had_rows = self.had_rows or task.dropped > 0 or (task.number > 0 and self._mode.exact)
             if task.warning:

@@ -24,6 +24,8 @@ class StreamTasks:
         context.named_members.look_at(table)
         last = not table and (self._halted or (batcher.ended and not context.halted))
         self._halted = self._halted or context.halted
+        if not self._halted:
+            context.check_stream([self._from_start and (last or passes > 0) for passes in batcher.mix.pass_numbers])
         if not last:
             self.next_number += 1
         task = Task(
@@ -43,8 +45,7 @@ class StreamTasks:
             filtered=context.filtered,
             unmatched=context.unmatched,
             dropped=context.dropped,
-            at_heads=batcher.mix.at_heads,
-            warning=context.warning or context.stream_warning(read_whole=last and self._from_start),
+            warning=context.warning,
         )
         context.clear_notes()
         return task

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 from ..batching.records import Step
+from ..ranks.step_policies import StepPolicy
 from ..state.positions import EpochPosition, StreamPosition
+from .spreading import LOOK_AHEAD, SpreadSteps
 from .streams import Engine, StreamSteps, no_samples
 
 
@@ -18,13 +21,17 @@ class RankTurns:
         self._rank, self._world_size = ranks
         self.next_turn = self._rank if start.turn is None else start.turn
         self._positions = dict(start.positions)
-        self._streams: dict[int, StreamSteps] = {}
+        self._streams: dict[int, Any] = {}  # all StreamSteps, or all SpreadSteps
         schedule = engine.plan.schedule
         stride = schedule.ranks_per_stream(self._world_size)
         for number, turn in schedule.streams_of(self.next_turn, self._world_size).items():
             position = self._positions.get(number, StreamPosition())
             first = schedule.first_unconsumed(number, turn, stride)
-            self._streams[number] = StreamSteps(engine, number, position, first, stride)
+            if engine.mode.splits:
+                whole_until = schedule.batches_before(number, start.whole_until)
+                self._streams[number] = SpreadSteps(engine, number, position, first, whole_until)
+            else:
+                self._streams[number] = StreamSteps(engine, number, position, first, stride)
 
     def close(self) -> None:
         for stream in self._streams.values():
@@ -32,15 +39,15 @@ class RankTurns:
 
     __del__ = close
 
-    def steps(self, *, looks_ahead: bool) -> Iterator[Step]:
+    def steps(self, policy: StepPolicy) -> Iterator[Step]:
         """A step for each turn, without end. Under "allow", only for those that have a batch."""
         plan, exhausted = self.engine.plan, False
-        looks_ahead = looks_ahead and self._uneven == "drop" and plan.passes is not None
+        looks_ahead = policy.looks_ahead and self._uneven == "drop" and plan.passes is not None
         for turn in itertools.count(self.next_turn, self._world_size):
             if plan.schedule.resize_points and plan.schedule.consumed(turn):
                 continue
             index, number = divmod(turn, plan.schedule.streams)
-            step = self._streams[number].take(index)
+            step = self._spread(turn, policy) if self.engine.mode.splits else self._streams[number].take(index)
             self._positions[number] = step.position
             if step.ended:
                 exhausted = exhausted or self._all_ended()
@@ -57,6 +64,15 @@ class RankTurns:
             if not step.ended:
                 self.engine.start_join(step)
             yield step
+
+    def _spread(self, turn: int, policy: StepPolicy) -> Step:
+        """Every rank says how long its streams are before any asks, so none waits for one that waits."""
+        streams = self.engine.plan.schedule.streams
+        needed = (turn - self._rank + self._world_size - 1) // streams + LOOK_AHEAD  # by the step's last rank
+        most = max(stream.look_ahead(needed) for stream in self._streams.values())
+        policy.note(most, final=all(stream.ended for stream in self._streams.values()))
+        step: Step = self._streams[turn % streams].take(turn // streams, policy.any_has)
+        return step
 
     def fill_with_padding(self, step: Step) -> None:
         self._streams[step.stream].fill_with_padding(step)

@@ -24,6 +24,7 @@ from ..workers.launchers import Launcher
 from ..workers.pickling import dumps
 from ..workers.pool import Pool, RemoteWorkers
 from ..workers.processes import ProcessPool
+from ..workers.settings import Settings, WithSettings, settings_for
 from .decoding import DecodeJob
 from .dispatcher import Dispatcher, TaskQueue
 from .flow import FlowLimits, depth
@@ -66,6 +67,7 @@ class WorkerGroup:
         self._lock = threading.RLock()
         self._busy = False
         self._functions = 0  # a checksum of those that the workers were sent
+        self._settings: Settings = {}
         self._past_restarts = 0
         self.pid = os.getpid()
 
@@ -89,11 +91,14 @@ class WorkerGroup:
         own_process = self.size > 0
         with self._working(token):
             if own_process:
-                self._functions = _checksum(options.functions())
+                self._functions, self._settings = _checksum(options.functions()), self._settings_for(options)
             reader, decoders = self._pools = self._pools or self._start()
-            reader.begin((CarryingReadJob if self._remote else ReadJob)(plan, mode, own_process=own_process))
+            reader.begin(
+                self._with_settings((CarryingReadJob if self._remote else ReadJob)(plan, mode, own_process=own_process))
+            )
             identity, access = (plan.seed, plan.epoch), _access_for_decoding(plan)
-            decoders.begin(DecodeJob(options.recipe, mode.for_workers(), identity, plan.is_mix, own_process, access))
+            job = DecodeJob(options.recipe, mode.for_workers(), identity, plan.is_mix, own_process, access)
+            decoders.begin(job if self._remote else self._with_settings(job))  # another machine has its own
             limits = FlowLimits(self.size, self._queue_size, plan.max_memory, mode.copies_in_flight)
             self._dispatcher = weakref.ref(dispatcher := Dispatcher(reader, decoders, plan, mode, limits))
             return dispatcher
@@ -102,7 +107,15 @@ class WorkerGroup:
         """Whether an earlier epoch's jobs are still in place, and have the user's functions as they are now."""
         if token.cancelled or os.getpid() != self.pid:
             return False
-        return not self.size or self._functions == _checksum(options.functions())
+        now = (_checksum(options.functions()), self._settings_for(options)) if self.size else None
+        return now in (None, (self._functions, self._settings))
+
+    def _settings_for(self, options: Options) -> Settings:
+        functions = [function for _, function in options.functions() if function is not None]
+        return settings_for(functions) if functions else {}
+
+    def _with_settings(self, job: Any) -> Any:
+        return WithSettings(job, self._settings) if self._settings else job
 
     def until(
         self, token: CancelToken, dispatcher: Dispatcher, ready: Callable[[], bool], first: TaskQueue | None

@@ -24,6 +24,8 @@ def prepare(accelerator: Accelerator, loader: WebLoader | PreparedLoader) -> Pre
         return loader
     if not isinstance(loader, WebLoader):
         raise TypeError(f"prepare takes a WebLoader, not a {type(loader).__name__}. Pass that to accelerator.prepare.")
+    if (seed := accelerator.dataloader_config.data_seed) is not None:
+        run_of(loader).take_seed(seed)
     prepared = PreparedLoader(accelerator, loader)
     accelerator.register_for_checkpointing(prepared)
     # Accelerate has no hook here, and can only cut repeats from the end of the last gathered batch.
@@ -39,6 +41,7 @@ class PreparedLoader(LoaderWrapper, DataLoaderStateMixin):  # type: ignore[misc]
     def __init__(self, accelerator: Accelerator, loader: WebLoader) -> None:
         self.accelerator, self.loader = accelerator, loader
         self.gradient_state = accelerator.gradient_state
+        run_of(loader).pad_by_default()  # the padding is cut off where results are gathered
         self._peers = _peers(accelerator)
         self._data_parallel_size = accelerator.num_processes // self._peers
         if self._peers > 1:

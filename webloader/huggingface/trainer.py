@@ -19,10 +19,11 @@ from accelerate import Accelerator
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
 from ..batching.fit import Fit
-from ..decode.fitting import IGNORED_LABEL
+from ..decode.fitting import BOUNDARIES, IGNORED_LABEL
 from ..errors import LoaderError, StateError
 from ..loader.delivery import LoopPosition
 from ..loader.loaders import WebLoader, run_of
+from .leaks import check_keeps_samples_apart
 from .prepared import PreparedLoader
 
 _OLDEST, _TOO_NEW = (5, 25), (6, 0)  # before that, the trainer has no hook with which to resume without skipping
@@ -37,6 +38,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     _training: _TrainingInputs | None = None
     _evaluating: _EvaluationInputs | None = None
     _start: tuple[int, int] | None = None  # the epoch and the batch at which the loader resumes
+    _packing_checked = False
     _extra_updates = 0  # made, beyond what this run's epoch length implies, by runs whose epochs had another length
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -56,6 +58,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         if not isinstance(self.train_dataset, WebLoader):
             self._training = None
             return super().get_train_dataloader()
+        run_of(self.train_dataset).take_seed(self.args.seed if self.args.data_seed is None else self.args.data_seed)
         self._training = _TrainingInputs(self.accelerator, self.train_dataset, self.args.gradient_accumulation_steps)
         return self._training
 
@@ -85,8 +88,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().get_total_train_batch_size(args)
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        self._check_packing(model, inputs)
         with self._training.at(inputs) if self._training else nullcontext():
             return super().training_step(model, inputs, *arguments, **options)
+
+    def _check_packing(self, model: Any, inputs: Any) -> None:
+        """Once, at the first batch that `Fit` laid out. All ranks are here together, as a sharded model needs."""
+        if not self._packing_checked and (self._training or self._evaluating) and BOUNDARIES[0] in inputs:
+            self._packing_checked = True
+            if hasattr(self.model, "config"):
+                halves = self.args.bf16 or self.args.fp16 or any(p.element_size() < 4 for p in self.model.parameters())
+                check_keeps_samples_apart(model, self.args.device, len(inputs["input_ids"]), is_half_precision=halves)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """A checkpoint begins with this call, so one that is complete always holds the loader's states."""
@@ -154,8 +166,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             output.metrics[name] = loss / max(targets, 1)
         return output._replace(num_samples=int(samples.sum()))
 
-    def prediction_step(self, *arguments: Any, **options: Any) -> Any:
-        loss, logits, labels = super().prediction_step(*arguments, **options)
+    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        self._check_packing(model, inputs)
+        loss, logits, labels = super().prediction_step(model, inputs, *arguments, **options)
         if self._evaluating and loss is not None:
             self._evaluating.weigh(loss)
             loss = loss.expand(self._evaluating.rows)
@@ -214,6 +227,8 @@ class _EvaluationInputs(_ModelInputs):
         run = run_of(self.loader)
         options, self.samples, self.loss_by_target = run.options, 0, None
         run.options = replace(options, mode=replace(options.mode, mixes_in_repeats=False))
+        if options.rewind is None:
+            run.options = replace(run.options, rewind=True)
         self.loader.set_epoch(0)  # so that evaluations can be compared, also after a restart
         try:
             for batch in super().__iter__():

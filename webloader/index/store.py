@@ -29,6 +29,7 @@ from .summary import Index, Summary
 log = logging.getLogger("webloader")
 
 _WORTH_PROCESSES = 1 << 25  # bytes; less is walked before workers would have started
+_PRIVATE = 0o600  # a part holds keys and small members, which others may have no right to
 _MISSING = ["No such file or directory. Check the path.", None]
 
 
@@ -71,7 +72,7 @@ class IndexStore:
         part = index_shard(url, stamp, self._access, progress, last_dot=self._last_dot, portable=False)
         try:
             if file:
-                write_whole(path := self._path(file), part, self._access)
+                write_whole(path := self._path(file), part, self._access, _PRIVATE)
                 return _summary(path, part, file)
         except OSError as error:
             raise_if_shortage(error)
@@ -104,6 +105,9 @@ class IndexStore:
             return Summary(b"", 0, 0, 0, -1, 0, "0", self._last_dot, _MISSING)
         try:
             with open(path := self._path(file), "rb") as part:
+                if os.fstat(part.fileno()).st_mode & 0o077:
+                    with suppress(OSError):
+                        os.chmod(path, _PRIVATE)
                 prefix = part.read(PREFIX_SIZE)
                 return _summary(path, prefix + part.read(head_size(prefix) - PREFIX_SIZE), file)
         except ValueError as error:
@@ -126,7 +130,7 @@ class IndexStore:
         """The lock only saves work. Where it does not reach other nodes, each writes the same parts, whole."""
         with ExitStack() as stack:
             with suppress(OSError):
-                self._folder.mkdir(parents=True, exist_ok=True)
+                self._folder.mkdir(0o700, parents=True, exist_ok=True)
                 lock = stack.enter_context(open(self._folder / f"{hashed_name(files)}.lock", "a"))
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # closing is not enough if the process has forked

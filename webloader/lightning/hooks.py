@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
 from collections.abc import Iterator
 from functools import partial
 from types import SimpleNamespace
@@ -40,6 +41,10 @@ class Hooks:
             loader = loader.loader
         if isinstance(loader, WebLoader):
             run_of(loader).trainer_ranks = _data_parallel_ranks(trainer)
+            if trainer.training:
+                run_of(loader).pad_by_default()  # an empty batch would give a loss of NaN to every rank
+                if (seed := os.environ.get("PL_GLOBAL_SEED", "")).isdecimal():  # from seed_everything
+                    run_of(loader).take_seed(int(seed))
             loader = _Adapter(loader, trainer)
             if trainer.training:
                 self._restore(loader)
@@ -107,7 +112,7 @@ class _Adapter(LoaderWrapper):
                 yield batch
             self._next_epoch = None  # a CombinedLoader may go round again, which should be in a new order
         except GeneratorExit:
-            self._left_at = loader.state_dict() if run.in_use else None
+            self._left_at = loader.state_dict() if run.in_use and not run.delivery.drifted else None
             raise
         finally:
             run.in_use = None

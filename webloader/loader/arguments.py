@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from numbers import Number
 from typing import Any, NamedTuple
 
+from ..batching.mode import BatchingMode
 from ..common import checks
 from ..decode import images
 from ..decode.functions import Chain, PerField, Stage
 from ..decode.members import DECODER_NAMES, Codecs
 from ..decode.recipe import Recipe
+from ..device import convert
 from ..device.convert import NAMED
 from ..device.fields import Converters
 from ..device.normalize import is_normalize
 from ..device.transfer import async_gpu_transfer, sync_gpu_transfer
+from ..order.plan import Plan
 from ..order.shares import phases
 from ..order.shuffles import Blocks, BlockShuffle, Shuffle, TrueShuffle, WindowShuffle
 from ..sources.exclusion import Exclusion
@@ -27,12 +30,12 @@ from ..sources.manifest import find_shards
 from ..sources.plan import Partners, SourcePlan
 from ..sources.source import Source
 from ..state.rules import CURRENT
-from ..storage.access import DEFAULT_CACHE_SIZE, Access
+from ..storage.access import Access
 from ..storage.urls import label, scheme
-from ..tar.fields import LABELS, Field, Selection, extension, parse_fields
+from ..tar.fields import LABELS, Field, Selection, extension, is_misspelling, misspelt_extension, parse_fields
 
 MOST_SOURCES = 1 << 16
-DEFAULT_MAX_ERRORS = 1000
+DEFAULT_MAX_ERRORS, DEFAULT_SEED = checks.Default(1000), checks.Default(0)
 
 _PIPES = {"sync_gpu_transfer": sync_gpu_transfer, "async_gpu_transfer": async_gpu_transfer}
 
@@ -59,14 +62,11 @@ def access(timeout: Any, storage_options: Any, cache_dir: Any, cache_size: Any) 
         raise TypeError(f"cache_dir={cache_dir!r} must be a path.")
     if cache_dir is not None and scheme(str(cache_dir)):
         raise ValueError(f"cache_dir={label(str(cache_dir))!r} must be a local folder.")
-    cache_size = checks.whole("cache_size", cache_size)
-    if cache_dir is None and cache_size != DEFAULT_CACHE_SIZE:
-        _has_no_effect("cache_size", "without cache_dir: nothing is cached.")
     return Access(
         timeout=checks.seconds("timeout", timeout),
         storage_options=dict(storage_options or {}),
         cache_dir=None if cache_dir is None else os.path.expanduser(cache_dir),
-        cache_size=cache_size,
+        cache_size=checks.whole("cache_size", cache_size),
     )
 
 
@@ -112,8 +112,7 @@ def named_members(recipe: Recipe, converters: Converters | None, sources: Sequen
     if all(source.selection.fields is not None for source in sources):
         for name in sorted(named):
             if not any(_is_decoded_as(field, name) for field in recipe.fields or ()):
-                fields = list(map(str, recipe.fields or ()))
-                warnings.warn(f"decoders has an entry for {name!r}, but the fields are {fields}.", RuntimeWarning, 4)
+                _check_is_spare(name, recipe)
         return {}
     if recipe.fields is None and not recipe.reshapes:
         arguments = {"transforms": recipe.transforms}
@@ -122,6 +121,13 @@ def named_members(recipe: Recipe, converters: Converters | None, sources: Sequen
         for argument, functions in arguments.items():
             named |= {str(name): argument for name in functions.chains if name not in LABELS}
     return named
+
+
+def _check_is_spare(name: str, recipe: Recipe) -> None:
+    """Of an entry in `decoders` for none of the fields. It is harmless unless it is meant for one."""
+    members = [own for field in recipe.fields or () for own in field.names if own not in recipe.codecs.overrides]
+    if meant := next((member for member in members if is_misspelling(name, member)), misspelt_extension(name)):
+        raise ValueError(f"decoders has an entry for {name!r}, which is none of the fields. Write {meant!r}.")
 
 
 def per_field(argument: str, value: Any, parts: ItemFields, *, collated: bool = False) -> PerField:
@@ -147,6 +153,14 @@ def per_field(argument: str, value: Any, parts: ItemFields, *, collated: bool = 
     for place, entry in entries.items():
         chains[place] = chains[names[place] if names else place] = _chain(argument, entry)
     return PerField((), chains, len(fields) if entries and fields else None, unknown * collated)
+
+
+def for_batches(functions: PerField, stacked: bool) -> PerField:
+    """`totorch()` and `tonumpy()` must know if they meet batches, whose first axis never moves."""
+    if not stacked:
+        return functions
+    chains = {place: tuple(map(convert.for_batches, chain)) for place, chain in functions.chains.items()}
+    return replace(functions, lone=tuple(map(convert.for_batches, functions.lone)), chains=chains)
 
 
 def _places(name: Any, parts: ItemFields) -> list[int]:
@@ -179,11 +193,12 @@ def pipe_stage(stage: Any) -> Stage:
 
 
 def shuffle(value: Any) -> Shuffle:
-    if isinstance(value, Blocks):
-        return BlockShuffle(value)
-    if value is True or value is Blocks or (isinstance(value, str) and value != "all"):
+    if value is True or isinstance(value, Blocks):
+        return BlockShuffle(Blocks() if value is True else value)
+    if value is Blocks or (isinstance(value, str) and value != "all"):
         raise ValueError(
-            f'shuffle={value!r} must be a number of samples to shuffle at a time, such as 10_000, "all" or Blocks().'
+            f"shuffle={value!r} must be True, a number of samples to shuffle at a time, such as 10_000, "
+            '"all" or Blocks().'
         )
     return TrueShuffle() if value == "all" else WindowShuffle(checks.whole("shuffle", value or 0, 0))
 
@@ -191,7 +206,10 @@ def shuffle(value: Any) -> Shuffle:
 def shardshuffle(value: Any, order: Shuffle, *, default: bool) -> bool:
     permutes = default if value is None else checks.flag("shardshuffle", value)
     if order.needs_index and not permutes:
-        _has_no_effect("shardshuffle=False", 'with shuffle="all" or Blocks(), which draw on all shards at once.')
+        raise ValueError(
+            'shardshuffle=False does not go with shuffle=True, "all" or Blocks(), which draw on all shards at once. '
+            "To keep the shards in order, shuffle in a window, as with shuffle=10_000."
+        )
     return permutes
 
 
@@ -201,19 +219,39 @@ def streams_by_ranks(streams: Any, order: Shuffle) -> bool:
     if streams != "ranks":
         raise ValueError(f'streams={streams!r} must be a number, or "ranks".')
     if not order.needs_index:
-        raise ValueError('streams="ranks" needs shuffle=Blocks() or shuffle="all", which know what is unread.')
+        raise ValueError('streams="ranks" needs shuffle=True, Blocks() or "all", which know what is unread.')
     return True
 
 
-def max_errors(value: Any, errors: str) -> float | None:
+def max_errors(value: Any) -> float | None:
     """An int is a count, and a float a fraction."""
     if isinstance(value, float) and value == 1:
         raise ValueError("max_errors=1.0 could mean one error or all samples. Pass 1, or None for no limit.")
+    if checks.is_default(value):
+        return DEFAULT_MAX_ERRORS
     is_fraction = hasattr(value, "__float__") and 0 < value < 1
-    limit = float(value) if is_fraction else checks.whole_or_none("max_errors", value, 0)
-    if errors == "raise" and limit not in (None, 0, DEFAULT_MAX_ERRORS):
-        _has_no_effect(f"max_errors={limit}", 'while the first error is raised. Pass errors="replace" or "skip".')
-    return limit
+    return float(value) if is_fraction else checks.whole_or_none("max_errors", value, 0)
+
+
+def uneven(value: Any, plan: Plan, mode: BatchingMode) -> str:
+    """A loader that does not shuffle is taken to be for evaluation, where a repeated row would count twice."""
+    if value is None:
+        return "pad" if plan.shuffles else "short" if mode.batched else "allow"
+    if value == "short" and not mode.batched:
+        raise ValueError('uneven="short" makes batches smaller, so it needs a batch_size.')
+    choice: str = checks.one_of("uneven", value, ("pad", "short", "drop", "allow"))
+    return choice
+
+
+def weighs_by_size(given: Mapping[str, Source], epochs: int | None) -> bool:
+    """In a finite mix each source is read whole, so a weight could change only where in the epoch its samples come."""
+    is_finite_mix = epochs is not None and len(given) > 1
+    if is_finite_mix and (name := next((name for name, own in given.items() if own.weight is not None), None)):
+        raise ValueError(
+            f"Source {name!r} has a weight, but with epochs={epochs} every source is read whole. For weights, pass "
+            "epochs=None and batches=N. Without them, the sources are mixed in proportion to their sizes."
+        )
+    return is_finite_mix
 
 
 def sources(urls: Any) -> dict[str, Source]:
@@ -236,7 +274,14 @@ def sources(urls: Any) -> dict[str, Source]:
 
 
 def source_plans(
-    given: Mapping[str, Source], select: Any, recipe: Recipe, access: Access, *, sorts: bool, indexed: bool
+    given: Mapping[str, Source],
+    select: Any,
+    recipe: Recipe,
+    access: Access,
+    *,
+    sorts: bool,
+    indexed: bool,
+    may_index: bool = False,
 ) -> tuple[SourcePlan, ...]:
     plans: list[SourcePlan] = []
     first_shard = 0
@@ -247,10 +292,11 @@ def source_plans(
         summaries = dict(shards.summaries)
         if indexed:
             check_indexed(shards, source.urls, source.key)
-        for join, partners in joins.shards.items() if indexed else ():
-            check_indexed(partners, named_joins(source)[join], source.key)
+        for join, partners in joins.shards.items():
+            if indexed:
+                check_indexed(partners, named_joins(source)[join], source.key)
             summaries |= partners.summaries
-        schedule = source.weight if isinstance(source.weight, Mapping) else {0: source.weight}
+        schedule = source.weight if isinstance(source.weight, Mapping) else {0: source.weight or 1}
         functions = selects, source.expand, recipe.decode, recipe.pipeline, recipe.maps[name or None]
         sees_whole_sample = sorts or source.join or any(functions)
         own_fields = None if sees_whole_sample else recipe.fields
@@ -269,7 +315,7 @@ def source_plans(
             expand=source.expand,
             own_fields=own_fields,
             manifest=_manifest(source),
-            summaries=summaries if indexed else {},
+            summaries=summaries if indexed or may_index else {},
         )
         plans.append(plan)
         first_shard += len(shards.urls)
@@ -290,8 +336,3 @@ def _manifest(source: Source) -> str | None:
     given = source.urls[0] if isinstance(source.urls, list | tuple) and len(source.urls) == 1 else source.urls
     name = os.path.expanduser(given) if isinstance(given, str | os.PathLike) else ""
     return name if name.lower().endswith(".json") and not scheme(name) else None
-
-
-def _has_no_effect(argument: str, reason: str) -> None:
-    """A warning and not a refusal, since released programs may pass it."""
-    warnings.warn(f"{argument} has no effect {reason}", RuntimeWarning, stacklevel=3)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -18,7 +17,7 @@ _INSTEAD = {
     "pin_memory": 'Pass multi_pipe="async_gpu_transfer", which pins and copies.',
     "prefetch_factor": "Pass queue_size, the number of batches in flight.",
     "persistent_workers": "Leave it out: workers last from one epoch to the next.",
-    "sampler": "Leave it out: the loader finds its rank, and shuffle=10_000 shuffles.",
+    "sampler": "Leave it out: the loader finds its rank, and shuffle=True shuffles.",
     "batch_sampler": "Pass batch_size, or batching for batches of similar samples.",
     "generator": "Pass seed.",
     "worker_init_fn": "Leave it out: the global generators are seeded for each task.",
@@ -41,8 +40,8 @@ class DataLoaderHabits:
             "iterate it as one, with `for batch in loader`. For Transformers, use webloader.huggingface.Trainer."
         )
 
-    def _check_caller(self) -> None:
-        """Called as an iteration begins."""
+    def _check_caller(self, *, repeats_in_a_copy: bool) -> None:
+        """Called as an iteration begins. A DataLoader's worker has a new copy of the loader for each epoch."""
         data = sys.modules.get("torch.utils.data")
         worker = data and data.get_worker_info()
         if not worker or self._share_chosen_in == os.getpid():
@@ -53,7 +52,8 @@ class DataLoaderHabits:
                 f"Each of the DataLoader's {worker.num_workers} workers would deliver every sample. {remedy} "
                 "A loader that a worker builds for its own share takes rank and world_size."
             )
-        warnings.warn(f"In a DataLoader's worker, epochs can repeat one order. {remedy}", RuntimeWarning, stacklevel=2)
+        if repeats_in_a_copy:
+            raise LoaderError(f"In a DataLoader's worker, every epoch would repeat the first. {remedy}")
 
 
 class LoaderWrapper:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import time
-import warnings
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,6 +14,7 @@ from ..common.iterators import Guarded, with_last
 from ..engine.options import Options
 from ..engine.stats import Tally
 from ..engine.workers import CancelToken
+from ..errors import LoaderError, StateError
 from ..state.positions import EpochPosition
 
 UNKNOWN_ORIGIN = "The pipeline reads ahead and gives samples without their __key__, so their origin is unknown."
@@ -29,10 +29,8 @@ class Iteration(Guarded[Any]):
     def __next__(self) -> Any:
         if self.displaced:
             self.displaced = False
-            warnings.warn(
-                "This loop ends early, since the same loader was iterated again inside it. Build a second loader.",
-                RuntimeWarning,
-                stacklevel=2,
+            raise LoaderError(
+                "This loop cannot go on, since its loader was iterated again inside it. Build a second one."
             )
         return super().__next__()
 
@@ -47,7 +45,8 @@ class LoopPosition(NamedTuple):
 
     @property
     def in_epoch(self) -> EpochPosition:
-        position = replace(self.start, step=self.start.step + self.steps, finished=self.start.finished or self.last)
+        start = (self.step and self.step.order_start) or self.start
+        position = replace(start, step=self.start.step + self.steps, finished=start.finished or self.last)
         if self.step is None:
             return position
         return replace(position, turn=self.step.next_turn, positions=self.step.positions or {})
@@ -58,7 +57,6 @@ class Delivery:
 
     def __init__(self, start: EpochPosition) -> None:
         self.restart(start)
-        self.length: int | None = None  # what len() said
         self.drifted = False  # whether the stages were seen to break that rule
         self._in_stages: deque[tuple[Step, bool]] = deque(maxlen=_MOST_IN_STAGES)
         self._entering_thread = 0
@@ -103,12 +101,6 @@ class Delivery:
             tally.sources.update(step.outputs.sources)
             if "" in step.outputs.sources:
                 options.warn_once(f"{UNKNOWN_ORIGIN} stats().sources leaves them out.")
-        # This is the last moment at which a trainer that trusts the length still asks for a batch.
-        if self.position.start.step + self.position.steps == self.length and not last and not options.mode.exact:
-            options.warn_once(
-                f"The epoch has more than the {self.length:,} steps that len() estimated, so a trainer that stops "
-                "there leaves samples out. Name the shards instead of a manifest, or make the samples with expand."
-            )
 
     def _check_drift(self) -> None:
         held = len(self._in_stages)
@@ -118,11 +110,9 @@ class Delivery:
         most = max(self._lead, _MOST_IN_A_THREAD) if threaded else self._lead
         self.drifted = self.drifted or not 0 < held <= most
 
-    def warn_of_drift(self) -> None:
+    def check_position(self) -> None:
         if self.drifted and not self.position.last:
-            warnings.warn(
-                "A stage in multi_pipe merges, splits or drops batches, so this state is not where the loop is. "
-                "Do that with batching, select or collate instead.",
-                RuntimeWarning,
-                stacklevel=4,
+            raise StateError(
+                "A stage in multi_pipe merges, splits or drops batches, so no state says where the loop is. "
+                "Do that with batching, select or collate instead."
             )

@@ -46,7 +46,7 @@ class WebLoader(DataLoaderHabits):
         batches: int | None = None,
         *,
         epochs: int | None = 1,
-        rewind: bool = True,
+        rewind: bool | None = None,
         select: Callable[[Any], object] | None = None,
         exclude: Iterable[str | tuple[str, str]] | None = None,
         map: Function | None = None,
@@ -61,9 +61,9 @@ class WebLoader(DataLoaderHabits):
         batching: Batching | None = None,
         tensor_batches: bool = True,
         partial_batches: bool = True,
-        shuffle: int | Literal["all"] | Blocks = 0,
+        shuffle: bool | int | Literal["all"] | Blocks = 0,
         shardshuffle: bool | None = None,
-        seed: int = 0,
+        seed: int = arguments.DEFAULT_SEED,
         converters: str | Function | Sequence[Any] | Mapping[str, Any] | None = None,
         multi_pipe: str | Stage | Sequence[str | Stage] | None = None,
         processes: int | RemoteWorkers | None = None,
@@ -81,19 +81,21 @@ class WebLoader(DataLoaderHabits):
         world_size: int | None = None,
         streams: int | Literal["ranks"] | None = None,
         group: Any = None,
-        uneven: Literal["pad", "drop", "allow"] = "pad",
+        uneven: Literal["pad", "short", "drop", "allow"] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int = DEFAULT_CACHE_SIZE,
         storage_options: Mapping[str, Any] | None = None,
         allow_pickle: bool = False,
     ) -> None:
-        flags = {"rewind": rewind, "tensor_batches": tensor_batches, "partial_batches": partial_batches}
+        flags = {"tensor_batches": tensor_batches, "partial_batches": partial_batches}
         flags |= {"verbose": verbose, "split": split, "use_torch_mp": use_torch_mp}
         for name, flag in flags.items():
             checks.flag(name, flag)
-        if not rewind and epochs is not None:
+        rewind = None if rewind is None else checks.flag("rewind", rewind)
+        if rewind is False and epochs is not None:
             raise ValueError("rewind=False goes on through an endless stream. Pass epochs=None with it, and batches.")
         parts, sources = arguments.item_fields(fields), arguments.sources(urls)
+        by_size = arguments.weighs_by_size(sources, epochs)
         exclude = list(exclude) if isinstance(exclude, Iterator) else exclude
         mode = choose_mode(
             batching,
@@ -112,12 +114,13 @@ class WebLoader(DataLoaderHabits):
         batch_parts = arguments.item_fields(mode.batch_fields) if mode.batch_fields else parts
         collated = collate is not None or mode.collates
         codecs = arguments.codecs(decode, decoders, parts, allow_pickle, max_member_size, max_pixels)
-        convert = Converters(
-            arguments.per_field("converters", converters, batch_parts, collated=collated),
-            *batch_parts,
-            mode.batched,
-            codecs.clips,
-        )
+        on_batches = {
+            name: arguments.for_batches(
+                arguments.per_field(name, given, batch_parts, collated=collated), mode.batched and tensor_batches
+            )
+            for name, given in {"converters": converters, "batch_transforms": batch_transforms}.items()
+        }
+        convert = Converters(on_batches["converters"], *batch_parts, mode.batched, codecs.clips)
         recipe = Recipe(
             *parts,
             codecs=codecs,
@@ -125,7 +128,7 @@ class WebLoader(DataLoaderHabits):
             maps={name or None: tuple(f for f in (s.map, map) if f is not None) for name, s in sources.items()},
             pipeline=tuple(checks.function("pipeline", stage) for stage in checks.as_list(pipeline)),
             transforms=arguments.per_field("transforms", transforms, parts),
-            batch_transforms=arguments.per_field("batch_transforms", batch_transforms, batch_parts, collated=collated),
+            batch_transforms=on_batches["batch_transforms"],
             collate=collate,
             tensor_batches=tensor_batches,
             planar=not batch_transforms and convert.channels_first(),
@@ -135,8 +138,10 @@ class WebLoader(DataLoaderHabits):
         mode.check(recipe, partial_batches=bool(partial_batches))
         access = arguments.access(timeout, storage_options, cache_dir, cache_size)
         order = arguments.shuffle(shuffle)
+        may_index = shuffle is True and streams != "ranks"  # or else it is a window, which is settled later
+        indexed = order.needs_index and not may_index
         source_plans = arguments.source_plans(
-            sources, select, recipe, access, sorts=mode.sorts, indexed=order.needs_index
+            sources, select, recipe, access, sorts=mode.sorts, indexed=indexed, may_index=may_index
         )
         exclusion = arguments.exclusion(exclude, source_plans)
         recipe = replace(recipe, exclude=exclusion) if mode.excludes_outputs else recipe
@@ -166,6 +171,12 @@ class WebLoader(DataLoaderHabits):
             processes = checks.whole_or_none("processes", processes, 0)
         elif not self._has_workers:
             raise ValueError("WebLoader works in this process. For processes=Workers(...), use MultiWebLoader.")
+        left_open = {
+            "seed": checks.is_default(seed),
+            "uneven": uneven is None,
+            "shuffle": may_index,
+            "weights": by_size,
+        }
         options = Options(
             plan=plan,
             recipe=recipe,
@@ -173,10 +184,10 @@ class WebLoader(DataLoaderHabits):
             converters=convert,
             stages=tuple(arguments.pipe_stage(stage) for stage in checks.as_list(multi_pipe)),
             batches=checks.whole_or_none("batches", batches, 0),
-            rewind=bool(rewind),
+            rewind=rewind,
             partial_batches=bool(partial_batches),
-            max_errors=arguments.max_errors(max_errors, errors),
-            uneven=checks.one_of("uneven", uneven, ("pad", "drop", "allow")),
+            max_errors=arguments.max_errors(max_errors),
+            uneven=arguments.uneven(uneven, plan, mode),
             rank=checks.whole_or_none("rank", rank, 0),
             world_size=checks.whole_or_none("world_size", world_size),
             streams=None if streams == "ranks" else checks.whole_or_none("streams", streams),
@@ -184,6 +195,7 @@ class WebLoader(DataLoaderHabits):
             group=group,
             processes=processes if self._has_workers else 0,
             queue_size=checks.whole_or_none("queue_size", queue_size),
+            left_open=frozenset(name for name, is_open in left_open.items() if is_open),
         )
         self._run = Run(options)
         if verbose:

@@ -6,29 +6,32 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
+from ..batching.records import Step
 from ..common import first_use
 from ..common.iterators import Guarded
 from ..common.meter import Traffic, total
-from ..engine.counting import check_countable, counted_length, uncounted_length, with_counted_step
+from ..engine.counting import length, with_counted_step
 from ..engine.epoch import Epoch
 from ..engine.options import Options
-from ..engine.setup import setup_of, upgraded, with_saved_members
+from ..engine.setup import setup_of, upgraded, with_saved_members, with_saved_weights
 from ..engine.stats import Stats, Tally, WorkerFigures
 from ..engine.turns import RankTurns
 from ..engine.workers import Cancelled, CancelToken, WorkerGroup, local_processes
 from ..errors import LoaderError, StateError
 from ..order.plan import Plan
-from ..ranks.discovery import find_rank, warn_if_unranked
+from ..order.window import WIDEST
+from ..ranks.discovery import check_is_alone, find_rank
 from ..sources.indexes import indexed
 from ..sources.plan import SourcePlan
+from ..sources.sizes import weighed_by_size
 from ..state import formats
 from ..state.positions import EpochPosition
 from ..state.resume import Resuming, resume, resume_unrewound
-from . import warnings
+from . import default_shuffle, warnings
 from .delivery import Delivery, Iteration, LoopPosition
 
 
@@ -48,9 +51,14 @@ class Run:
         self.in_use: LoopPosition | None = None  # set by a trainer that has taken batches ahead of the one it works on
         self._ranks: tuple[int, int] | None = None  # for which those positions hold
         self.trainer_ranks: tuple[int, int] | None = None  # the data-parallel rank and size, if a trainer says
-        self._setup: tuple[object, dict[str, Any]] = None, {}  # with the sources that it is of
+        self._setup: tuple[object, object, dict[str, Any]] = (
+            None,
+            None,
+            {},
+        )  # after the options and sources that it is of
         self._tally = Tally()
-        self._promised_length: int | None = None
+        self._weighed_for: str | None = None  # where a finite mix's weights are from: "sizes" or "a state"
+        self._takes_seed = False  # from a trainer
         self._home_thread = threading.get_ident()
 
         first_use.announce()
@@ -92,12 +100,19 @@ class Run:
         options = self.options
         if options.plan.passes is None and options.batches is not None:
             return options.batches
-        check_countable(options)
         rank, world_size = self.find_rank()
         sources = self._sources if self._sources[0].index is not None else self._indexed_sources()  # it is asked often
-        plan = options.plan_for(EpochPosition(streams=self._next.streams), sources, world_size)
-        self._promised_length = counted_length(options, plan, rank, world_size)
-        return uncounted_length(options) if self._promised_length is None else self._promised_length
+        plan = self.options.plan_for(EpochPosition(streams=self._next.streams), sources, world_size)
+        return length(self.options, plan, rank, world_size)
+
+    def take_seed(self, seed: int) -> None:
+        """A trainer's, unless the loader was given one."""
+        if "seed" in self.options.left_open:
+            self.options, self._takes_seed = replace(self.options, plan=replace(self.options.plan, seed=seed)), True
+
+    def pad_by_default(self) -> None:
+        if "uneven" in self.options.left_open:
+            self.options = replace(self.options, uneven="pad")
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self._next.epoch:
@@ -107,7 +122,7 @@ class Run:
         self._epoch_named = True
 
     def save(self) -> dict[str, Any]:
-        self.delivery.warn_of_drift()
+        self.delivery.check_position()
         rank, world_size = self._ranks or self.find_rank()
         position = self.loop_position.in_epoch
         position = replace(position, streams=self.options.streams_for(position, world_size))
@@ -115,23 +130,44 @@ class Run:
 
     def load(self, documents: Mapping[str, Any] | Sequence[Mapping[str, Any]], *, ended: bool = False) -> None:
         """`ended` says that a trainer has ended the states' epoch, though the loader may have had more."""
-        options = self.options
+        before = self.options, self._sources
+        try:
+            self._load(formats.decode_all(documents), ended)
+        except BaseException:
+            self.options, self._sources = before
+            raise
+
+    def _load(self, states: list[formats.State], ended: bool) -> None:
         _, world_size = ranks = self.find_rank()
-        states = upgraded(formats.decode_all(documents), self._sources)
         if ended:
             states = [state._replace(position=replace(state.position, finished=True)) for state in states]
-        sources = with_saved_members(self._indexed_sources(), states[0])
+        self._take_choices_of(states[0])
+        sources, options = self._indexed_sources(), self.options
+        states, weighed_for = upgraded(states, sources), self._weighed_for
+        if "weights" in options.left_open:
+            goes_on = options.goes_on_from(states[0].position) or not all(s.position.finished for s in states)
+            saved = with_saved_weights(sources, states[0]) if goes_on and states[0].position.begun else None
+            sources, weighed_for = (saved, "a state") if saved else (self._weighed_sources(), "sizes")
+        sources = with_saved_members(sources, states[0])
         streams = None if options.plan.seekable else options.streams
         totals = {source.name: len(source.index) for source in sources if source.index is not None}
         loader = Resuming(
             self._setup_of(sources), *ranks, streams, options.streams_by_ranks, totals, options.mode.sorts
         )
-        position = (resume if options.rewind else resume_unrewound)(states, loader)
+        position = _resumed(options, states, loader)
         position = with_counted_step(options, options.plan_for(position, sources, world_size), position, *ranks)
         self._end_iteration()
         self._sources, self._ranks, self._last_epoch = sources, ranks, None
+        self._weighed_for = weighed_for
         self._next, self.delivery = position, Delivery(position)
         self._goes_on = self._epoch_named = False
+
+    def _take_choices_of(self, state: formats.State) -> None:
+        """What the user left to us stays as it was when the state was saved."""
+        if self._takes_seed and isinstance(seed := state.setup.get("seed"), int):
+            self.take_seed(seed)
+        if "shuffle" in self.options.left_open:
+            self.options = default_shuffle.as_saved(self.options, state.setup.get("shuffle"))
 
     def stats(self) -> Stats:
         workers, names = self._workers, [source.name for source in self._sources]
@@ -144,13 +180,19 @@ class Run:
         self._last_epoch = None
 
     def plan(self, position: EpochPosition, world_size: int) -> Plan:
-        return self.options.plan_for(position, self._indexed_sources(), world_size)
+        sources = self._indexed_sources()
+        if "weights" in self.options.left_open and self._weighed_for != "sizes" and not position.begun:
+            sources = self._sources = self._weighed_sources()
+            self._weighed_for = "sizes"
+        return self.options.plan_for(position, sources, world_size)
 
-    def iteration(self, check_caller: Callable[[], None]) -> Iteration:
+    def iteration(self, check_caller: Callable[..., None]) -> Iteration:
         """Nothing happens until its first batch is asked for. Then it ends the iteration before it."""
 
         def iterate() -> Generator[Any, None, None]:
-            check_caller()
+            options = self.options
+            varies = options.plan.shuffles or options.may_go_on or any(options.recipe.functions())
+            check_caller(repeats_in_a_copy=varies and not self._epoch_named)
             outer = self._iteration and self._iteration()
             if outer and not self.delivery.position.last:
                 outer.displaced = True
@@ -168,26 +210,38 @@ class Run:
         )
 
     def _setup_of(self, sources: tuple[SourcePlan, ...]) -> dict[str, Any]:
-        if self._setup[0] is not sources:
-            self._setup = sources, setup_of(self.options, sources)
-        return self._setup[1]
+        if self._setup[0] is not self.options or self._setup[1] is not sources:
+            self._setup = self.options, sources, setup_of(self.options, sources)
+        return self._setup[2]
 
     def _after(self, position: EpochPosition, epoch: int) -> EpochPosition:
         """The start of the epoch that follows a position."""
-        if self.options.rewind or not position.begun or self._ranks is None:
+        if self._ranks is None or not self.options.goes_on_from(position):
             return EpochPosition(epoch, position.streams)
         return position.continued(epoch, self._ranks[0])
 
     def _indexed_sources(self) -> tuple[SourcePlan, ...]:
-        options, plan = self.options, self.options.plan
-        if plan.shuffle.needs_index:
-            processes = local_processes(options.processes)
-            sources = tuple(
-                indexed(source, plan.access, processes, raise_on_error=plan.raise_on_error) for source in self._sources
-            )
-            if any(new is not old for new, old in zip(sources, self._sources, strict=True)):
-                self._sources = sources
+        if "shuffle" in self.options.left_open:
+            self.options = default_shuffle.settled(self.options, self._with_indexes)
+        if not self.options.plan.shuffle.needs_index:
+            if self._sources[0].index is not None:
+                self._sources = self.options.plan.sources
+            return self._sources
+        return self._with_indexes()
+
+    def _with_indexes(self) -> tuple[SourcePlan, ...]:
+        plan, processes = self.options.plan, local_processes(self.options.processes)
+        sources = tuple(
+            indexed(own, plan.access, processes, raise_on_error=plan.raise_on_error) for own in self._sources
+        )
+        if any(new is not old for new, old in zip(sources, self._sources, strict=True)):
+            self._sources = sources
         return self._sources
+
+    def _weighed_sources(self) -> tuple[SourcePlan, ...]:
+        return (
+            self._sources if self._weighed_for == "sizes" else weighed_by_size(self._sources, self.options.plan.access)
+        )
 
     def _end_iteration(self) -> None:
         if self._iteration is not None and (iteration := self._iteration()) is not None:
@@ -201,16 +255,17 @@ class Run:
             start = self._after(start, start.epoch + 1)
         self._ranks = _, world_size = self._ranks_for(start)
         self._next, self._epoch_named = EpochPosition(start.epoch + 1, start.streams), False
-        self._goes_on = not options.rewind
-        warnings.before_iteration(options, self._tally)
+        self._goes_on = options.may_go_on
         tally, delivery = self._tally, Delivery(start)
         self.delivery = delivery
         tally.reset(self._traffic())
         if start.finished:
             return
         plan = self.plan(start, world_size)
+        if (later := self._caught_up(start, plan, *self._ranks)) is not start:
+            start, plan = later, self.plan(later, world_size)
+        options = self.options
         delivery.restart(replace(start, streams=plan.schedule.streams))
-        delivery.length = self._promised_length
         warnings.before_epoch(options, plan, world_size)
         yield from self._items(plan, start, self._ranks, delivery)
         if not delivery.position.last:
@@ -218,7 +273,30 @@ class Run:
         if start.maybe_finished and not tally.batches and not named:
             yield from self._next_epoch()
         elif not delivery.drifted and not start.begun:
-            warnings.after_epoch(options, tally, self._promised_length)
+            warnings.after_epoch(options, tally)
+
+    def _caught_up(self, start: EpochPosition, plan: Plan, rank: int, world_size: int) -> EpochPosition:
+        """Where a later epoch of a fresh, endless loader starts.
+
+        A new seed is enough if it brings other samples. If every order begins with the heads of the same shards, the
+        loader goes to where the earlier epochs would have left it.
+        """
+        options = self.options
+        if (
+            options.rewind is not None
+            or plan.passes is not None
+            or start.begun
+            or not (start.epoch and options.batches)
+        ):
+            return start
+        if plan.shuffle.needs_index or (plan.shardshuffle and max(len(own.urls) for own in plan.sources) > WIDEST):
+            return start
+        options.warn_once(
+            f"To begin at epoch {start.epoch}, the loader reads past {start.epoch * options.batches:,} batches. "
+            "load_state_dict goes straight to its place."
+        )
+        turn = start.epoch * options.batches * world_size
+        return replace(start, streams=plan.schedule.streams, turn=turn + rank, order_epoch=0, first_turn=turn)
 
     def _ranks_for(self, start: EpochPosition) -> tuple[int, int]:
         options, ranks = self.options, self.find_rank()
@@ -228,7 +306,7 @@ class Run:
                 "Load it after the process group has started."
             )
         if ranks[1] == 1 and not options.names_ranks:
-            warn_if_unranked()
+            check_is_alone()
         return ranks
 
     def _still_open(self, workers: WorkerGroup, start: EpochPosition) -> tuple[CancelToken, RankTurns] | None:
@@ -238,6 +316,25 @@ class Run:
             return (last.token, last.open_turns) if workers.can_go_on(last.token, self.options) else None
         return None
 
+    def _steps(self, this: Epoch, start: EpochPosition, ranks: tuple[int, int]) -> Generator[Step, None, None]:
+        """An iteration that went on from an earlier one runs into the next order, so that it has all its batches."""
+        options = self.options
+        self._last_epoch = this if options.may_go_on else None
+        yield from this.steps()
+        step = start.step + this.steps_taken
+        if start.order_epoch is None or options.plan.passes is None or step >= (options.batches or 0):
+            return
+        assert self._workers
+        start = EpochPosition(
+            start.epoch, start.streams, step, order_epoch=start.order_epoch + 1, first_turn=-step * ranks[1]
+        )
+        plan = self.plan(start, ranks[1])
+        self._last_epoch = this = Epoch(options, plan, start, ranks, self._workers, this.token, self._tally, None)
+        with closing(this.steps()) as steps:
+            for taken in steps:
+                taken.order_start = replace(start, streams=plan.schedule.streams)
+                yield taken
+
     def _items(self, plan: Plan, start: EpochPosition, ranks: tuple[int, int], delivery: Delivery) -> Iterator[Any]:
         options = self.options
         if self._workers is None or self._workers.pid != os.getpid():
@@ -245,8 +342,7 @@ class Run:
             weakref.finalize(self, self._workers.close)
         workers = self._workers
         token, turns = self._still_open(workers, start) or (workers.claim(), None)
-        this = Epoch(options, plan, start, ranks, workers, token, self._tally, turns)
-        self._last_epoch, epoch = None if options.rewind else this, this.steps()
+        epoch = self._steps(Epoch(options, plan, start, ranks, workers, token, self._tally, turns), start, ranks)
         steps = Guarded(epoch if workers.size else warnings.in_this_process(epoch, options, self._home_thread))
         failure = None
         try:
@@ -259,3 +355,16 @@ class Run:
             if workers.pid == os.getpid() and not steps.close(failure):  # a stage runs it in a thread of its own
                 workers.close(token)
                 steps.close(failure, wait=True)
+
+
+def _resumed(options: Options, states: list[formats.State], loader: Resuming) -> EpochPosition:
+    if not options.goes_on_from(states[0].position):
+        return resume(states, loader)
+    try:
+        return resume_unrewound(states, loader)
+    except StateError:
+        if options.rewind is not None or not all(state.position.finished for state in states):
+            raise
+    # Some things, such as the shards, may change between epochs. The next one then starts afresh.
+    position = resume(states, loader)
+    return EpochPosition(position.epoch, position.streams, position.step, position.finished)

@@ -1,4 +1,4 @@
-"""Warnings about iterations that work, but not as their user is likely to think."""
+"""Warnings about iterations that are right, but cost more than their user is likely to think."""
 
 from __future__ import annotations
 
@@ -13,22 +13,12 @@ from ..order.plan import Plan
 _MANY_STREAMS = 8  # for one rank
 
 
-def before_iteration(options: Options, tally: Tally) -> None:
-    """`tally` is that of the iteration before."""
-    cut_off = tally.batches > 0 and tally.batches == options.batches
-    if options.rewind and cut_off and tally.at_heads:
-        options.warn_once(
-            f"Each iteration starts the shards afresh and ends after {options.batches:,} batches, so only their first "
-            "samples ever come. Pass rewind=False with epochs=None, or shuffle=Blocks()."
-        )
-
-
 def before_epoch(options: Options, plan: Plan, world_size: int) -> None:
     streams, held = plan.schedule.streams, plan.streams_per_rank
     sharers = plan.schedule.ranks_per_stream(world_size)
     costs = []
     if sharers > 1 and not plan.seekable:
-        work = "reads" if options.mode.decodes_only_its_own else "reads and decodes"
+        work = "reads" if options.mode.decodes_only_its_own and not options.spreads(plan) else "reads and decodes"
         costs.append(f"{work} {sharers} times what it delivers")
     if held > _MANY_STREAMS or (costs and held > 1):
         costs.append(f"holds {held} streams, each with a shuffle window of up to half of max_memory")
@@ -41,13 +31,8 @@ def before_epoch(options: Options, plan: Plan, world_size: int) -> None:
         )
 
 
-def after_epoch(options: Options, tally: Tally, length: int | None) -> None:
-    """For a whole epoch. `length` is what len() said, if it was asked."""
-    if length is not None and tally.batches < length:
-        options.warn_once(
-            f"The epoch ended after {tally.batches:,} of the {length:,} steps that len() gave. A trainer that waits "
-            'for the last step, to validate for one, never sees it. Use errors="replace", or epochs=None with batches.',
-        )
+def after_epoch(options: Options, tally: Tally) -> None:
+    """For a whole epoch."""
     if not tally.batches and tally.dropped:
         options.warn_once(
             "The epoch gave no batch: all of this rank's data was dropped, since a full one could not be made. "

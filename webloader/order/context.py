@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..decode.sample import Members, Sample, blame, name_of
-from ..errors import LoaderError, SampleError, restated
+from ..errors import LoaderError, SampleError, StateError, restated
 from ..sources.plan import MOST_ITEMS, SourcePlan
 from ..storage.files import OpenFiles
 from ..tar.fields import LABELS
@@ -131,17 +131,24 @@ class ReaderContext:
             kept |= np.array([key is not None for key in table.keys])
         return replace(table, layouts=layouts, faulty=keeps_places)[kept]
 
-    def stream_warning(self, *, read_whole: bool) -> str | None:
-        """A warning that holds for the whole stream. `read_whole` says that it has been read from start to end."""
+    def check_stream(self, read_once: Sequence[bool]) -> None:
+        """Raise if the stream is not what the user means. `read_once` says which sources it has read all of."""
+        plan, saw_all = self.plan, self.plan.schedule.streams == 1
+        if plan.is_padding:
+            return
         if self.diverged:
-            return (
-                "select does not keep the samples that it kept before the resume, so of those that were being "
-                "shuffled or batched then, some may be lost or repeated. Change select and its tables between epochs."
+            raise StateError(
+                "select or expand does not give the samples that it gave before the state was saved, so some would be "
+                "lost or repeated. Change them and their tables between epochs. To leave samples out from a "
+                "checkpoint on, pass their keys as exclude."
             )
-        for table_join in (table_join for source in self.plan.sources for table_join in source.table_joins):
-            if mismatch := table_join.mismatch(ended=read_whole):
-                return mismatch
-        return self.named_members.warning(ended=read_whole)
+        for source, ended in zip(plan.sources, read_once, strict=True):
+            for table_join in source.table_joins:
+                if mismatch := table_join.mismatch(ended=ended, saw_all=saw_all and not source.subset):
+                    if not plan.reports_joins:
+                        raise LoaderError(mismatch)
+                    self.warning = mismatch
+        self.named_members.check(ended=all(read_once), saw_all=saw_all)
 
     def gives_up_on(self, source: SourcePlan, empty_passes: int, *, ever_gave: bool) -> bool:
         """Judge so many whole passes without a sample. Only padding does without a source: otherwise this raises."""

@@ -65,10 +65,6 @@ class Mix:
     def ended(self) -> bool:
         return not self._shares.served
 
-    @property
-    def at_heads(self) -> bool:
-        return any(order.at_heads for order in self._orders)
-
     def take(self, count: int) -> tuple[Table, np.ndarray]:
         """The next rows, and the source of each."""
         tables, sources = [], [np.zeros(0, SOURCE)]

@@ -16,8 +16,6 @@ from .indexed import IndexedSamples
 class NumberedOrder(ABC):
     """Filters act on what it draws, so its position does not depend on them."""
 
-    at_heads = False
-
     def __init__(self, source: SourcePlan, context: ReaderContext, *, fresh: bool) -> None:
         self._samples = IndexedSamples(source, context)
         self._source, self._context, self._plan, self._index = source, context, context.plan, self._samples.index

@@ -35,6 +35,7 @@ class Plan:
     verbose: bool
     named_members: Mapping[str, str]  # that should turn up in the samples, each with the argument that names it
     exclude: Exclusion | None = None
+    reports_joins: bool = False  # whether keys that do not fit are only reported, as `webloader check` does
     keeps_short: bool = True  # whether a batch that is not full is delivered
     epoch: int = 0
     rules: Rules = CURRENT
@@ -45,6 +46,10 @@ class Plan:
     @property
     def filters(self) -> bool:
         return any(source.filters for source in self.sources)
+
+    @property
+    def shuffles(self) -> bool:
+        return self.shardshuffle or bool(self.shuffle.setup)
 
     @property
     def is_mix(self) -> bool:

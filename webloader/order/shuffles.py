@@ -32,10 +32,6 @@ class Order(Protocol):
     @property
     def ended(self) -> bool: ...
 
-    @property
-    def at_heads(self) -> bool:
-        """Whether it shuffles, but has read only the first samples of most of the shards that it has opened."""
-
     def close(self) -> None: ...
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 from typing import Any
+
+from ..errors import LoaderError
 
 # Each launcher's variables for a task's number and for how many tasks there are.
 _LAUNCHERS = (
@@ -43,16 +44,16 @@ def find_rank(rank: int | None, world_size: int | None, group: Any) -> tuple[int
     return rank, world_size
 
 
-def warn_if_unranked() -> None:
+def check_is_alone() -> None:
     """For a loader that was given no rank and found none."""
     if find_group(None) is not None or {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         return
     rank, size = next(((rank, size) for rank, size in _LAUNCHERS if size in os.environ), ("", ""))
-    if (tasks := os.environ.get(size, "")).isdecimal() and int(tasks) > 1:
-        warnings.warn(
-            f"{size} is {tasks}, but there is no process group and no RANK, so every task reads everything. "
-            f"Call init_process_group() first, or pass rank and world_size from {rank} and {size}. "
-            "If that is what you want, pass world_size=1.",
-            RuntimeWarning,
-            stacklevel=2,
+    # A batch script that starts Python without srun has the job's number of tasks, but is the only one.
+    is_script = size == "SLURM_NTASKS" and os.environ.get(rank, "0") == "0" and "SLURM_STEP_ID" not in os.environ
+    if (tasks := os.environ.get(size, "")).isdecimal() and int(tasks) > 1 and not is_script:
+        raise LoaderError(
+            f"{size} is {tasks}, but there is no process group and no RANK, so every task would read everything. "
+            f"Call init_process_group() first, or pass rank= from {rank} and world_size= from {size}. "
+            "If each task should read everything, pass world_size=1."
         )

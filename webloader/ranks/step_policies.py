@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 
 from ..batching.records import Step
@@ -19,7 +18,15 @@ class StepPolicy:
     looks_ahead = True  # whether it needs `complete`, for which each stream's next batch must be seen
 
     def __init__(self, uneven: str) -> None:
-        self._uneven = uneven
+        self._uneven, self._most = uneven, 0
+
+    def note(self, batches: int, *, final: bool) -> None:
+        """One of this rank's streams has so many. `final` says that none has more."""
+        self._most = batches
+
+    def any_has(self, batches: int) -> bool:
+        """Whether some stream, on any rank, has so many."""
+        return self._most >= batches
 
     def watch(self, steps: Iterator[Step]) -> Iterator[Step]:
         return steps
@@ -37,39 +44,57 @@ class Counted(StepPolicy):
 
     looks_ahead = False
 
-    def __init__(self, uneven: str, end: int) -> None:
+    def __init__(self, uneven: str, end: int, most: int) -> None:
+        """`most` is the longest stream's number of batches."""
         super().__init__(uneven)
-        self._end = end
+        self._end, self._counted = end, most
+
+    def any_has(self, batches: int) -> bool:
+        return self._counted >= batches
 
     def goes_on(self, step: Step) -> bool:
-        if step.turn >= self._end and not step.ended and self._uneven == "pad":
+        if step.turn >= self._end and not step.ended and self._uneven != "drop":
             raise LoaderError(
                 "The pipeline gives more steps than the manifest implies. "
                 'Start a process group so that the ranks can agree, or pass uneven="allow".'
             )
         if step.turn < self._end and step.ended and self._uneven == "drop":
-            warnings.warn(
-                "Samples were filtered or skipped, so this rank ends before the step that the manifest implies, "
-                "and other ranks may end at other steps. Start a process group so that they can agree.",
-                RuntimeWarning,
-                stacklevel=2,
+            raise LoaderError(
+                "Samples were filtered or skipped, so this rank would end before the others. "
+                'Start a process group so that the ranks can agree, or pass uneven="allow".'
             )
-            return False
         return step.turn < self._end
 
 
 class AgreedPadding(StepPolicy):
+    """For "pad" and "short": there is a step as long as any stream has a batch."""
+
     def __init__(self, agreement: Agreement) -> None:
         super().__init__("pad")
-        self._agreement = agreement
+        self._agreement, self._begun, self._final = agreement, False, False
+
+    def note(self, batches: int, *, final: bool) -> None:
+        self._agreement.tell(batches)
+        self._final = final
+
+    def any_has(self, batches: int) -> bool:
+        self._catch_up()
+        return self._agreement.any_has(batches)
+
+    def _catch_up(self) -> None:
+        """Vote once, so that a rank with nothing to repeat is an error on all of them. Then say if this one is done."""
+        if not self._begun:
+            self._begun = True
+            self._agreement.vote()
+            self._agreement.all_voted(0)
+        if self._final:
+            self._agreement.end()
 
     def watch(self, steps: Iterator[Step]) -> Iterator[Step]:
         agreement = self._agreement
-        for number, step in enumerate(steps):
+        for step in steps:
             agreement.tell(step.most)
-            if number == 0:  # so that a rank with nothing to repeat is an error on all of them
-                agreement.vote()
-                agreement.all_voted(0)
+            self._catch_up()
             if step.exhausted:
                 agreement.end()
             yield step

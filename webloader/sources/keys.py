@@ -57,10 +57,10 @@ class Keys:
         candidates = self._exact.candidates(list(map(hash, wanted)))
         return [(place, row) for place, row in candidates if self[row] == wanted[place]]
 
-    def near_miss(self, wanted: Sequence[bytes]) -> tuple[bytes, bytes] | None:
-        """One of these keys, and a row's that is only spelt in another way."""
-        candidates = self._loose.candidates([hash(_loosely(key)) for key in wanted])
-        return next(((wanted[place], self[row]) for place, row in candidates), None)
+    def near_misses(self, wanted: Sequence[bytes]) -> list[tuple[bytes, int]]:
+        """Pairs of one of these keys, and a row whose key is only spelt in another way."""
+        candidates = self._loose.candidates([hash(_loosely(key)) for key in wanted]) if wanted else ()
+        return [(wanted[place], row) for place, row in candidates]
 
     @cached_property
     def _loose(self) -> _ByHash:

@@ -23,7 +23,7 @@ from ..storage.compression import decompressed
 from ..storage.drafts import write_whole
 from ..storage.fetch import fetch
 from ..storage.specs import Urls, expand, has_wildcard, matches
-from ..storage.urls import is_archive, is_web, label, origin, scheme
+from ..storage.urls import is_archive, is_web, label, origin, scheme, without_secrets
 
 WIDS_VERSION = 1
 MAX_MANIFEST_SIZE = 1 << 28  # over a million shards
@@ -56,6 +56,7 @@ class Listed(NamedTuple):
 
 def find_shards(urls: Urls, access: Access) -> Shards:
     names = [match for url in expand(urls) for match in _matches(url, access)]
+    _note_origins(access.named, (name.url if isinstance(name, _Manifest) else name for name in names))
     manifests = iter(_read_all([name for name in names if isinstance(name, _Manifest)], access))
     found: list[str] = []
     counts: list[int] = []
@@ -63,6 +64,8 @@ def find_shards(urls: Urls, access: Access) -> Shards:
     for name in names:
         if isinstance(name, _Manifest):
             listed = next(manifests)
+            places = [url for shard in listed for url in (shard.url, shard.summary and shard.summary.place) if url]
+            _note_origins(access.listed if scheme(name.url) else access.named, map(str, places))
             found += [shard.url for shard in listed]
             counts += [shard.samples for shard in listed if shard.samples is not None]
             summaries |= {shard.url: shard.summary for shard in listed if shard.summary}
@@ -71,6 +74,10 @@ def find_shards(urls: Urls, access: Access) -> Shards:
     if access.cache_dir is None:  # a warm cache must serve without the network
         hub.pin(found, access)
     return Shards(found, counts if len(counts) == len(found) else None, summaries)
+
+
+def _note_origins(origins: set[tuple[str, str]], urls: Iterable[str]) -> None:
+    origins.update(map(origin, {"/".join(url.split("/", 3)[:3]) for url in urls if scheme(url) not in ("", "pipe")}))
 
 
 @dataclass(frozen=True)
@@ -147,7 +154,7 @@ def write_manifest(url: str, shards: Iterable[Listed], access: Access) -> None:
 
 def name_in(manifest: str, url: str) -> str:
     if scheme(url):
-        return url.removeprefix(f"{manifest.rpartition('/')[0]}/" if scheme(manifest) else "")
+        return without_secrets(url).removeprefix(f"{manifest.rpartition('/')[0]}/" if scheme(manifest) else "")
     return os.path.relpath(url, os.path.dirname(os.path.abspath(manifest)))
 
 

@@ -23,7 +23,7 @@ class Source:
 
     urls: Urls
     _: KW_ONLY
-    weight: float | Mapping[int, float] = 1
+    weight: float | Mapping[int, float] | None = None
     select: Callable[[Any], object] | None = None
     map: Callable[[Any], Mapping[str, Any]] | None = None
     subset: tuple[float, float] | None = None
@@ -45,7 +45,7 @@ class Source:
             raise ValueError('Several joins each have a name and a table or shards, as in {"clean": "clean/"}.')
         if isinstance(self.weight, Mapping):
             _check_schedule(self.weight)
-        elif not _is_weight(self.weight) or not self.weight:
+        elif self.weight is not None and not (_is_weight(self.weight) and self.weight):
             raise ValueError(f"weight={self.weight!r} must be a number above zero. To stop a source, leave it out.")
         if self.expand is not None:
             checks.one_of("expand", self.expand, ["join"], or_function=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,9 @@ from .plan import prefix_of
 from .source import KeyOf
 from .tables import Record, Rows, Text, read_rows
 
-_PATIENCE = 1000  # samples without a row, after which the keys are likely to be written differently
+_PATIENCE = 1000  # samples without a row, after which the keys are compared by their form
+_MOST_NEAR_MISSES = 8  # fewer may be by chance, with the row's own sample still to come
+_LETTERS = re.compile(r"[^\W_]+")
 _LABELS = ("cls", "cls2", "class")
 _WHOLE_NUMBER = re.compile(r"\s*(-?\d+)(?:\.0*)?\s*", re.ASCII).fullmatch
 _loaded: dict[object, Columns] = {}  # a reader process keeps its tables from one epoch to the next
@@ -40,9 +43,12 @@ class TableJoin(NamedTuple):
     def forget(self) -> None:
         _loaded.pop(self.token, None)
 
-    def mismatch(self, *, ended: bool) -> str | None:
-        """A warning if the keys of samples and rows do not fit. `ended` says that no more samples will come."""
-        return _loaded[self.token].mismatch(ended=ended) if self.token in _loaded else None
+    def mismatch(self, *, ended: bool, saw_all: bool) -> str | None:
+        """How the keys of samples and rows fail to fit, if they do.
+
+        `ended` says that this stream has read its share of the source, and `saw_all` that there is no other share.
+        """
+        return _loaded[self.token].mismatch(ended=ended, saw_all=saw_all) if self.token in _loaded else None
 
 
 class Columns:
@@ -57,7 +63,9 @@ class Columns:
             raise ShardError(label(join.urls[self._file_of(row)]), problem)
         self._served = np.zeros(len(self.keys), np.uint32)  # for each row, a checksum of the shard that took it
         self._asked, self._first_asked, self._matched = 0, b"", False
-        self._warning: str | None = None
+        self._forms: set[str] = set()  # of the samples' keys, until one matches
+        self._near_misses: dict[int, bytes] = {}  # by each unused row, a sample's key that is nearly its own
+        self._served_twice: str | None = None
 
     def _read(self, join: TableJoin, access: Access, progress: Callable[[], None]) -> Iterator[bytes]:
         for url in join.urls:
@@ -90,15 +98,30 @@ class Columns:
             named = ((self._prefix + name, value) for name, value in values if name != self._key_column)
             yield place, {field: _as_value(field, value, table.layouts[place], has_decoder) for field, value in named}
 
-    def mismatch(self, *, ended: bool) -> str | None:
-        if self._warning or self._matched or self._asked < (1 if ended else _PATIENCE):
-            return self._warning
+    def mismatch(self, *, ended: bool, saw_all: bool) -> str | None:
+        """A table may be for a few samples only, so a sample with no row is no fault by itself."""
+        self._near_misses = {row: key for row, key in self._near_misses.items() if not self._served[row]}
+        if self._served_twice:
+            return self._served_twice
+        if len(self._near_misses) >= (1 if ended else _MOST_NEAR_MISSES):
+            row, key = next(iter(self._near_misses.items()))
+            return (
+                f"Sample {text(key)!a} has no row in {self._name}, which has one for {text(self.keys[row])!a}. "
+                "Keys must be the same text: save them so, or pass a function that gives the key as on=."
+            )
+        if self._matched or self._asked < (1 if ended else _PATIENCE):
+            return None
+        if not (ended and saw_all) and not self._forms.isdisjoint(self._row_forms):
+            return None
         examples = [text(self.keys[row]) for row in range(min(len(self.keys), 2))]
         return (
-            f"None of the first {self._asked:,} samples has a row in {self._name}. Their keys are like "
-            f"{text(self._first_asked)!r}, and its keys are like {examples}. "
-            "If they should match, pass a function that gives the key as on=."
+            f"None of {self._asked:,} samples has a row in {self._name}. Their keys are like "
+            f"{text(self._first_asked)!r}, and its keys are like {examples}. Pass a function that gives the key as on=."
         )
+
+    @cached_property
+    def _row_forms(self) -> set[str]:
+        return {_form(self.keys[row]) for row in range(0, len(self.keys), len(self.keys) // _PATIENCE + 1)}
 
     def _rows_of(self, table: Table) -> list[tuple[int, int]]:
         """Pairs of a sample's place and a row with its key."""
@@ -108,20 +131,14 @@ class Columns:
         self._first_asked = self._first_asked or next(iter(wanted), b"")
         self._asked, self._matched = self._asked + len(wanted), self._matched or bool(found)
         rows, matched = [(places[number], row) for number, row in found], {number for number, _ in found}
-        if not self._warning:
-            missed = [key for number, key in enumerate(wanted) if number not in matched]
-            self._warning = self._near_miss(missed) or self._served_twice(table, rows)
+        self._forms |= set() if self._matched else set(map(_form, wanted))
+        self._served_twice = self._served_twice or self._serve(table, rows)
+        missed = [key for number, key in enumerate(wanted) if number not in matched]
+        self._near_misses |= {row: key for key, row in self.keys.near_misses(missed) if not self._served[row]}
         return rows
 
-    def _near_miss(self, missed: list[bytes]) -> str | None:
-        if not missed or (pair := self.keys.near_miss(missed)) is None:
-            return None
-        return (
-            f"Sample {text(pair[0])!a} has no row in {self._name}, which has one for {text(pair[1])!a}. Keys must be "
-            "the same text: save them so, or pass a function that gives the key as on=. stats().unmatched counts them."
-        )
-
-    def _served_twice(self, table: Table, rows: list[tuple[int, int]]) -> str | None:
+    def _serve(self, table: Table, rows: list[tuple[int, int]]) -> str | None:
+        """Note which shard takes each row, and say so if another has."""
         for place, row in rows:
             url = table.layouts[place].url
             shard = zlib.crc32(encoded(url)) or 1
@@ -142,6 +159,11 @@ class Columns:
 
     def _file_of(self, rows: Any) -> Any:
         return np.searchsorted(self._starts, rows, "right") - 1
+
+
+def _form(key: bytes) -> str:
+    """Its punctuation, which shows a folder or an extension that only one side has."""
+    return _LETTERS.sub("x", text(key))
 
 
 def _as_value(field: str, value: Any, layout: Layout, has_decoder: Callable[[str], bool]) -> Any:

@@ -23,6 +23,8 @@ _DATA = {"shards", "counts", "join", "select", "expand", "every_member"}  # thes
 def check_setup(saved: State, setup: Setup, *, between_epochs: bool) -> None:
     for name in _in_telling_order(setup, saved.setup):
         before, now = saved.setup.get(name), setup.get(name)
+        if name == "uneven" and _may_change_uneven(saved, now, between_epochs=between_epochs):
+            continue
         if before != now and not _may_change(name, before, setup, between_epochs=between_epochs):
             raise differs(name, before, now)
     if not between_epochs:
@@ -42,6 +44,13 @@ def _may_change(name: str, before: Any, setup: Setup, *, between_epochs: bool) -
         still_batched = "batching" in setup or None not in (before, setup.get(name))
         return between_epochs or still_batched
     return name in _JUDGED_ELSEWHERE or (between_epochs and name in _DATA)
+
+
+def _may_change_uneven(saved: State, now: Any, *, between_epochs: bool) -> bool:
+    """These two cut the same batches, as long as none has been spread."""
+    before = saved.setup.get("uneven")
+    none_is_spread = before == "pad" or between_epochs or saved.position.streams == 1
+    return {before, now} == {"pad", "short"} and none_is_spread
 
 
 def _in_telling_order(now: Setup, before: Setup) -> list[str]:
@@ -68,13 +77,12 @@ def _check_source(name: str, saved: State, setup: Setup) -> None:
             raise differs(f"source {name!r}'s {argument}", before.get(argument), source.get(argument))
     renamed_from = [old for old, was in former_sources.items() if was == source and old not in setup["sources"]]
     if renamed_from and name not in former_sources:
-        warn(f"Source {name!r} starts afresh, though it has the shards of {renamed_from[0]!r}. Names must stay.")
+        raise StateError(
+            f"Source {name!r} has the shards of {renamed_from[0]!r}, and would start them afresh. Keep the old name."
+        )
     if name in retired:
-        warn(f"Source {name!r} is back in the mix. Samples that it gave just before it left may come again.")
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+        message = f"Source {name!r} is back in the mix. Samples that it gave just before it left may come again."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def differs(name: str, saved: Any, now: Any) -> StateError:

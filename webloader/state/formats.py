@@ -46,6 +46,7 @@ def encode(state: State) -> dict[str, Any]:
         "order_epoch": position.order_epoch,
         "first_turn": position.first_turn,
         "dealt": position.dealt,
+        "whole_until": position.whole_until,
     }
     document = {
         "version": CURRENT.version,
@@ -164,6 +165,7 @@ def _decode_position(document: Json) -> EpochPosition:
         order_epoch=document.get("order_epoch"),
         first_turn=document.get("first_turn", 0),
         dealt=Dealt(*document["dealt"]) if document.get("dealt") else None,
+        whole_until=document.get("whole_until", 0),
     )
 
 

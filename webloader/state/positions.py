@@ -143,9 +143,10 @@ class EpochPosition:
     replayable: bool = True  # whether reading a stream from its start would give what was consumed
     retired: Mapping[str, Any] = field(default_factory=dict)  # the setups of sources that were left out of the mix
     maybe_finished: bool = False  # it comes from another rank that had ended, so this one may have too
-    order_epoch: int | None = None  # with `rewind=False`, the earlier epoch whose order goes on
+    order_epoch: int | None = None  # if it goes on from an earlier epoch, the one that seeds its order
     first_turn: int = 0  # and rank 0's turn when this one began
     dealt: Dealt | None = None
+    whole_until: int = 0  # the turn before which uneven="short" has spread no batch
 
     @property
     def begun(self) -> bool:

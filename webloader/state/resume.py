@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..common.codec import to_msgpack
 from ..errors import StateError
-from .compatibility import GATHER, Setup, check_setup, differs, unknown_place, unknown_sources, warn
+from .compatibility import GATHER, Setup, check_setup, differs, unknown_place, unknown_sources
 from .formats import State
 from .positions import EpochPosition, ReaderPosition, StreamPosition
 from .redeal import redeal
@@ -28,7 +28,7 @@ class Resuming(NamedTuple):
 
 
 def resume_unrewound(states: Sequence[State], loader: Resuming) -> EpochPosition:
-    """With `rewind=False` the next epoch goes on from this one's end, so that is a position like any other."""
+    """Where the next epoch goes on from this one's end, that is a position like any other."""
     unfinished = [state._replace(position=replace(state.position, finished=False)) for state in states]
     return replace(resume(unfinished, loader), finished=all(state.position.finished for state in states))
 
@@ -52,8 +52,10 @@ def resume(states: Sequence[State], loader: Resuming) -> EpochPosition:
         return _between_epochs(saved.position, streams, own=own is not None, finished=finished)
     if streams not in (None, begun.streams):
         raise differs("streams", begun.streams, streams)
+    if saved.setup["uneven"] == "pad" != setup["uneven"]:
+        begun = replace(begun, whole_until=min(_next_turns(states, begun)))
     if unchanged:
-        return saved.position
+        return begun
 
     next_turns = _next_turns(states, begun)
     if rearranged and (by_ranks or begun.dealt):
@@ -100,8 +102,8 @@ def _all_finished(states: Sequence[State], *, alone: bool, resized: bool) -> boo
     if alone or _in_step(first.setup) or len({state.rank for state in states}) == first.world_size:
         return True
     if resized:
-        warn(f"Rank {first.rank} had ended its epoch. What longer ranks had left of it is not read. {GATHER}")
-    return resized
+        raise StateError(f"Rank {first.rank} had ended its epoch, but longer ranks may not have. {GATHER}")
+    return False
 
 
 def _between_epochs(saved: EpochPosition, streams: int | None, *, own: bool, finished: bool) -> EpochPosition:
@@ -154,7 +156,8 @@ def _with_streams(
 
     # Reading again cannot tell which samples an older mix gave, nor which sorted tasks lost all of theirs.
     loses_sorted_tasks = loader.sorts and bool(before["errors"] == "skip" or before["pipeline"])
-    ends_replay = remixed or _excludes_others(before, setup) or (rebatched and loses_sorted_tasks)
+    spreads = before["uneven"] == "short" and position.streams > 1 and setup["epochs"] is not None
+    ends_replay = remixed or _excludes_others(before, setup) or (rebatched and (loses_sorted_tasks or spreads))
     replayable = all(state.position.replayable for state in states)
     positions = {}
     for stream in schedule.streams_of(position.turn, loader.world_size):
@@ -162,6 +165,11 @@ def _with_streams(
         known = _latest(states, stream, batch)
         start = known or StreamPosition()
         needs_replay = start.batch < batch and start.total is None
+        if needs_replay and known and spreads and ends_replay:
+            raise StateError(
+                "The ranks were spreading their last rows, so batch_size, exclude and the mix must stay as they were "
+                "until this epoch ends."
+            )
         if needs_replay and (ends_replay or not (known or replayable)):
             raise unknown_place(stream)
         if remixed:
@@ -175,6 +183,7 @@ def _with_streams(
         positions=positions,
         resize_points=schedule.resize_points,
         replayable=replayable and not ends_replay,
+        whole_until=first_turn if ends_replay or rebatched else position.whole_until,
         retired={name: source for name, source in former_sources.items() if name not in setup.get("sources", ())},
     )
 

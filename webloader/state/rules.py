@@ -21,5 +21,5 @@ _SECOND = Rules(2, exact_shares=False, one_stream_keeps_buckets=False, wildcards
 _FIRST = _SECOND._replace(
     version=1, all_streams_read_leftovers=True, keep_last_sample=False, vary_padding=False, streams_outlive_epoch=False
 )
-RULES = {1: _FIRST, 2: _SECOND, 3: Rules(3)}
+RULES = {1: _FIRST, 2: _SECOND, 3: Rules(3), 4: Rules(4)}
 CURRENT = RULES[max(RULES)]

@@ -36,7 +36,7 @@ class BatchSchedule:
 
     def first_unconsumed(self, stream: int, turn: int, stride: int = 1) -> int:
         """The stream's first batch from `turn` on that is yet to be consumed, going by `stride` batches."""
-        batch = self._batches_before(stream, turn)
+        batch = self.batches_before(stream, turn)
         while self.consumed(self.turn(stream, batch)):
             batch += stride
         return batch
@@ -58,7 +58,7 @@ class BatchSchedule:
         done, size = 0, self.batch_size or 1
         for point in self.resize_points:
             former_size = point.batch_size or 1
-            count = max(self._batches_before(stream, max(point.next_turns)) - done, 0)
+            count = max(self.batches_before(stream, max(point.next_turns)) - done, 0)
             if samples < count * former_size:
                 size = former_size
                 break
@@ -77,5 +77,5 @@ class BatchSchedule:
         turns = range(turn, turn + self.streams_per_rank(world_size) * world_size, world_size)
         return {turn % self.streams: turn for turn in turns}
 
-    def _batches_before(self, stream: int, turn: int) -> int:
+    def batches_before(self, stream: int, turn: int) -> int:
         return max(-((stream - turn) // self.streams), 0)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..common.meter import Meter
+from .urls import origin
 
 CHUNK = 1 << 20  # large enough to amortise a hand-over between threads, and a call of the kernel that walks its headers
 DEFAULT_TIMEOUT = 600.0  # as long as NCCL waits, so that the loader is never the first to give up
@@ -33,7 +34,14 @@ class Access:
     # Finding the shards fills these in, so that the reading process gets the same versions and need not ask again.
     commits: dict[str, str] = field(default_factory=dict, repr=False, compare=False)  # by hf:// repository
     generations: dict[str, tuple[int, str]] = field(default_factory=dict, repr=False, compare=False)  # with sizes
+    # Origins: those that the user names, and those that a remote manifest does. The latter alone get no secrets.
+    named: set[tuple[str, str]] = field(default_factory=set, repr=False, compare=False)
+    listed: set[tuple[str, str]] = field(default_factory=set, repr=False, compare=False)
+    checked: set[Any] = field(default_factory=set, repr=False, compare=False)  # against the cache, in this iteration
     meter: Meter = field(default_factory=Meter, repr=False, compare=False)
+
+    def is_stranger(self, url: str) -> bool:
+        return bool(self.listed) and origin(url) in self.listed and origin(url) not in self.named
 
 
 def _already_set() -> threading.Event:

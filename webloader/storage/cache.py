@@ -1,8 +1,8 @@
 """A bounded local copy of remote shards, which ranks and jobs may share.
 
 Format 1: `<cache_dir>/v1/<sha256 of URL and options>.shard` holds the stored bytes, and its
-modification time is its last use. A download grows in a `.part` file whose writer holds a lock on
-it, so one that is not locked was left by a killed process.
+modification time is its last use. A `.version` file may hold its ETag or date. A download grows
+in a `.part` file whose writer holds a lock on it, so one that is not locked was left by a killed process.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class CacheFolder:
         for _, size, path in sorted(entries, reverse=True):
             free -= size
             if free < 0:
-                path.unlink(missing_ok=True)
+                remove_entry(path)
         return True
 
     @contextmanager
@@ -58,6 +58,12 @@ class CacheFolder:
                 yield
             finally:
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if the process has forked
+
+
+def remove_entry(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    if path.suffix == ".shard":
+        path.with_suffix(".version").unlink(missing_ok=True)
 
 
 def mark_used(path: Path | str) -> None:

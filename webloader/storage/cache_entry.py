@@ -12,9 +12,10 @@ from io import FileIO
 
 from ..errors import raise_if_shortage
 from .access import Access, Transfer, Unreadable
-from .cache import CacheFolder, mark_used
+from .cache import CacheFolder, mark_used, remove_entry
 from .claims import Claim
 from .fetch import can_seek, fetch, read_file
+from .freshness import is_outdated, note_version
 from .readahead import Chunks
 from .relay import Follower, Relay
 from .remote import changed
@@ -37,10 +38,14 @@ class CacheEntry:
         self._claim: Claim | None = None
         self._follower, self._followed_whole = Follower(str(self._folder.path), access), False
         self._given_up = False
+        self._transfer = Transfer()
         self._lock = threading.RLock()  # the fetching thread writes, and the reader decides the end
 
     def read(self, start: int, transfer: Transfer) -> Chunks:
         """Yield the shard from the cache, from another process's download, or from its source, keeping a copy."""
+        self._transfer = transfer
+        if can_seek(self._url) and self._path.exists() and is_outdated(self._url, self._path, self._access, transfer):
+            self.evict()
         if not start and can_seek(self._url):
             yield from self._follow(transfer)
         if followed := self._follower.offset:
@@ -91,6 +96,7 @@ class CacheEntry:
         try:
             os.fsync(self._follower.copy.fileno())
             os.link(self._follower.copy.name, self._path)
+            self._note_published()
         except OSError:
             if not self._path.exists():
                 self._copy_followed(self._follower.offset, Transfer())
@@ -150,9 +156,14 @@ class CacheEntry:
                     mark_used(self._part_name)
                     with self._folder.locked():
                         os.replace(self._part_name, self._path)
+                        self._note_published()
                 except OSError as error:
                     self._warn(error)
             self.abandon()
+
+    def _note_published(self) -> None:
+        note_version(self._path, self._transfer.version)
+        self._access.checked.add(self._url)
 
     def abandon(self) -> None:
         with self._lock:
@@ -165,9 +176,9 @@ class CacheEntry:
                 self._part = None
 
     def evict(self) -> None:
-        """Called when the shard turned out damaged: the copy may be to blame."""
+        """Called when the shard has been replaced, or has turned out damaged, for which the copy may be to blame."""
         with suppress(OSError):
-            self._path.unlink()
+            remove_entry(self._path)
 
     def _keep(self, chunk: bytes, size: int | None) -> None:
         with self._lock:

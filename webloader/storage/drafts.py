@@ -11,15 +11,18 @@ from ..errors import LoaderError
 from .access import Access, Unreadable
 from .urls import is_web, label, scheme
 
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+
 
 class Draft:
     """A file in progress. Where the system allows, it has no name, so that not even a kill leaves it behind."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, mode: int = 0o666) -> None:
         os.makedirs(folder, exist_ok=True)
         self._name = os.path.join(folder, f".{uuid.uuid4().hex}.part")
         self._nameless = _can_name_later(folder, self._name)
-        self.file: IO[bytes] = open(_nameless(folder), "wb") if self._nameless else open(self._name, "xb")  # noqa: SIM115
+        created = _nameless(folder, mode) if self._nameless else os.open(self._name, _NEW_FILE, mode)
+        self.file: IO[bytes] = open(created, "wb")  # noqa: SIM115
 
     def finish(self) -> str:
         """Bring it to the disk, and return a hidden name from which to move or link it."""
@@ -29,6 +32,11 @@ class Draft:
             _give_name(self.file.fileno(), self._name)
         return self._name
 
+    def disown(self) -> None:
+        """In a forked child, whose copy of the buffer would be written into the parent's file."""
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
     def close(self) -> None:
         with suppress(OSError):
             self.file.close()
@@ -36,8 +44,8 @@ class Draft:
             os.unlink(self._name)
 
 
-def _nameless(folder: str) -> int:
-    return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+def _nameless(folder: str, mode: int = 0o600) -> int:
+    return os.open(folder, os.O_TMPFILE | os.O_WRONLY, mode)
 
 
 def _give_name(descriptor: int, name: str) -> None:
@@ -57,11 +65,11 @@ def check_writable(url: str) -> None:
         raise ValueError(f"{label(url)} cannot be written to. Name a file, or a place in a bucket.")
 
 
-def write_whole(url: str, data: bytes, access: Access) -> None:
+def write_whole(url: str, data: bytes, access: Access, mode: int = 0o666) -> None:
     """To a local file or an object store, in place of what was there."""
     if not scheme(url):
         path = os.path.join(access.folder, url)
-        with closing(Draft(os.path.dirname(path))) as draft:
+        with closing(Draft(os.path.dirname(path), mode)) as draft:
             draft.file.write(data)
             os.replace(draft.finish(), path)
         return

@@ -23,6 +23,11 @@ def driver_of(url: str) -> str | None:
 def connect(url: str, access: Access) -> tuple[Any, str]:
     """The file system, and the path in it."""
     options = {name: value for name, value in access.storage_options.items() if name != "headers"}
+    # S3's, GCS's and the Hub's credentials go to one endpoint. With other drivers the URL picks the host.
+    if access.is_stranger(url) and driver_of(url) is None:
+        options = {}
+    elif access.is_stranger(url) and driver_of(url) == "az" and "@" in url.split("/")[2]:
+        options = {"anon": True}
     if driver_of(url) == "s3":
         # Some servers ignore If-Match, and some send the whole object's checksum with a range of it.
         config = {"max_pool_connections": MOST_REQUESTS, "response_checksum_validation": "when_required"}

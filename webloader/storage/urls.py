@@ -17,6 +17,7 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 # A password may hold a slash or a space. It is told from a path with an @ by not being a port number.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]*@|[^/:@\s\[]+:(?!\d*(?:[/?#\s]|$))[^@?]*@)")
 _AZURE_ACCOUNT = re.compile(r"^((?:az|abfss?)://[^/@]+)@[^/]+")
+_HARMLESS_PARAMETERS = {"alt", "dl", "download", "generation", "raw", "versionid"}
 _QUERY_IN_TEXT = re.compile(r"(?<=\S)\\?\?[^\s'\"]+")
 _NAMED_SECRET = re.compile(
     r"(?i)((?:authorization|cookie|token|key): *)[^'\"\n]+|((?:token|secret|password|key)\w*=)\S+"
@@ -37,7 +38,10 @@ def is_web(url: str) -> bool:
 
 def origin(url: str) -> tuple[str, str]:
     """The scheme, and the host with its port. Secrets that were given for one origin never go to another."""
-    return scheme(url), urlsplit(url).netloc.rpartition("@")[2].lower()
+    try:
+        return scheme(url), urlsplit(url).netloc.rpartition("@")[2].lower()
+    except ValueError:  # it is refused when it is read
+        return scheme(url), url
 
 
 def is_archive(name: str) -> bool:
@@ -56,6 +60,14 @@ def label(url: str) -> str:
     if not _SCHEME.match(url):
         return url
     return _CREDENTIALS.sub("", url).partition("?")[0]
+
+
+def without_secrets(url: str) -> str:
+    """For a manifest: with no login, and of its query only what is known to say which file is meant."""
+    path, _, query = url.partition("?")
+    kept = [pair for pair in query.split("&") if pair.partition("=")[0].lower() in _HARMLESS_PARAMETERS]
+    path = path if _AZURE_ACCOUNT.match(path) else _CREDENTIALS.sub("", path)
+    return f"{path}?{'&'.join(kept)}" if kept else path
 
 
 def without_account(url: str) -> str:

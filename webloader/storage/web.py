@@ -40,7 +40,8 @@ class WebObject(RemoteObject):
         self._closed_at: int | None = None  # where a body that had no stated end was seen to stop
 
     def target(self) -> Target:
-        return Target(self.url, self.access.storage_options.get("headers", {}))
+        headers = {} if self.access.is_stranger(self.url) else self.access.storage_options.get("headers", {})
+        return Target(self.url, headers)
 
     def read(self, part: Range) -> Chunks:
         redirected = self._redirected
@@ -162,6 +163,8 @@ class WebObject(RemoteObject):
             return (
                 f"Its signature expired on {expiry:%Y-%m-%d at %H:%M} UTC. Sign it again, for as long as the job runs."
             )
+        if status in (401, 403) and self.access.is_stranger(self.url) and "headers" in self.access.storage_options:
+            return "Only a remote manifest names this host, so it got no headers. Download the manifest, and pass that."
         if status in (401, 403):
             return self.how_to_log_in
         if status == 404 and "*" in urlsplit(self.url).path:

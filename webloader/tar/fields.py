@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, KeysView, Set
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -53,6 +54,20 @@ def member_type(field: str) -> str | None:
 
 def is_image(field: str) -> bool:
     return member_type(field) == "image"
+
+
+def is_misspelling(name: str, member: str) -> bool:
+    """Whether `name`, which is not a member's, is likely to be meant for this one."""
+    stem, own = member.rpartition(".")[0], extension(member)
+    is_like = (
+        sorted(name) == sorted(other) or SequenceMatcher(None, name, other).ratio() > 0.8 for other in (member, own)
+    )
+    return name not in (member, own) and (name == stem or any(is_like))
+
+
+def misspelt_extension(name: str) -> str | None:
+    """The known extension whose letters it has, in another order."""
+    return next((known for known in _TYPES if name not in _TYPES and sorted(name) == sorted(known)), None)
 
 
 class Field(NamedTuple):

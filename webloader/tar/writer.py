@@ -5,6 +5,7 @@ from __future__ import annotations
 import bz2
 import gzip
 import hashlib
+import itertools
 import lzma
 import os
 import tarfile
@@ -12,7 +13,7 @@ import zlib
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import IO, Any, Self
+from typing import IO, Any
 
 from ..common import checks
 from ..storage.compression import zstd
@@ -21,10 +22,12 @@ from ..storage.seeking import wants_point
 from ..storage.urls import label, scheme
 from .encoders import encode
 from .fields import KEY, URL
+from .finishing import Finishing
 from .walk import BLOCK
 
 Members = list[tuple[str, bytes]]
 
+_LONGEST_GAP = 1000  # in the numbers of an earlier run's shards
 _BLANK_HEADER = tarfile.TarInfo().tobuf(tarfile.PAX_FORMAT)
 _BLANK_SUM = int(_BLANK_HEADER[148:154], 8) - sum(_BLANK_HEADER[124:135])  # less the size's digits
 
@@ -42,37 +45,20 @@ _COMPRESSORS: dict[tuple[str, ...], _Compressor] = {
 }
 
 
-class _Writer:
-    """As a context manager, closes on success and leaves no partial shard on an exception."""
-
-    def close(self) -> None:
-        raise NotImplementedError
-
-    def _discard(self) -> None:
-        raise NotImplementedError
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, *exception: object) -> None:
-        if kind is None:
-            self.close()
-        else:
-            self._discard()
-
-
-class TarWriter(_Writer):
+class TarWriter(Finishing):
     """One shard, compressed as its suffix says. It appears under its name when it is closed.
 
-    It replaces a file that was there when it was opened. One that has appeared since is a `FileExistsError`.
+    With `overwrite` it replaces a file that was there when it was opened. Any other is a `FileExistsError`.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         self._path = os.fspath(path)
         if scheme(self._path):
             raise ValueError(f"path={label(self._path)!r} must be local. Write the shard, then upload it.")
-        self._draft = Draft(os.path.dirname(os.path.abspath(self._path)))
         self._replaced = _version(self._path)
+        if not checks.flag("overwrite", overwrite) and self._replaced:
+            raise FileExistsError(f"{self._path} exists. Pass overwrite=True, or choose another name.")
+        self._draft = Draft(os.path.dirname(os.path.abspath(self._path)))
         self._files = ExitStack()
         file: Any = self._draft.file
         self._flush_mode = None
@@ -81,7 +67,7 @@ class TarWriter(_Writer):
                 file, self._flush_mode = self._files.enter_context(compressor(file)), flush_mode
         self._file, self._size = file, 0
         self._keys: set[str] = set()
-        self._closed = False
+        self._finish_when_dropped(self._path)
 
     def write(self, sample: Mapping[str, Any]) -> None:
         """`sample` has a `__key__`, and values that are bytes or fit their field's extension."""
@@ -95,9 +81,14 @@ class TarWriter(_Writer):
         if self._flush_mode and wants_point(len(self._keys), self._size):
             self._file.flush(self._flush_mode)
         self._keys.add(key)
-        for field, data in members:
-            for part in _header(f"{key}.{field}", len(data)), data, bytes(-len(data) % BLOCK):
-                self._size += self._file.write(part)
+        self._note_write()
+        try:
+            for field, data in members:
+                for part in _header(f"{key}.{field}", len(data)), data, bytes(-len(data) % BLOCK):
+                    self._size += self._file.write(part)
+        except BaseException:  # half a sample cannot be taken back
+            self._discard()
+            raise
 
     def close(self) -> None:
         if not self._closed:
@@ -114,11 +105,19 @@ class TarWriter(_Writer):
             self._files.close()
         self._draft.close()
 
+    def _disown(self) -> None:
+        self._draft.disown()
 
-class ShardWriter(_Writer):
-    """Numbered shards, as in "train-%06d.tar", of at most `maxcount` samples and about `maxsize` bytes."""
 
-    def __init__(self, pattern: str | os.PathLike[str], maxcount: int = 100_000, maxsize: int = 10**9) -> None:
+class ShardWriter(Finishing):
+    """Numbered shards, as in "train-%06d.tar", of at most `maxcount` samples and about `maxsize` bytes.
+
+    With `overwrite` it replaces the pattern's shards, and when it is closed removes those that it has not replaced.
+    """
+
+    def __init__(
+        self, pattern: str | os.PathLike[str], maxcount: int = 100_000, maxsize: int = 10**9, *, overwrite: bool = False
+    ) -> None:
         self._pattern = os.fspath(pattern)
         try:
             numbered = self._pattern % 0 != self._pattern % 1
@@ -127,33 +126,57 @@ class ShardWriter(_Writer):
         if not numbered:
             raise ValueError(f"pattern={self._pattern!r} needs one number in it, as in 'train-%06d.tar'.")
         self._maxcount, self._maxsize = checks.whole("maxcount", maxcount), checks.whole("maxsize", maxsize)
+        self._earlier = _numbered(self._pattern)
+        if not checks.flag("overwrite", overwrite) and self._earlier:
+            raise FileExistsError(f"{min(self._earlier)} exists. Pass overwrite=True, or choose another pattern.")
         self._shard: TarWriter | None = None
         self._path, self._size = "", 0
         self.counts: dict[str, int] = {}  # the samples in each shard so far
+        self._finish_when_dropped(self._pattern)
 
     def write(self, sample: Mapping[str, Any]) -> None:
         self._add(*_encoded(sample))
 
     def _add(self, key: str, members: Members) -> None:
+        if self._closed:
+            raise ValueError(f"The writer of {self._pattern} is closed.")
         size = sum(BLOCK + len(data) + -len(data) % BLOCK for _, data in members)
         if self._shard is None or self.counts[self._path] == self._maxcount or self._size + size > self._maxsize:
-            self.close()
+            if self._shard is not None:
+                self._shard.close()
             self._path, self._size = self._pattern % len(self.counts), 0
-            self._shard, self.counts[self._path] = self._open(self._path), 0
+            self._shard, self.counts[self._path] = TarWriter(self._path, overwrite=self._path in self._earlier), 0
+            self._shard._finalizer.detach()  # ours speaks for it
+        self._note_write()
         self._shard._add(key, members)
         self.counts[self._path] += 1
         self._size += size
 
-    def _open(self, path: str) -> TarWriter:
-        return TarWriter(path)
-
     def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
         if self._shard is not None:
             self._shard.close()
+        for stale in self._earlier - self.counts.keys():
+            with suppress(FileNotFoundError):
+                os.unlink(stale)
 
     def _discard(self) -> None:
+        self._closed = True
         if self._shard is not None:
             self._shard._discard()
+
+    def _disown(self) -> None:
+        if self._shard is not None and not self._shard._closed:
+            self._shard._disown()
+
+
+def _numbered(pattern: str) -> set[str]:
+    """The files that the pattern names, also those after a gap."""
+    paths = (pattern % number for number in itertools.count())
+    blocks = iter(lambda: set(filter(os.path.lexists, itertools.islice(paths, _LONGEST_GAP))), set())
+    return set().union(*blocks)
 
 
 def _header(name: str, size: int) -> bytes:
