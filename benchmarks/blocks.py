@@ -19,7 +19,7 @@ from webloader.index.summary import Index, Summary
 from webloader.order.block_layout import BlockLayout
 
 from . import corpus
-from .contenders import dali, litdata, webloader_for
+from .contenders import litdata, webloader_for
 from .engine import reader_rate
 from .measure import first_batch, in_turns, rate, ratios, run_table, served
 
@@ -114,13 +114,7 @@ def resizing(rounds, folder):
         yield f"bytes that a rank fetches when {before} ranks resume on {after}", figures
 
 
-def against_dali(rounds, folder):
-    for workload, suffix in ("small", ".tgz"), ("tokens", ".tar"):
-        theirs = dali(workload, corpus.shards(workload))
-        with webloader_for(workload, corpus.shards(workload, suffix), shuffle=Blocks()) as loader:
-            rate(loader), rate(theirs())
-            ours, found = ratios(rounds, partial(rate, loader), dali=lambda theirs=theirs: rate(theirs()))
-        yield f"{workload} in `{suffix}`", f"{ours:,.0f} samples/s, {1 / found['dali']:.2f}× DALI on `.tar`"
+def reading(rounds, folder):
     window = partial(reader_rate, "small", ".tgz")
     _, found = ratios(rounds, window, blocks=partial(window, shuffle=Blocks()))
     yield "reader alone, small in `.tgz`", f"{found['blocks']:.2f}× its rate in a window"
@@ -149,7 +143,7 @@ def scale(rounds, folder):
 
 
 def rows(rounds):
-    for measure in classes, remote_photos, resuming, resizing, against_dali, scale:
+    for measure in classes, remote_photos, resuming, resizing, reading, scale:
         with tempfile.TemporaryDirectory(dir=corpus.DATA) as folder:
             yield from measure(rounds, folder)
 

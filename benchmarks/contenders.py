@@ -329,7 +329,7 @@ def _decode_many(workload, samples):
 
 
 def codec(workload, shards):
-    """The limit: our codec on bytes in memory, with no reading, cropping or batching."""
+    """libjpeg-turbo or libspng on whole pictures in memory, with no reading, cropping or batching."""
     with tarfile.open(shards[0]) as tar:
         _members[:] = [tar.extractfile(member).read() for member in tar if not member.name.endswith(".cls")]
     pool = multiprocessing.get_context("fork").Pool(WORKERS)

@@ -25,7 +25,7 @@ def against(rounds, base, other):
 def mixes(rounds):
     for workload in "photos", "small":
         shards = corpus.shards(workload)[:10]
-        sources = {str(n): Source(shard, weight=10 + n % 3) for n, shard in enumerate(shards)}
+        sources = {str(n): shard for n, shard in enumerate(shards)}
         _, ratio = against(rounds, webloader_for(workload, shards), webloader_for(workload, sources))
         yield f"a mix of ten sources, against one, on {workload}", f"{ratio:.0%} of the rate"
 

@@ -37,7 +37,6 @@ model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes))
 
 
 def tokenize(sample):
-    """There is no attention_mask here. With one, the conversations in a row would attend to each other."""
     chat = tokenizer.apply_chat_template(sample["json"], return_dict=True, return_assistant_tokens_mask=True)
     ids, is_answer = torch.tensor(chat["input_ids"]), torch.tensor(chat["assistant_masks"]).bool()
     return {"input_ids": ids, "labels": ids.where(is_answer, -100)}
@@ -50,12 +49,11 @@ def chats(subset, **options):
 
 def for_megatron(batch):
     """What torchtitan and Megatron take instead: shifted labels, and where each conversation starts and ends."""
-    starts = (batch["position_ids"].flatten() == 0).nonzero().flatten()
-    cu_seqlens = torch.cat([starts, torch.tensor([batch["position_ids"].numel()])]).int()
-    return {**batch, "labels": batch["labels"].roll(-1, 1), "cu_seqlens": cu_seqlens}  # a first label is always -100
+    labels = batch["labels"].roll(-1, 1)  # a first label is always -100
+    return {**batch, "labels": labels, "cu_seqlens": batch["cu_seq_lens_q"]}
 
 
 validation = chats((0, 0.1))
-trainer = Trainer(model, arguments, train_dataset=chats((0.1, 1), epochs=None, shuffle=1000), eval_dataset=validation)
+trainer = Trainer(model, arguments, train_dataset=chats((0.1, 1), epochs=None, shuffle=True), eval_dataset=validation)
 trainer.train(get_last_checkpoint(folder))
 print(f"loss for each token of the answers: {trainer.evaluate()['eval_loss']:.3f}")

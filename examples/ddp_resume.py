@@ -25,7 +25,7 @@ def train(urls, checkpoint):
         urls,
         fields="png cls",
         transforms=[crop, None],
-        shuffle=30,
+        shuffle=True,
         batch_size=8,
         converters="torch",
         multi_pipe=async_gpu_transfer(DEVICE),

@@ -12,3 +12,4 @@ wl = loader.MultiWebLoader(
 )
 for images, labels in wl:
     print(images.dtype, tuple(images.shape), labels.dtype, tuple(labels.shape), images.device)
+print("kernels:", wl.stats().kernels)

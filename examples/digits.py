@@ -37,9 +37,8 @@ def load(manifest, **options):
 def validate(model, loader):
     right = seen = 0
     for images, labels in loader:
-        real = len(labels) - loader.padding  # on several ranks, the last rows may be repeats
-        right += (model(images).argmax(1) == labels)[:real].sum().item()
-        seen += real
+        right += (model(images).argmax(1) == labels).sum().item()
+        seen += len(labels)
     return right, seen
 
 
@@ -48,7 +47,7 @@ with tempfile.TemporaryDirectory() as name:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)).to(device)
     optimizer = torch.optim.Adam(model.parameters(), 0.005)
-    with load(folder / "shards/train.json", shuffle=1000) as train, load(folder / "shards/val.json") as val:
+    with load(folder / "shards/train.json", shuffle=True) as train, load(folder / "shards/val.json") as val:
         for epoch in range(8):
             for images, labels in train:
                 optimizer.zero_grad()

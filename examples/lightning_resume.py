@@ -23,7 +23,7 @@ class Classifier(lightning.LightningModule):
     def train_dataloader(self):
         crop = RandomResizedCrop(16, scale=(0.6, 1))
         return MultiWebLoader(
-            self.urls, fields="png cls", transforms=[crop, None], shuffle=30, batch_size=8, converters="torch"
+            self.urls, fields="png cls", transforms=[crop, None], shuffle=True, batch_size=8, converters="torch"
         )
 
     def training_step(self, batch):

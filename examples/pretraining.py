@@ -28,7 +28,7 @@ with tempfile.TemporaryDirectory() as folder:
             "books": Source(f"{folder}/books", weight=1),
         },
         epochs=None,
-        shuffle=100,
+        shuffle=True,
         fields="txt",
         transforms=lambda text: tokenizer.encode(text).ids,
         batching=Pack(128, separator=tokenizer.token_to_id("<end>")),

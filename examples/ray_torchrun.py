@@ -21,7 +21,7 @@ with MultiWebLoader(
     sys.argv[1],
     fields="png cls",
     transforms=[RandomResizedCrop(24), None],
-    shuffle=1000,
+    shuffle=True,
     batch_size=8,
     converters="torch",
     processes=Workers(1),  # for each rank; this is the only line that knows of Ray

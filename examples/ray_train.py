@@ -19,7 +19,7 @@ from webloader.ray import Workers
 def train(config):
     model = prepare_model(nn.Sequential(nn.Flatten(), nn.Linear(3 * 28 * 28, 10)))
     optimizer, keys, attempt = torch.optim.SGD(model.parameters(), 0.1), [], 1
-    options = {"fields": "png cls __key__", "shuffle": 1000, "batch_size": 8, "converters": "torch"}
+    options = {"fields": "png cls __key__", "shuffle": True, "batch_size": 8, "converters": "torch"}
     loader = MultiWebLoader(config["shards"], processes=Workers(1), **options)
     parts = {"model": model, "optimizer": optimizer, "loader": stateful(loader)}
     if checkpoint := ray.train.get_checkpoint():

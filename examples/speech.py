@@ -36,7 +36,7 @@ with tempfile.TemporaryDirectory() as folder:
 
     loader = MultiWebLoader(
         Source(folder, join=f"{folder}/manifest.jsonl", on=lambda row: Path(row["audio_filepath"]).stem),
-        shuffle=1000,
+        shuffle=True,
         batching=Budget(20, length=lambda sample: sample["duration"]),
         fields="flac text",
         decoders={"flac": Audio(RATE)},

@@ -55,7 +55,7 @@ def clips(video, crop, **options):
 trainer = Trainer(
     model,
     arguments,
-    train_dataset=clips(Video(8, stride=2, random=True), RandomResizedCrop(32, flip=0.5), shuffle="all"),
+    train_dataset=clips(Video(8, stride=2, random=True), RandomResizedCrop(32, flip=0.5), shuffle=True),
     eval_dataset=clips(Video(8), CenterCrop(32, resize=32)),
     compute_metrics=lambda found: {"videos": len(found.label_ids)},
 )

@@ -30,7 +30,7 @@ with arguments.main_process_first():
 set_seed(0)
 sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 vision = {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 16, **sizes}
-language = {"model_type": "llama", "vocab_size": 256, "use_cache": False, **sizes}
+language = {"model_type": "llama", "vocab_size": 256, **sizes}
 model = LlavaForConditionalGeneration(
     LlavaConfig(vision_config=vision, text_config=language, image_token_index=IMAGE, vision_feature_layer=-1)
 )
@@ -57,7 +57,7 @@ loader = MultiWebLoader(
         "text": Source(folder / "text.tar", weight=2),
     },
     epochs=None,
-    shuffle=100,
+    shuffle=True,
     map=tokenize,
     decode="rgb8",
     fields={"input_ids": "ids", "labels": "labels", "pixel_values": "*.jpg?"},

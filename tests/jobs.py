@@ -105,10 +105,12 @@ def jobs(draw, epochs=(1, 2, None), shuffles=(0, 9, "all", BLOCKS)):
         "errors": ["raise", "skip", "replace"],
         "streams": [1, 2, 3, 4],
         "epochs": epochs,
-        "uneven": ["pad", "drop", "allow"],
+        "uneven": ["pad", "short", "drop", "allow"],
         "max_memory": [1 << 32, 1 << 32, 1 << 16],
     }
     job = {name: draw(st.sampled_from(values)) for name, values in choices.items()}
+    if (job["kind"], job["uneven"]) == ("unbatched", "short"):
+        job["uneven"] = "allow"
     return job | {"expand": False} if job["shuffle"] == "all" else job
 
 
@@ -129,8 +131,8 @@ def thinned(samples):
 
 
 def weight(job, name, first):
-    if not job["mixed"]:
-        return 1
+    if not job["mixed"] or job["epochs"]:
+        return None
     return {0: first, 15: 0 if name == "b" else 1, 40: 3} if job["schedule"] else first
 
 
@@ -144,11 +146,11 @@ def copies(job, n):
     return (1, 2, 0, 3)[n % 4] if job["expand"] else 1
 
 
-def build(data, job, make=WebLoader, weights=WEIGHTS, **more):
+def build(data, job, make=WebLoader, **more):
     sources = {
         name: Source(
             data[name, job["suffix"], job["counted"]],
-            weight=weight(job, name, weights[name]),
+            weight=weight(job, name, WEIGHTS[name]),
             subset=SUBSET if job["subset"] else None,
             join=joins(data, job, name),
             expand=(lambda sample: [{"part": n} for n in range(copies(job, sample["cls"]))]) if job["expand"] else None,

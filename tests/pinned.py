@@ -130,6 +130,7 @@ LARGE = {
         "urls": "wide",
         "map": lambda sample: sample if sample["cls"] < 300 else 1 / 0,
         "errors": "replace",
+        "max_errors": 1000,
         "batch_size": 7,
         "batches": 40,
     },

@@ -109,7 +109,7 @@ def scenarios(data, rank):
         yield f"resumed {uneven}", resumed(data["uneven"] * 3, uneven=uneven, shuffle=5, **OPTIONS)
         for name, options in BATCHING.items():
             sources = {
-                "even": Source(data["described"], select=lambda s: s["cls"] % 2 == 0, weight=2),
+                "even": Source(data["described"], select=lambda s: s["cls"] % 2 == 0),
                 "few": data["described"][1],
             }
             yield f"{name} {uneven}", epoch(WebLoader(sources, uneven=uneven, shuffle=6, **OPTIONS | options))

@@ -75,7 +75,7 @@ KINDS = {
     "pipeline": {"pipeline": thinned, "collate": collate},
     "skip": {"errors": "skip", "transforms": [None, draws], "batch_transforms": [None, draws]},
     "tight": {"fields": "bin cls", "max_memory": 1 << 17, "epochs": 2},
-    "endless": {"epochs": None, "batches": 70, "shardshuffle": True},
+    "endless": {"epochs": None, "batches": 70, "shardshuffle": True, "rewind": True},
 }
 
 

@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 from helpers import SAMPLE, encoded, noise, write_tar
 
-from webloader import Blocks, Budget, CenterCrop, SampleError, ShardDataset, Source, WebLoader, tonumpy, totorch
+from webloader import (
+    Blocks,
+    Budget,
+    CenterCrop,
+    LoaderError,
+    SampleError,
+    ShardDataset,
+    Source,
+    WebLoader,
+    tonumpy,
+    totorch,
+)
 
 FLAGS = "allow_pickle partial_batches tensor_batches shardshuffle verbose rewind split use_torch_mp".split()
 
@@ -67,25 +78,15 @@ def test_a_select_whose_answer_is_always_true_is_refused(select):
         {"converters": {"pgn": "torch"}},
     ],
 )
-def test_a_misspelt_member_is_a_warning(options):
-    with pytest.warns(RuntimeWarning, match="has an entry for 'pgn'"):
+def test_a_misspelt_member_is_refused(options):
+    with pytest.raises((ValueError, LoaderError), match="has an entry for 'pgn'"):
         list(WebLoader(SAMPLE, **options))
 
 
-@pytest.mark.parametrize(
-    ("make", "options", "named"),
-    [
-        (WebLoader, {"cache_size": 1 << 30}, "cache_size"),
-        (ShardDataset, {"cache_size": 1 << 30}, "cache_size"),
-        (WebLoader, {"max_errors": 50}, "max_errors=50"),
-        (WebLoader, {"max_errors": 0.01}, "max_errors=0.01"),
-        (WebLoader, {"shardshuffle": False, "shuffle": "all"}, "shardshuffle=False"),
-        (WebLoader, {"shardshuffle": False, "shuffle": Blocks()}, "shardshuffle=False"),
-    ],
-)
-def test_an_argument_with_no_effect_is_a_warning(make, options, named):
-    with pytest.warns(RuntimeWarning, match=f"{named} has no effect"):
-        make(SAMPLE, **options)
+@pytest.mark.parametrize("shuffle", ["all", Blocks()])
+def test_a_shuffle_across_shards_cannot_keep_their_order(shuffle):
+    with pytest.raises(ValueError, match="shardshuffle=False"):
+        WebLoader(SAMPLE, shuffle=shuffle, shardshuffle=False)
 
 
 def test_a_decoder_may_be_given_by_an_outputs_name(tmp_path):

@@ -58,7 +58,7 @@ def test_a_rare_bucket_does_not_hold_checkpoints_back_for_long(documents, monkey
 @pytest.mark.parametrize("errors", ["replace", "skip"])
 def test_padding_and_losses_never_mix_buckets(documents, errors):
     options = {"fields": "cls", "batch_size": 8, "batching": BY_THREES, "transforms": lambda n: n // (n % 10 > 0)}
-    loader, seen = WebLoader(documents, streams=2, errors=errors, **options), []
+    loader, seen = WebLoader(documents, streams=2, errors=errors, uneven="pad", **options), []
     for (batch,) in loader:
         assert len(batch) == 8 and len(set(batch % 3)) == 1
         seen += batch[: 8 - loader.padding].tolist()
@@ -165,7 +165,7 @@ def test_wrong_batching_is_refused(documents, options, words):
 @pytest.mark.parametrize("options", [{"batching": LENGTHS}, {"select": bool}, {"shuffle": "all", "errors": "skip"}])
 def test_a_length_is_exact_or_says_how_to_get_one(documents, options):
     with pytest.raises(TypeError, match="batches=N with epochs=None"):
-        len(WebLoader(documents, 5, **options))
+        len(WebLoader(documents, **options))
     assert len(WebLoader(documents, 5, epochs=None, **options)) == 5
 
 

@@ -192,7 +192,7 @@ def test_a_source_may_leave_and_return_across_resizes(plain):
 def test_mistakes_are_named(plain):
     for options, problem in [
         ({"shuffle": Blocks}, r"Blocks\(\)"),
-        ({"shuffle": 100, "streams": "ranks"}, "needs shuffle=Blocks"),
+        ({"shuffle": 100, "streams": "ranks"}, "needs shuffle=True"),
         ({"streams": "rank"}, "streams='rank'"),
     ]:
         with pytest.raises(ValueError, match=problem):

@@ -14,8 +14,9 @@ from pathlib import Path
 import pytest
 from commands import facts
 from helpers import ROOT, eventually, labels, make_shards, run, script
+from servers import Web, serving
 
-from webloader import ShardError, WebLoader
+from webloader import MultiWebLoader, ShardError, WebLoader
 from webloader.storage.access import Access
 from webloader.storage.excerpts import Fetcher, read_all
 from webloader.storage.files import Archive
@@ -44,9 +45,9 @@ def test_the_second_epoch_downloads_nothing(web, tmp_path, cache, suffix):
     urls = [f"{web.url}/{Path(path).name}" for path in paths]
     web.faults = iter([700, 3001])
     first = numbers(urls, cache, shuffle=9)
-    web.requests.clear()
+    web.sent.clear()
     assert numbers(urls, cache, shuffle=9) == first and sorted(first) == list(range(60))
-    assert web.requests == []
+    assert web.sent == [1] * 3  # which ask for each shard's version
     assert sorted(path.read_bytes() for path in files(cache, "shard")) == sorted(Path(p).read_bytes() for p in paths)
 
 
@@ -72,8 +73,8 @@ def test_the_least_recently_used_entry_is_evicted(web, urls, tmp_path, cache):
     size = 2 * (tmp_path / "shard-000.tar").stat().st_size + 100
     for n in 0, 1, 0, 2, 0, 1:
         assert numbers(urls[n], cache, cache_size=size) == list(range(20 * n, 20 * n + 20))
-        assert sum(path.stat().st_size for path in files(cache, "*")) <= size
-    assert [path[-5] for path, _ in web.requests] == ["0", "1", "2", "1"]
+        assert sum(path.stat().st_size for path in files(cache, "shard")) <= size
+    assert [path[-5] for (path, _), sent in zip(web.requests, web.sent, strict=True) if sent > 1] == list("0121")
 
 
 def test_a_shard_larger_than_the_cache_is_streamed(urls, cache):
@@ -81,12 +82,39 @@ def test_a_shard_larger_than_the_cache_is_streamed(urls, cache):
     assert files(cache, "*") == []
 
 
-def test_a_damaged_entry_is_reported_once_and_fetched_again(urls, cache):
+def test_an_entry_of_the_wrong_size_is_fetched_again(urls, cache):
     numbers(urls[0], cache)
     os.truncate(files(cache, "shard")[0], 5000)
-    with pytest.raises(ShardError, match="cut short"):
+    assert numbers(urls[0], cache) == list(range(20))
+
+
+def test_a_damaged_entry_is_reported_once_and_fetched_again(urls, cache):
+    numbers(urls[0], cache)
+    with open(files(cache, "shard")[0], "r+b") as entry:
+        entry.write(b"damage")
+    with pytest.raises(ShardError):
         numbers(urls[0], cache)
     assert numbers(urls[0], cache) == list(range(20))
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+@pytest.mark.parametrize("has_version", [True, False])
+@pytest.mark.parametrize("count", [20, 25])
+def test_a_shard_that_is_replaced_in_the_store_is_fetched_again(urls, tmp_path, cache, processes, has_version, count):
+    with MultiWebLoader(urls[0], fields="cls", batch_size=5, cache_dir=cache, processes=processes) as loader:
+        assert labels(loader) == list(range(20))
+        if not has_version:
+            files(cache, "version")[0].unlink()
+        make_shards(tmp_path, [count], first=50)
+        os.utime(tmp_path / "shard-000.tar", (1, 1))
+        assert labels(loader) == labels(loader) == list(range(50, 50 + count))
+
+
+def test_the_copy_serves_while_the_store_is_away(tmp_path, cache, caplog):
+    with serving(Web(tmp_path)) as web:
+        urls = [f"{web.url}/{Path(path).name}" for path in make_shards(tmp_path, [20] * 3)]
+        numbers(urls, cache)
+    assert numbers(urls, cache, timeout=2) == list(range(60)) and "from the cache unchecked" in caplog.text
 
 
 def test_an_entry_that_vanishes_falls_back_to_streaming(urls, cache, caplog, monkeypatch):
@@ -209,7 +237,7 @@ def test_a_rank_that_reads_along_keeps_the_shard_that_the_other_leaves(web, larg
     assert next(leaving) == next(staying) == 0 and len(files(cache, "part")) == 1
     assert list(staying) == list(range(1, 120))
     leaving.close()
-    assert list(reader(large[0][0], cache)) == list(range(120)) and sum(web.sent) == large[1] // 2
+    assert list(reader(large[0][0], cache)) == list(range(120)) and sum(n for n in web.sent if n > 1) == large[1] // 2
 
 
 def test_a_claim_that_cannot_be_written_costs_no_part_of_the_copy(web, large, cache, tmp_path, monkeypatch):

@@ -237,3 +237,10 @@ def test_a_full_disk_leaves_the_earlier_manifest():
     with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left on device")):
         assert command("index", IMAGENET, "-o", "x.json", "--overwrite")[0] == 2
     assert os.listdir() == ["x.json"] and Path("x.json").read_bytes() == before
+
+
+@pytest.mark.parametrize(("choice", "shown"), [("portable", "portable."), ("off", "none. Install")])
+def test_bench_says_which_kernels_run(choice, shown):
+    command = "bench", SAMPLE, "--processes", 0, "--seconds", 0.01
+    said = run(sys.executable, "-m", "webloader", *command, env=os.environ | {"WEBLOADER_KERNELS": choice}).stdout
+    assert f"Kernels: {shown}" in said

@@ -79,7 +79,7 @@ def test_a_sample_over_the_total_is_bad(texts):
     assert len(skipping.stats().skipped) == 105 - len(seen)
 
 
-def test_mistakes_are_named(texts, caplog):
+def test_mistakes_are_named(texts):
     for options, problem in [
         ({"map": None, "fields": "npy"}, "items that are dicts"),
         ({"fit": Fit(16, fill={"ids": 1}), "collate": list}, "fill has no effect"),
@@ -94,5 +94,5 @@ def test_mistakes_are_named(texts, caplog):
     ]:
         with pytest.raises(SampleError, match=problem):
             list(loader(texts, **options))
-    list(loader(texts, map=lambda s: {"input_ids": s["npy"], "attention_mask": s["npy"] * 0 + 1}))
-    assert "attend to each other" in caplog.text
+    masked = loader(texts, map=lambda s: {"input_ids": s["npy"], "attention_mask": s["npy"] * 0 + 1})
+    assert "attention_mask" not in next(iter(masked))

@@ -59,9 +59,10 @@ def test_dataloaders_workers_may_not_repeat_the_data(shards):
     for get_loader in lambda: inherited, lambda: WebLoader(shards, **OPTIONS):
         with pytest.raises(LoaderError, match=r"2 workers.*Iterate the loader itself"):
             through_dataloader(get_loader, 2)
-    with pytest.raises(RuntimeWarning, match="repeat one order"):
-        through_dataloader(lambda: inherited, 1)
-    assert through_dataloader(lambda: inherited, 0) == list(range(100))
+    shuffled = WebLoader(shards, shuffle=10, **OPTIONS)
+    with pytest.raises(LoaderError, match="every epoch would repeat the first"):
+        through_dataloader(lambda: shuffled, 1)
+    assert through_dataloader(lambda: inherited, 1) == through_dataloader(lambda: inherited, 0) == list(range(100))
 
 
 def test_dataloaders_workers_may_each_build_a_loader_for_their_share(shards):

@@ -10,7 +10,16 @@ import pytest
 from helpers import described, encoded, labels, make_shards, noise, stream, write_tar
 from test_resume import check_resume
 
-from webloader import Budget, LoaderError, MultiWebLoader, SampleError, ShardError, Source, WebLoader
+from webloader import (
+    Budget,
+    LoaderError,
+    MultiWebLoader,
+    SampleError,
+    ShardError,
+    Source,
+    StateError,
+    WebLoader,
+)
 from webloader.sources.keys import Keys
 
 SIZES = [30, 20, 10]
@@ -98,9 +107,9 @@ def test_a_table_that_matches_no_key_shows_both_kinds(shards, tmp_path, epochs):
     source = Source(
         shards, join=write_table(tmp_path / "t.jsonl", [{"key": f"x{n}", "json": "new"} for n in range(60)])
     )
-    with pytest.warns(RuntimeWarning, match=r"keys are like '000\d\d', and its keys are like \['x0', 'x1'\]"):
+    with pytest.raises(LoaderError, match=r"keys are like '000\d\d', and its keys are like \['x0', 'x1'\]"):
         list(WebLoader(source, 20, epochs=epochs, fields="json", batch_size=60))
-    with pytest.raises(SampleError, match="If join should add it"):
+    with pytest.raises(LoaderError, match=r"If join should add it|keys are like"):
         list(WebLoader(source, fields="caption"))
 
 
@@ -115,7 +124,7 @@ def test_a_column_is_found_in_any_case(shards, tmp_path):
 @pytest.mark.parametrize(
     "options", [{"shuffle": 50, "batch_size": 4}, {"shuffle": "all", "batching": Budget(4, lambda s: 1)}]
 )
-def test_a_resume_warns_if_select_now_keeps_other_samples(shards, tmp_path, options):
+def test_a_resume_is_refused_if_select_now_keeps_other_samples(shards, tmp_path, options):
     def loader(bad, state=None):
         table = write_table(tmp_path / "t.jsonl", [{"key": f"{n:05d}", "ok": int(n != bad)} for n in range(60)])
         made = WebLoader(Source(shards, join=table, select=lambda s: s["ok"]), fields="cls", **options)
@@ -124,7 +133,7 @@ def test_a_resume_warns_if_select_now_keeps_other_samples(shards, tmp_path, opti
 
     seen = labels(islice(first := loader(7), 3))
     assert sorted(seen + labels(loader(7, first.state_dict()))) == [n for n in range(60) if n != 7]
-    with pytest.warns(RuntimeWarning, match="select does not keep the samples that it kept"):
+    with pytest.raises(StateError, match="select or expand does not give"):
         list(loader(seen[0], first.state_dict()))
 
 
@@ -136,7 +145,7 @@ def test_any_consumed_sample_that_select_now_rejects_is_noticed_also_as_the_mix_
     seen = labels(islice(first := loader(None), 12))
     for bad in seen:
         (resumed := loader(bad, "b")).load_state_dict(first.state_dict())
-        with pytest.warns(RuntimeWarning, match="select does not keep"):
+        with pytest.raises(StateError, match="select or expand does not give"):
             list(resumed)
 
 
@@ -198,14 +207,13 @@ def test_a_key_does_not_join_the_row_of_its_beginning(tmp_path):
 @pytest.mark.parametrize(
     ("key", "saved"), [("007", 7), ("007", "7.0"), ("a", "a "), ("Cat", "cat"), ("caf\u00e9", "cafe\u0301")]
 )
-def test_a_key_that_is_only_spelt_otherwise_is_shown_and_counted(tmp_path, key, saved):
+def test_a_key_that_is_only_spelt_otherwise_is_shown(tmp_path, key, saved):
     shard = write_tar(tmp_path / "a.tar", [(f"{name}.txt", b"old") for name in ("one", key, "none")])
     table = write_table(tmp_path / "t.jsonl", [{"key": name, "txt": "new"} for name in ("one", saved)])
     loader = WebLoader(Source(shard, join=table), fields="txt")
-    with pytest.warns(RuntimeWarning) as caught:
-        assert list(loader) == [("new",), ("old",), ("old",)]
-    assert f"{key!a} has no row" in str(caught[0].message) and ascii(str(saved)) in str(caught[0].message)
-    assert loader.stats().unmatched == 2
+    with pytest.raises(LoaderError) as caught:
+        list(loader)
+    assert f"{key!a} has no row" in str(caught.value) and ascii(str(saved)) in str(caught.value)
 
 
 @pytest.mark.parametrize("shuffle", [0, 9, "all"])
@@ -223,9 +231,9 @@ def restarting(folder, field):
     return str(folder)
 
 
-def test_a_row_that_serves_two_shards_is_a_warning(tmp_path):
+def test_a_row_that_serves_two_shards_is_refused(tmp_path):
     table = write_table(tmp_path / "t.jsonl", [{"key": n, "txt": "new"} for n in range(2)])
-    with pytest.warns(RuntimeWarning, match=r"serves a sample of .* and one of another shard"):
+    with pytest.raises(LoaderError, match=r"serves a sample of .* and one of another shard"):
         list(WebLoader(Source(restarting(tmp_path / "a", "cls"), join=table)))
 
 

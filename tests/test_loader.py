@@ -16,7 +16,8 @@ from webloader import LoaderError, MultiWebLoader, SampleError, WebLoader, Worke
 
 
 def test_the_demo_gives_tensors():
-    lines = run(sys.executable, "examples/demo.py", cwd=ROOT).stdout.splitlines()
+    *lines, last = run(sys.executable, "examples/demo.py", cwd=ROOT).stdout.splitlines()
+    assert last in ("kernels: avx2", "kernels: portable")
     expected = [f"torch.float32 ({n}, 3, 28, 28) torch.int64 ({n},)" for n in (32, 32, 26)]
     assert [line.rpartition(" ")[0] for line in lines] == expected
 
@@ -144,7 +145,7 @@ def test_a_pipeline_may_drop_and_add_while_batches_stay_full(shards, tmp_path, p
     assert sorted((tmp_path / "calls").read_text().split()) == ["6"] + ["8"] * 18
 
 
-def test_a_pipeline_is_called_once_a_task(shards):
+def test_a_pipeline_sees_one_task_at_a_time(shards):
     sizes = []
 
     def counted(samples):
@@ -153,7 +154,7 @@ def test_a_pipeline_is_called_once_a_task(shards):
         return samples
 
     assert labels(WebLoader(shards, fields="cls", batch_size=40, pipeline=counted)) == list(range(100))
-    assert sizes == [40, 40, 20]
+    assert sizes == [40, 40, 21, 19] * 2 + [20, 20, 11, 9]  # each task, and then its trial
 
 
 @pytest.mark.parametrize("odd", [None, np.zeros(600, np.float32), np.zeros(601, np.int32), np.zeros(3, np.int32)])
@@ -241,7 +242,7 @@ def test_work_in_this_process_restores_the_callers_generators(shards):
         ({"fields": "png cls", "transforms": [normalize(0, 1), None]}, ["normalize", "multi_pipe"]),
         ({"batch_size": 0}, ["batch_size=0", "at least 1"]),
         ({"batch_size": 2.5}, ["2.5", "whole"]),
-        ({"shuffle": True}, ["shuffle=True", "number"]),
+        ({"shuffle": "yes"}, ["shuffle='yes'", "True"]),
         ({"collate": list}, ["batch_size"]),
         ({"timeout": 0}, ["timeout=0"]),
         ({"rank": 2, "world_size": 2}, ["rank=2", "world_size=2"]),

@@ -103,11 +103,11 @@ def test_webdatasets_metadata_is_no_sample_but_a_class_with_underscores_is(tmp_p
     assert [key for _, key in loader] == [name[:-4] for name in names[1:-1]]
 
 
-def test_an_epoch_that_ends_short_of_its_length_is_a_warning(damaged):
+def test_a_loader_that_skips_has_no_length(damaged):
     loader = WebLoader(damaged, fields="png cls", batch_size=5, errors="skip")
-    assert len(labels(loader)) == 26 and len(loader) == 8
-    with pytest.warns(RuntimeWarning, match="ended after 6 of the 8 steps"):
-        labels(loader)
+    assert len(labels(loader)) == 26
+    with pytest.raises(TypeError, match='errors="replace"'):
+        len(loader)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")

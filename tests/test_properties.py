@@ -47,8 +47,7 @@ def test_an_epoch_delivers_each_sample_once_and_accounts_for_the_rest(data, job,
         assert stats.batches == len(rank.batches)
         if job["kind"] != "fit":
             assert (stats.padded, stats.samples) == (padding, sum(len(batch.rows) for batch in rank.batches) - padding)
-        if rank.length is not None and job["errors"] != "skip" and not job["pipeline"] and not job["exclude"]:
-            assert rank.length == len(rank.batches)
+        assert rank.length in (None, len(rank.batches)) and not (padding and job["uneven"] == "short")
         if job["mixed"] and job["kind"] != "pack":
             counted = Counter({name: source["samples"] for name, source in rank.stats.sources.items()})
             assert +counted == Counter(map(source_of, values(rank.batches).elements()))
@@ -77,7 +76,7 @@ def test_any_ranks_give_the_same_batches_however_often_the_run_is_resized(data, 
         assert seen == unbroken
     elif job["uneven"] == "allow":  # ranks whose streams end early are no longer in step
         assert sorted(map(repr, seen)) == sorted(map(repr, unbroken))
-    else:  # the ends differ by the padding or dropping that the world size needs
+    elif job["uneven"] != "short":  # the ends differ by the padding or dropping that the world size needs
         common = min(len(seen), len(unbroken))
         assert seen[: common - 1] == unbroken[: common - 1] and abs(len(seen) - len(unbroken)) < 6
         assert seen[common - 1].values == unbroken[common - 1].values
@@ -87,14 +86,12 @@ def test_any_ranks_give_the_same_batches_however_often_the_run_is_resized(data, 
 
 @examples
 @given(job=jobs(epochs=[1]), stops=stops, changes=st.lists(st.integers(2, 9), min_size=4, max_size=4))
-def test_batch_size_and_weights_may_change_with_nothing_lost_or_repeated(data, job, stops, changes):
+def test_the_batch_size_may_change_with_nothing_lost_or_repeated(data, job, stops, changes):
     job |= {"kind": job["kind"].replace("unbatched", "fixed"), "uneven": "pad"}
-    seen, states, weights = [], None, WEIGHTS
+    seen, states = [], None
     for number, ((world_size, steps), size) in enumerate(zip(stops, changes, strict=False), 1):
-        if number == 2 and job["streams"] % stops[0][0] == 0:  # a stream that ranks shared cannot be mixed anew
-            weights = {"a": size, "b": 3}
         steps = None if number == len(stops) else steps % 2
-        batches, states = run(data, job, world_size, states, steps, batch_size=size, weights=weights)
+        batches, states = run(data, job, world_size, states, steps, batch_size=size)
         assert job["kind"] == "fit" or all(len(batch.rows) <= size for batch in batches)
         seen += batches
     assert values(seen) == oracle(job)
@@ -138,7 +135,7 @@ def test_what_is_unread_is_dealt_again_to_any_number_of_ranks(data, job, stops, 
     seen, states, more = [], None, {}
     for number, (world_size, steps) in enumerate(stops, 1):
         if changes and job["kind"] != "unbatched" and job["uneven"] == "pad":
-            more = {"batch_size": BATCHING[job["kind"]]["batch_size"] + number % 3, "weights": {"a": number, "b": 2}}
+            more = {"batch_size": BATCHING[job["kind"]]["batch_size"] + number % 3}
         last = number == len(stops)
         streams = job["streams"] if number == 1 and job["shuffle"] == BLOCKS and job["uneven"] != "allow" else "ranks"
         ranks = launch(data, job, world_size, states, None if last else steps, streams=streams, **more)

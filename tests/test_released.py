@@ -5,10 +5,10 @@ import json
 import lzma
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, labels
 from released import CHANGED_DEFAULTS, NEWER, THIRD, digest, loader_for, newer_loader, surface, third_run, write_shards
 
-from webloader import MultiWebLoader
+from webloader import MultiWebLoader, WebLoader
 
 RELEASE = json.loads(lzma.decompress((ROOT / "tests/fixtures/release-1.json.xz").read_bytes()))
 
@@ -64,3 +64,19 @@ def test_states_of_format_3_give_the_same_bits(kind):
     assert third_run(kind, 3, None, 3)[0] == first["digest"]
     assert third_run(kind, 2, first["states"], 2)[0] == second["digest"]
     assert third_run(kind, 1, second["states"], 20)[0] == third["digest"]
+
+
+@pytest.mark.filterwarnings("ignore:With .* streams on")
+@pytest.mark.parametrize("name", ["states-v3-padded", "states-v4"])
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+def test_states_of_unshuffled_ranks_deliver_each_unread_sample_once(name, world_size):
+    for point in json.loads((ROOT / f"tests/fixtures/{name}.json").read_text()):
+        seen = [*point["seen"]]
+        for rank in range(world_size):
+            loader = WebLoader(
+                "long-sound-tar/sizes.json", fields="cls", batch_size=197, rank=rank, world_size=world_size
+            )
+            loader.load_state_dict(point["states"])
+            loader.set_epoch(0)
+            seen += labels(loader)
+        assert sorted(seen) == list(range(395))

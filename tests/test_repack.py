@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from commands import command, facts, refusal
 from helpers import by_tarfile, encoded, entry, make_manifest, picture, run, tar_bytes, write_tar
-from PIL import Image
+from PIL import Image, ImageOps
 
 from webloader import WebLoader
 from webloader.cli import destination
@@ -145,7 +145,7 @@ def test_nothing_is_replaced_unasked_and_the_input_never():
 
 
 def test_an_input_with_a_far_higher_number_is_not_replaced_either(monkeypatch):
-    monkeypatch.setattr(destination, "_LONGEST_GAP", 2)
+    monkeypatch.setattr("webloader.tar.writer._LONGEST_GAP", 2)
     before = Path(write_tar("x-3.tar", pairs(range(5)))).read_bytes()
     assert "x-3.tar exists" in refusal("repack", "x-3.tar", "x-%d.tar", "--maxcount", 1, "--overwrite")
     assert Path("x-3.tar").read_bytes() == before
@@ -205,7 +205,8 @@ def test_shorter_side_shrinks_large_jpegs_and_loses_nothing_else():
     assert [note.split()[0] for note in report["not_shrunk"] if "no longer lines up" in note] == ["wide.mask.png"]
     for key, image in images.items():
         assert (image.format, image.size) == ("JPEG", {"tall": (60, 240), "wide": (60, 80)}.get(key, (80, 60)))
-        expected = Image.open(io.BytesIO(large[key])).convert(image.mode).resize(image.size, Image.BILINEAR)
+        upright = ImageOps.exif_transpose(Image.open(io.BytesIO(large[key])))
+        expected = upright.convert(image.mode).resize(image.size, Image.BILINEAR)
         assert np.abs(np.asarray(image, int) - np.asarray(expected)).mean() < 6
     assert (images["wide"].getexif().get(0x0112), images["wide"].info["icc_profile"]) == (None, b"profile")
     assert images["gray"].mode == "L"

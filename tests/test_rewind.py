@@ -1,10 +1,10 @@
-"""Short epochs that go on through the data, and the warning for those that do not."""
+"""Short epochs go on through the data."""
 
 import itertools
 import json
 
 import pytest
-from helpers import described, labels, make_shards, workers
+from helpers import described, labels, make_manifest, make_shards, workers
 
 from webloader import MultiWebLoader, WebLoader
 
@@ -22,7 +22,7 @@ def endless(shards, steps):
 
 @pytest.mark.parametrize("processes", [0, 2])
 def test_each_iteration_goes_on_where_the_last_one_stopped_and_opens_no_shard_again(shards, processes, caplog):
-    with MultiWebLoader(shards, rewind=False, processes=processes, verbose=True, **SHORT) as loader:
+    with MultiWebLoader(shards, processes=processes, verbose=True, **SHORT) as loader:
         seen = []
         for epoch in range(10):
             seen += labels(loader)
@@ -51,7 +51,7 @@ def ahead(batches):
 
 @pytest.mark.parametrize("step", [3, 8, 11, 16])
 def test_a_state_from_any_epoch_goes_on(shards, step):
-    first, second = (WebLoader(shards, rewind=False, **SHORT) for _ in range(2))
+    first, second = (WebLoader(shards, **SHORT) for _ in range(2))
     seen = labels(itertools.islice(itertools.chain(first, first), step))
     second.load_state_dict(json.loads(json.dumps(first.state_dict())))
     while len(seen) < 120:
@@ -67,13 +67,39 @@ def test_a_function_that_changes_between_epochs_reaches_the_workers(shards):
         assert first + [n - 1000 for n in labels(loader)] == endless(shards, 16)
 
 
-def test_short_epochs_that_keep_to_the_heads_of_shards_warn(shards):
-    loader = WebLoader(shards, **SHORT)
-    list(loader)
-    with pytest.warns(RuntimeWarning, match=r"only their first samples ever come.*rewind=False"):
-        list(loader)
-    for options in {"batches": 90}, {"shuffle": 0}:
-        list(loader := WebLoader(shards, **SHORT | options)), list(loader)
+@pytest.mark.parametrize("options", [{"rewind": True}, {"epochs": 1}], ids=str)
+def test_an_unshuffled_loader_starts_again_if_it_is_finite_or_told_to(shards, options):
+    loader = WebLoader(shards, **SHORT | {"shuffle": 0} | options)
+    assert labels(loader) == labels(loader) == list(range(40))
+
+
+@pytest.mark.parametrize("shuffle", [20, True])
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_a_shuffled_loader_that_batches_cuts_short_goes_on_into_its_next_order(shards, shuffle, world_size):
+    options = SHORT | {"epochs": 1, "shuffle": shuffle, "batches": 30 // world_size, "world_size": world_size}
+    ranks = [WebLoader(make_manifest(shards, [40] * 10), rank=rank, **options) for rank in range(world_size)]
+    epochs = [list(zip(*ranks, strict=True)) for _ in range(6)]
+    assert {len(steps) for steps in epochs} == {len(ranks[0])} == {30 // world_size}
+    seen = labels(batch for steps in epochs for step in steps for batch in step)
+    assert sorted(seen[:400]) == sorted(seen[400:800]) == list(range(400)) and seen[:400] != seen[400:800]
+
+
+@pytest.mark.parametrize("step", [30, 70, 80, 81, 90, 100])
+def test_such_a_loader_resumes_on_either_side_of_an_orders_end(shards, step):
+    first, second, unbroken = (WebLoader(shards, **SHORT | {"epochs": 1, "batches": 30}) for _ in range(3))
+    seen = labels(itertools.islice(itertools.chain(*[first] * 5), step))
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    while len(seen) < 750:
+        seen += labels(second)
+    assert seen == labels(itertools.chain(*[unbroken] * 5))
+
+
+@pytest.mark.parametrize("shuffle", [0, 20])
+def test_a_fresh_loader_at_a_later_epoch_is_where_the_earlier_ones_would_have_left_it(shards, shuffle):
+    fresh, unbroken = (WebLoader(shards, **SHORT | {"shuffle": shuffle}) for _ in range(2))
+    fresh.set_epoch(5)
+    with pytest.warns(RuntimeWarning, match="reads past 40 batches"):
+        assert labels(fresh) + labels(fresh) == labels(itertools.chain(*[unbroken] * 7))[200:]
 
 
 def test_a_finite_loader_cannot_go_on(shards):

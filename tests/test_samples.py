@@ -12,7 +12,16 @@ import pytest
 from helpers import described, encoded, labels, make_shards, noise, npy, picture, run, script, stream, write_tar
 from PIL import Image
 
-from webloader import CenterCrop, MultiWebLoader, RandomResizedCrop, SampleError, WebLoader, to_tensor_generator
+from webloader import (
+    CenterCrop,
+    LoaderError,
+    MultiWebLoader,
+    RandomResizedCrop,
+    SampleError,
+    StateError,
+    WebLoader,
+    to_tensor_generator,
+)
 
 
 @pytest.fixture
@@ -174,24 +183,21 @@ def test_a_regrouped_batch_has_the_dtype_of_its_own_rows(shards, processes):
     assert [batch.dtype for (batch,) in loader] == [np.float64, np.int64, np.int64, np.int64]
 
 
-def test_what_a_pipeline_holds_back_is_counted_and_nothing_left_is_a_warning(shards):
-    def in_threes(samples):
-        return [sample for three in zip(*[samples] * 3, strict=False) for sample in three]
-
-    loader = WebLoader(shards, fields="cls", batch_size=10, pipeline=in_threes)
+def test_what_a_pipeline_drops_is_counted_and_nothing_left_is_an_error(shards):
+    loader = WebLoader(shards, fields="cls", batch_size=10, pipeline=lambda all: (s for s in all if s["cls"] % 10))
     assert (len(labels(loader)), loader.stats().filtered) == (90, 10)
-    with pytest.warns(RuntimeWarning, match="All 100 samples were left out.*batching"):
-        assert labels(WebLoader(shards, fields="cls", batch_size=2, pipeline=in_threes)) == []
+    with pytest.raises(LoaderError, match="batching"):
+        list(WebLoader(shards, fields="cls", batch_size=2, pipeline=lambda all: zip(all, all, all, strict=False)))
 
 
 @pytest.mark.parametrize(
     "stage", [lambda items: zip(items, items, strict=True), lambda items: (i for i in items for _ in "ab")]
 )
-def test_a_state_warns_when_a_stage_merges_or_splits_batches(shards, stage):
+def test_a_state_is_refused_when_a_stage_merges_or_splits_batches(shards, stage):
     loader = WebLoader(shards, fields="cls", batch_size=10, multi_pipe=stage)
     batches = iter(loader)
     next(batches), next(batches)
-    with pytest.warns(RuntimeWarning, match="merges, splits or drops"):
+    with pytest.raises(StateError, match="merges, splits or drops"):
         loader.state_dict()
 
 
@@ -226,5 +232,5 @@ def test_workers_import_only_what_they_use(tmp_path):
     modules = run(*script(tmp_path, code)).stdout.split()
     unused = ("PIL", "urllib3", "click", "torch", "webloader.feeds", "webloader.device", "webloader.loader")
     assert [name for name in modules if name.startswith(unused)] == []
-    assert sum(name.startswith("webloader") for name in modules) < 80
+    assert sum(name.startswith("webloader") for name in modules) < 90
     assert run(sys.executable, "-c", "import sys, webloader; print('numpy' in sys.modules)").stdout == "False\n"

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from helpers import alive, arenas, eventually, labels, own_processes, run, script, stream, workers
 
-from webloader import MultiWebLoader, WebLoader
+from webloader import LoaderError, MultiWebLoader, WebLoader
 
 OPTIONS = {"fields": "png cls", "batch_size": 10}
 
@@ -30,7 +30,7 @@ def nothing_from_earlier_tests():
 
 @pytest.fixture
 def loader(shards):
-    with MultiWebLoader(shards, epochs=None, processes=2, **OPTIONS) as loader:
+    with MultiWebLoader(shards, epochs=None, rewind=True, processes=2, **OPTIONS) as loader:
         yield loader
 
 
@@ -43,7 +43,9 @@ def test_leaving_a_loop_early(loader, capfd):
     assert labels([next(iter(loader))]) == list(range(10))
 
 
-def test_an_exception_in_the_loop(loader):
+@pytest.mark.parametrize("rewind", [True, None])
+def test_an_exception_in_the_loop(shards, rewind):
+    loader = MultiWebLoader(shards, epochs=None, rewind=rewind, processes=2, **OPTIONS)
     with pytest.raises(ZeroDivisionError):
         sum(len(batch) / 0 for batch in map(str, loader))
     assert eventually(clean)
@@ -60,8 +62,8 @@ def test_a_new_iteration_ends_the_one_before(loader):
     old, new = iter(loader), iter(loader)
     next(old), next(old)
     assert labels([next(new)]) == list(range(10))
-    with pytest.warns(RuntimeWarning, match="iterated again inside it"):
-        assert list(old) == []
+    with pytest.raises(LoaderError, match="iterated again inside it"):
+        next(old)
     assert labels([next(new)]) == list(range(10, 20))
 
 

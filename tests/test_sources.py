@@ -42,9 +42,9 @@ def test_a_schedule_goes_on_through_resizes_and_epochs_that_do_not_rewind(data):
     assert seen == [{0}, {0}, {1}]
 
 
-def test_a_source_whose_weight_ends_at_zero_still_ends_a_finite_epoch(data):
-    found = labels(scheduled(data, {0: 1, 20: 0}, 1, epochs=1))
-    assert sorted(found) == [*range(80), *range(1000, 1045)] and max(found[55:]) < 80
+def test_a_schedule_needs_an_endless_loader(data):
+    with pytest.raises(ValueError, match="epochs=None"):
+        scheduled(data, {0: 1, 20: 0}, None, epochs=1)
 
 
 @pytest.mark.parametrize("weight", [{5: 1}, {0: -1}, {0: 0}, {0: 1, 2.5: 1}, {0: "1"}])

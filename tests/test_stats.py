@@ -63,7 +63,8 @@ def test_traffic_is_what_the_server_saw(web, tmp_path, processes, shuffle):
     # A refusal closes idle connections, so another request may fail before it reaches the server.
     assert stats.fetched == sum(web.sent) and 0 <= stats.requests - len(web.requests) < stats.retries
     list(loader), loader.close()
-    assert (loader.stats().fetched, loader.stats().requests) == (0, 0) and loader.stats().cache_hits >= 2
+    checks = 0 if shuffle else 2  # of one byte each. An index holds its shards' versions.
+    assert (loader.stats().fetched, loader.stats().requests) == (checks, checks) and loader.stats().cache_hits >= 2
 
 
 def test_batches_that_wait_are_counted_while_the_loop_is_away(shards):

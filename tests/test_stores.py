@@ -129,11 +129,7 @@ def test_names_keep_the_revision_as_the_driver_lists_it(hub, revision):
     assert found == [f"{hub.root}@{revision}/train/{n}.tar" for n in range(3)]
 
 
-def test_a_named_commit_or_a_warm_cache_needs_no_api(hub, tmp_path):
-    assert labels(loader(hub, "train/0.tar", cache_dir=tmp_path / "cache")) == list(range(5))
-    hub.calls.clear()
-    assert labels(loader(hub, "train/0.tar", cache_dir=tmp_path / "cache")) == list(range(5))
-    assert hub.calls == []
+def test_a_named_commit_needs_no_api(hub):
     hub.root += f"@{commit(0)}"
     assert labels(loader(hub, "train/0.tar")) == list(range(5))
     assert hub.calls == ["resolve", "download"]

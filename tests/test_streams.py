@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT, described, frozen, labels, make_shards, real_labels, workers
 from jobs import BATCHING, PLAIN, build
 
-from webloader import Buckets, Budget, MultiWebLoader, Pack, SampleError, ShardError, StateError, WebLoader
+from webloader import Buckets, Budget, LoaderError, MultiWebLoader, Pack, SampleError, ShardError, StateError, WebLoader
 from webloader.workers import cores
 
 pytestmark = pytest.mark.filterwarnings("ignore:With .* streams on", "ignore:Most of this rank")
@@ -90,10 +90,10 @@ def test_a_rank_reads_at_most_two_shards_beyond_its_share(tmp_path):
 
 def test_drop_with_counts_and_a_filter_never_repeats(data):
     options = {"fields": "cls", "batch_size": 4, "rank": 0, "world_size": 2, "select": lambda s: s["cls"] % 5 == 0}
-    with pytest.warns(RuntimeWarning, match="Start a process group"):
-        assert labels(WebLoader(data["counted a"], uneven="drop", **options)) == list(range(0, 40, 5))
+    with pytest.raises(LoaderError, match="Start a process group"):
+        list(WebLoader(data["counted a"], uneven="drop", **options))
     with pytest.warns(RuntimeWarning, match="Most of this rank's epoch was padding"):
-        assert real_labels(WebLoader(data["counted a"], **options)) == list(range(0, 40, 5))
+        assert real_labels(WebLoader(data["counted a"], uneven="pad", **options)) == list(range(0, 40, 5))
 
 
 @pytest.mark.parametrize("options", [{"partial_batches": False}, {"batching": Pack(1000)}])
@@ -103,9 +103,9 @@ def test_an_epoch_too_short_for_one_batch_is_a_warning(data, options):
 
 
 @pytest.mark.parametrize("name", ["SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
-def test_several_tasks_without_a_rank_are_a_warning(data, monkeypatch, name):
-    monkeypatch.setenv(name, "4")
-    with pytest.warns(RuntimeWarning, match=f"{name} is 4.*every task reads everything"):
+def test_several_tasks_without_a_rank_are_refused(data, monkeypatch, name):
+    monkeypatch.setenv(name, "4"), monkeypatch.setenv("SLURM_STEP_ID", "0")
+    with pytest.raises(LoaderError, match=f"{name} is 4.*every task would read everything"):
         list(WebLoader(data["b"]))
     assert len(list(WebLoader(data["b"], world_size=1))) == 45
 
@@ -274,7 +274,7 @@ def test_a_rare_bucket_comes_alike_on_one_rank_and_on_two(data, errors):
     assert {len(batch) for (batch,) in one} > {4}
 
 
-def test_a_world_size_without_a_rank_is_a_warning(data, monkeypatch):
+def test_a_world_size_without_a_rank_is_refused(data, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "4"), monkeypatch.setenv("LOCAL_RANK", "1")
-    with pytest.warns(RuntimeWarning, match=r"WORLD_SIZE is 4.*every task reads everything"):
+    with pytest.raises(LoaderError, match=r"WORLD_SIZE is 4.*every task would read everything"):
         list(WebLoader(data["b"]))

@@ -46,8 +46,7 @@ def test_a_cell_is_decoded_as_a_member_would_be(shard, tmp_path):
     loader = WebLoader(
         Source(shard, join=tmp_path / "t.csv", subset=None), fields="json? score?", decoders={"score": float}
     )
-    with pytest.warns(RuntimeWarning, match="'7' has no row"):
-        assert next(iter(loader)) == ({"a": 1}, 0.5)
+    assert next(iter(loader)) == ({"a": 1}, 0.5)
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_tar_and_webdataset_read_it(tmp_path, suffix):
 def test_the_bytes_are_those_that_tarfile_writes(tmp_path, size):
     keys = ["a", "d/" + "k" * 94, "k" * 97, "é", os.fsdecode(b"\xe9")]
     for count in range(len(keys) + 1):
-        with TarWriter(tmp_path / "x.tar") as writer:
+        with TarWriter(tmp_path / "x.tar", overwrite=True) as writer:
             for key in keys[:count]:
                 writer.write({"__key__": key, "bin": b"?" * size})
         assert (tmp_path / "x.tar").read_bytes() == tar_bytes((f"{key}.bin", b"?" * size) for key in keys[:count])
@@ -137,7 +137,7 @@ def any_file_system(request, monkeypatch):
 
 
 def rivals(path):
-    writers = [TarWriter(path), TarWriter(path)]
+    writers = [TarWriter(path, overwrite=True) for _ in range(2)]
     for key, writer in zip("ab", writers, strict=True):
         writer.write({"__key__": key, "cls": 1})
     return writers

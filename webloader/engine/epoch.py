@@ -75,7 +75,7 @@ class Epoch:
         turns, engine = self._turns, self._turns.engine
         engine.error_policy.begin_iteration()
         own = itertools.islice(turns.steps(policy), self._limit)
-        steps = policy.watch(self._joined_ahead(engine, own))
+        steps = policy.watch(self._joined_ahead(turns, own))
         for step in steps:
             with self._tally.timing("ranks") if self._world_size > 1 else nullcontext():
                 goes_on = policy.goes_on(step)
@@ -103,10 +103,10 @@ class Epoch:
         work_until = partial(self._workers.until, self.token, dispatcher)
         return Engine(plan, mode, dispatcher, work_until, error_policy, self._tally, options.warn_once)
 
-    def _joined_ahead(self, engine: Engine, steps: Iterator[Step]) -> Iterator[Step]:
+    def _joined_ahead(self, turns: RankTurns, steps: Iterator[Step]) -> Iterator[Step]:
         """Go on to later steps while workers join these ones' batches. An error never overtakes a batch."""
         waiting: deque[Step] = deque()
-        limits = engine.dispatcher.limits
+        limits = turns.engine.dispatcher.limits
 
         def at_a_worker(step: Step) -> bool:
             return step.sent and step.reply is None and limits.workers > 0
@@ -114,7 +114,9 @@ class Epoch:
         try:
             for step in steps:
                 waiting.append(step)
-                while waiting and (len(waiting) >= limits.messages or not at_a_worker(waiting[0])):
+                while waiting and (
+                    len(waiting) >= limits.messages or not at_a_worker(waiting[0]) or turns.next_may_wait()
+                ):
                     yield waiting.popleft()
         except LoaderError:
             yield from waiting

@@ -14,7 +14,7 @@ from .streams import Engine, StreamSteps, no_samples
 
 
 class RankTurns:
-    """With `rewind=False` it lasts from one iteration to the next, so that its shards stay open."""
+    """It lasts into an iteration that goes on from this one, so that its shards stay open."""
 
     def __init__(self, engine: Engine, start: EpochPosition, ranks: tuple[int, int], uneven: str) -> None:
         self.engine, self._uneven = engine, uneven
@@ -68,11 +68,22 @@ class RankTurns:
     def _spread(self, turn: int, policy: StepPolicy) -> Step:
         """Every rank says how long its streams are before any asks, so none waits for one that waits."""
         streams = self.engine.plan.schedule.streams
-        needed = (turn - self._rank + self._world_size - 1) // streams + LOOK_AHEAD  # by the step's last rank
-        most = max(stream.look_ahead(needed) for stream in self._streams.values())
-        policy.note(most, final=all(stream.ended for stream in self._streams.values()))
+        policy.note(self._look_ahead(turn), final=all(stream.ended for stream in self._streams.values()))
         step: Step = self._streams[turn % streams].take(turn // streams, policy.any_has)
         return step
+
+    def _look_ahead(self, turn: int) -> int:
+        """The most batches that one of the streams has, of those that the step's last rank may ask about."""
+        needed = (turn - self._rank + self._world_size - 1) // self.engine.plan.schedule.streams + LOOK_AHEAD
+        most: int = max(stream.look_ahead(needed) for stream in self._streams.values())
+        return most
+
+    def next_may_wait(self) -> bool:
+        """Whether the next step may need the word of ranks that wait for this one to deliver the steps before it."""
+        if not self.engine.mode.splits:
+            return False
+        self._look_ahead(self.next_turn)
+        return any(stream.ended for stream in self._streams.values())
 
     def fill_with_padding(self, step: Step) -> None:
         self._streams[step.stream].fill_with_padding(step)
