@@ -46,7 +46,9 @@ def inputs_for(counted, **options):
 def trainer_for(name, loader=None, model=None, more=None, **options):
     options = {"save_steps": 1, "learning_rate": 0.01, "disable_tqdm": True, "logging_strategy": "no", **options}
     backend = "gloo" if RANKS > 1 else None
-    arguments = TrainingArguments(folder_for(name), use_cpu=True, ddp_backend=backend, report_to=[], **options)
+    arguments = TrainingArguments(
+        folder_for(name), use_cpu=True, ddp_backend=backend, report_to=[], data_seed=0, **options
+    )
     return Trainer(model or Recorder(), arguments, train_dataset=loader, **more or {})
 
 

@@ -93,7 +93,9 @@ def under_accelerate_and_transformers(peers):
         return loader_for(True, collate=lambda rows: {"labels": np.array(rows)[:, 0]})
 
     options = {"num_train_epochs": 2, "save_strategy": "no", "disable_tqdm": True, "ddp_find_unused_parameters": True}
-    arguments = TrainingArguments(FOLDER / "mesh", use_cpu=True, ddp_backend="gloo", report_to=[], **options)
+    arguments = TrainingArguments(
+        FOLDER / "mesh", use_cpu=True, ddp_backend="gloo", report_to=[], data_seed=0, **options
+    )
     trainer = Trainer(Recorder(), arguments, train_dataset=inputs())
     trainer.accelerator.state.device_mesh = mesh
     trainer.train()

@@ -128,7 +128,7 @@ def scenarios(data, rank):
         )
     yield "other batch size", epoch(WebLoader(data["counted"], **OPTIONS | {"batch_size": 2 + rank // 2}))
     yield "resumed in padding", resumed(data["uneven"], **OPTIONS | {"batch_size": 2})
-    yield "counted filtered", epoch(WebLoader(data["counted"], pipeline=odd_only, **OPTIONS))
+    yield "counted filtered", epoch(WebLoader(data["counted"], pipeline=odd_only, uneven="pad", **OPTIONS))
     with MultiWebLoader(data["uneven"], shuffle=5, multi_pipe=async_gpu_transfer("cpu"), **OPTIONS) as loader:
         yield "left early", epoch(loader, leave_after=1)
         yield "workers pad", epoch(loader)

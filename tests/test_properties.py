@@ -27,9 +27,9 @@ def check_rows(job, batch):
     assert batch.keys == [f"{n:05d}" for n in labels]
     assert batch.captions == [f"caption {n}" if job["join"] and n % 3 else None for n in labels]
     if job["kind"] == "buckets":
-        assert len({n % 3 for n in labels}) == 1
+        assert len({n % 3 for n in labels}) == bool(labels)
     if job["kind"] == "budget":
-        assert len(labels) * max(len(document(n)) for n in labels) <= 30
+        assert len(labels) * max((len(document(n)) for n in labels), default=0) <= 30
 
 
 def source_of(label):

@@ -195,5 +195,5 @@ def test_counts_alone_keep_ranks_in_step(tmp_path, monkeypatch):
 
 def test_with_neither_counts_nor_a_group_the_remedy_is_named(shards):
     with pytest.raises(LoaderError, match='uneven="allow"'):
-        list(WebLoader(shards, rank=0, world_size=2))
+        list(WebLoader(shards, fields="cls", batch_size=4, rank=0, world_size=2))
     assert len(list(WebLoader(shards, 7, epochs=None, rank=0, world_size=2))) == 7

@@ -4,9 +4,9 @@ import itertools
 import json
 
 import pytest
-from helpers import described, labels, make_manifest, make_shards, workers
+from helpers import described, labels, make_manifest, make_shards, script, torchrun, workers
 
-from webloader import MultiWebLoader, WebLoader
+from webloader import MultiWebLoader, Source, StateError, WebLoader
 
 SHORT = {"fields": "cls", "batch_size": 5, "shuffle": 20, "epochs": None, "batches": 8}
 
@@ -105,3 +105,87 @@ def test_a_fresh_loader_at_a_later_epoch_is_where_the_earlier_ones_would_have_le
 def test_a_finite_loader_cannot_go_on(shards):
     with pytest.raises(ValueError, match=r"rewind=False.*epochs=None"):
         WebLoader(shards, rewind=False)
+
+
+def ranks(urls, world_size, states=None, **options):
+    loaders = [WebLoader(urls, rank=rank, world_size=world_size, **SHORT | options) for rank in range(world_size)]
+    for loader in loaders if states else ():
+        loader.load_state_dict(states)
+    return loaders
+
+
+@pytest.mark.filterwarnings("ignore:With .* streams on")
+@pytest.mark.parametrize("shuffle", [20, True])
+@pytest.mark.parametrize(("before", "after", "step"), [(1, 2, 8), (2, 1, 8), (2, 1, 7), (2, 1, 3)])
+def test_a_finite_order_goes_on_across_a_resize(shards, shuffle, before, after, step):
+    urls, options = make_manifest(shards, [40] * 10), {"epochs": 1, "shuffle": shuffle}
+    loaders = ranks(urls, before, **options)
+    seen = labels(batch for loader in loaders for batch in itertools.islice(loader, step))
+    loaders = ranks(urls, after, [loader.state_dict() for loader in loaders], **options)
+    while len(seen) < 400:
+        seen += labels(batch for step in zip(*loaders, strict=True) for batch in step)
+    assert sorted(seen[:400]) == list(range(400))
+
+
+@pytest.mark.filterwarnings("ignore:With .* streams on")
+def test_the_length_holds_where_a_resize_makes_the_order_shorter_than_batches(shards):
+    urls, options = make_manifest(shards, [40] * 10), {"epochs": 1, "batches": 60}
+    list(first := WebLoader(urls, **SHORT | options)), list(first)
+    loader, _ = ranks(urls, 2, first.state_dict(), **options)
+    assert [len(list(loader)) for _ in range(3)] == [len(loader)] * 3 == [40] * 3
+
+
+@pytest.mark.parametrize("epoch", [5, 13])
+@pytest.mark.parametrize("counted", [True, False])
+def test_a_fresh_finite_loader_catches_up_too(tmp_path, epoch, counted):
+    urls = make_shards(tmp_path, [200] * 2, members=described)
+    urls = make_manifest(urls, [200] * 2) if counted else urls
+    fresh, unbroken = (WebLoader(urls, **SHORT | {"epochs": 1}) for _ in range(2))
+    fresh.set_epoch(epoch)
+    with pytest.warns(RuntimeWarning, match="reads past"):
+        assert labels(fresh) == labels(itertools.chain(*[unbroken] * (epoch + 1)))[-40:]
+
+
+def test_no_rank_starts_afresh_for_want_of_its_state(shards):
+    def mix(weight):
+        return {"a": Source(shards[:6], weight=weight), "b": shards[6:]}
+
+    list(first := ranks(mix(1), 2)[0])
+    with pytest.raises(StateError, match="every rank"):
+        ranks(mix(3), 2)[1].load_state_dict(first.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:To begin at epoch")
+def test_ranks_that_are_in_different_orders_start_afresh_on_a_resize(tmp_path):
+    urls = make_shards(tmp_path, [60, 20], members=described)
+    options = {"epochs": 1, "batches": 3, "uneven": "allow", "streams": 2}
+    states = [(list(loader), list(loader), loader.state_dict())[-1] for loader in ranks(urls, 2, **options)]
+    (resumed,), (fresh,) = ranks(urls, 1, states, **options), ranks(urls, 1, **options)
+    fresh.set_epoch(2)
+    assert labels(resumed) == labels(fresh)
+
+
+def test_with_a_group_loops_may_be_left_and_what_is_dropped_is_counted(tmp_path):
+    code = f"""
+        import itertools, warnings, torch.distributed as dist
+        from webloader import WebLoader
+        dist.init_process_group("gloo")
+        warnings.simplefilter("ignore")
+        rank, urls = dist.get_rank(), {make_shards(tmp_path, [71, 22], members=described)}
+        options = dict(fields="cls", batch_size=5, shuffle=20, timeout=30)
+
+        endless = WebLoader(urls, epochs=None, **options)
+        assert [len(list(itertools.islice(endless, 3 + rank))) for _ in range(2)] == [3 + rank] * 2
+
+        dropping = WebLoader(urls, 3, uneven="drop", **options)
+        list(dropping), list(dropping)
+        dist.all_gather_object(dropped := [0, 0], dropping.stats().dropped)
+        assert sum(dropped) == 93 - 40
+
+        left = WebLoader(urls, 9, uneven="drop", **options | dict(batch_size=1))
+        list(left)
+        assert len(list(itertools.islice(left, 1 if rank else None))) < 9
+        dist.barrier()
+        dist.destroy_process_group()
+    """
+    torchrun(2, script(tmp_path, code)[1])

@@ -81,6 +81,25 @@ def test_the_batch_size_cannot_change_while_rows_are_being_spread(tmp_path):
         ranks(urls, 2, batch_size=5)[1].load_state_dict(states)
 
 
+def test_rows_that_were_held_back_come_after_an_error_that_passes(tmp_path):
+    urls, seen = make_shards(tmp_path, [30, 23], members=described), []
+    failing = WebLoader(urls, streams=2, transforms=lambda n: n // (n != 25), **TENS)
+    with pytest.raises(LoaderError, match="00025"):
+        for batch in failing:
+            seen, state = seen + labels([batch]), failing.state_dict()
+    (mended := WebLoader(urls, **TENS)).load_state_dict(state)
+    assert sorted(seen + labels(mended)) == list(range(53))
+
+
+def test_they_come_too_where_the_counts_promised_more_steps(tmp_path):
+    urls, bad = counted(tmp_path, 31, 31), {1, *range(32, 38)}
+    options = {"errors": "skip", "transforms": lambda n: n // (n not in bad)}
+    loaders = ranks(urls, 2, **options)
+    seen = labels(batch for loader in loaders for batch in islice(loader, 2))
+    (alone := WebLoader(urls, **TENS | options)).load_state_dict([loader.state_dict() for loader in loaders])
+    assert sorted(seen + labels(alone)) == sorted(set(range(62)) - bad)
+
+
 @pytest.mark.parametrize("errors", ["raise", "skip"])
 def test_ranks_that_know_no_counts_agree_on_it_between_collectives(tmp_path, errors):
     options = TENS | {"errors": errors}

@@ -117,6 +117,7 @@ class Step:
     turn: int = 0
     next_turn: int = 0  # this rank's
     positions: Mapping[int, StreamPosition] | None = None  # of all this rank's streams, after it
+    longest: int = 0  # see EpochPosition
     order_start: EpochPosition | None = None  # if its iteration ran on into a new order, where that began
 
     # What the rank knows of its streams here, from which the ranks find their number of steps.

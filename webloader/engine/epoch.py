@@ -42,7 +42,7 @@ class Epoch:
         tally: Tally,
         open_turns: RankTurns | None,
     ) -> None:
-        self._options, self._plan, self._start = options, plan, start
+        self.options, self._plan, self._start = options, plan, start
         self._workers, self.token, self._tally = workers, token, tally
         self._rank, self._world_size = ranks
         self._first_turn = self._rank if start.turn is None else start.turn
@@ -51,6 +51,7 @@ class Epoch:
         self._turns = open_turns
         self.open_turns: RankTurns | None = None
         self.steps_taken = 0
+        self.stopped_early = False  # because another rank left its loop
 
     def steps(self) -> Generator[Step, None, None]:
         finished = False
@@ -60,7 +61,7 @@ class Epoch:
             finished = True
         finally:
             turns, self._turns = self._turns, None
-            if finished and self._options.may_go_on:
+            if finished and self.options.may_go_on:
                 self.open_turns = turns
             else:
                 if turns:
@@ -80,7 +81,9 @@ class Epoch:
             with self._tally.timing("ranks") if self._world_size > 1 else nullcontext():
                 goes_on = policy.goes_on(step)
             if not goes_on:
-                self._count_dropped(policy, itertools.chain([step], steps))
+                self.stopped_early = policy.stopped_early()
+                beyond_limit = turns.steps(policy) if self.options.may_go_on and not self.stopped_early else ()
+                self._count_dropped(itertools.chain([step], steps, beyond_limit))
                 break
             if step.ended:
                 turns.fill_with_padding(step)
@@ -92,7 +95,7 @@ class Epoch:
         engine.error_policy.end_iteration()
 
     def _engine(self) -> Engine:
-        plan, options = self._plan, self._options
+        plan, options = self._plan, self.options
         pads = self._uneven == "pad" and options.mode.mixes_in_repeats
         mode = replace(options.mode, pads=pads, splits=options.spreads(plan))
         dispatcher = self._workers.begin(self.token, options, plan, mode)
@@ -123,11 +126,11 @@ class Epoch:
             raise
         yield from waiting
 
-    def _count_dropped(self, policy: StepPolicy, rest: Iterator[Step]) -> None:
+    def _count_dropped(self, rest: Iterator[Step]) -> None:
         """Count what "drop" leaves after the last step."""
         if self._uneven != "drop":
             return
-        if policy.stopped_early():
+        if self.stopped_early:
             problem = 'Another rank left its loop, which under uneven="drop" ends the epoch for all.'
             if self._plan.passes is None:
                 raise LoaderError(problem)
@@ -140,7 +143,7 @@ class Epoch:
     @contextmanager
     def _step_policy(self) -> Iterator[StepPolicy]:
         """Counts settle the number of steps if they are exact. Otherwise the ranks agree, if they can talk."""
-        plan, options, uneven, world_size = self._plan, self._options, self._uneven, self._world_size
+        plan, options, uneven, world_size = self._plan, self.options, self._uneven, self._world_size
         if uneven == "allow" or options.batches == 0:
             yield StepPolicy(uneven)
             return
@@ -170,7 +173,7 @@ class Epoch:
             )
 
     def _counted(self) -> Counted | None:
-        counts = counts_from(self._start, self._plan, self._options.mode)
+        counts = counts_from(self._start, self._plan, self.options.mode)
         if counts is None:
             return None
         if empty := counts.empty_streams():

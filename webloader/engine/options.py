@@ -59,7 +59,7 @@ class Options:
 
     def goes_on_from(self, position: EpochPosition) -> bool:
         """A finite loader does so once `batches` has cut it short, and from then on."""
-        is_cut = position.order_epoch is not None or position.step == self.batches
+        is_cut = position.order_epoch is not None or position.step >= (self.batches or 0)
         return self.may_go_on and position.begun and (self.plan.passes is None or is_cut)
 
     def spreads(self, plan: Plan) -> bool:

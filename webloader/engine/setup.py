@@ -99,6 +99,7 @@ def common_to_ranks(
 ) -> dict[str, Any]:
     """What all ranks must have alike. With streams of their own they may differ in much, if they deal alike."""
     setup = setup_of(options, plan.sources)
+    is_apart = plan.passes is None and plan.schedule.streams == world_size  # no rank's place concerns another
     if plan.schedule.streams != world_size or plan.shuffle.needs_index:
         names = list(setup)
     else:
@@ -108,7 +109,7 @@ def common_to_ranks(
     return {
         "epoch": start.epoch,
         "step": start.step,
-        "turns in earlier epochs": start.first_turn,
+        "batches before it left its last loop": None if is_apart else start.first_turn // world_size,
         "rewind": options.rewind,
         "dealt again": start.dealt and list(start.dealt),
         "batches": options.batches,

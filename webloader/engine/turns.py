@@ -20,7 +20,7 @@ class RankTurns:
         self.engine, self._uneven = engine, uneven
         self._rank, self._world_size = ranks
         self.next_turn = self._rank if start.turn is None else start.turn
-        self._positions = dict(start.positions)
+        self._positions, self._longest = dict(start.positions), start.longest
         self._streams: dict[int, Any] = {}  # all StreamSteps, or all SpreadSteps
         schedule = engine.plan.schedule
         stride = schedule.ranks_per_stream(self._world_size)
@@ -59,7 +59,7 @@ class RankTurns:
                     raise no_samples([number], plan)
             self.next_turn = turn + self._world_size
             step.turn, step.next_turn, step.positions = turn, self.next_turn, dict(self._positions)
-            step.exhausted = exhausted
+            step.exhausted, step.longest = exhausted, self._longest
             self._add_outlook(step, looks_ahead=looks_ahead)
             if not step.ended:
                 self.engine.start_join(step)
@@ -67,9 +67,17 @@ class RankTurns:
 
     def _spread(self, turn: int, policy: StepPolicy) -> Step:
         """Every rank says how long its streams are before any asks, so none waits for one that waits."""
-        streams = self.engine.plan.schedule.streams
-        policy.note(self._look_ahead(turn), final=all(stream.ended for stream in self._streams.values()))
-        step: Step = self._streams[turn % streams].take(turn // streams, policy.any_has)
+
+        def any_has(batches: int) -> bool:
+            """A yes is kept, also in states. Rows were held back on it, though it may have rested on an estimate."""
+            if batches > self._longest and policy.any_has(batches):
+                self._longest = batches
+            return batches <= self._longest
+
+        index, number = divmod(turn, self.engine.plan.schedule.streams)
+        most = max(self._look_ahead(turn), self._longest)
+        policy.note(most, final=all(stream.ended for stream in self._streams.values()))
+        step: Step = self._streams[number].take(index, any_has)
         return step
 
     def _look_ahead(self, turn: int) -> int:
@@ -92,7 +100,8 @@ class RankTurns:
     def _add_outlook(self, step: Step, *, looks_ahead: bool) -> None:
         streams, turn_of_rank_0 = self.engine.plan.schedule.streams, step.turn - self._rank
         step.needs = turn_of_rank_0 // streams + 1
-        step.most = max(stream.known for stream in self._streams.values()) if step.ended else step.index + 1
+        known = (stream.known for stream in self._streams.values())
+        step.most = max(self._longest, *known) if step.ended else step.index + 1
         step.complete = not step.ended
         if looks_ahead and step.complete:
             needed_by_last_rank = (turn_of_rank_0 + self._world_size - 1) // streams + 1

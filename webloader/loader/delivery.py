@@ -49,7 +49,9 @@ class LoopPosition(NamedTuple):
         position = replace(start, step=self.start.step + self.steps, finished=start.finished or self.last)
         if self.step is None:
             return position
-        return replace(position, turn=self.step.next_turn, positions=self.step.positions or {})
+        return replace(
+            position, turn=self.step.next_turn, positions=self.step.positions or {}, longest=self.step.longest
+        )
 
 
 class Delivery:

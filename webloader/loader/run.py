@@ -23,15 +23,15 @@ from ..engine.turns import RankTurns
 from ..engine.workers import Cancelled, CancelToken, WorkerGroup, local_processes
 from ..errors import LoaderError, StateError
 from ..order.plan import Plan
-from ..order.window import WIDEST
 from ..ranks.discovery import check_is_alone, find_rank
 from ..sources.indexes import indexed
 from ..sources.plan import SourcePlan
 from ..sources.sizes import weighed_by_size
 from ..state import formats
 from ..state.positions import EpochPosition
-from ..state.resume import Resuming, resume, resume_unrewound
+from ..state.resume import Resuming, must_start_afresh, resume, resume_unrewound
 from . import default_shuffle, warnings
+from .catching_up import caught_up
 from .delivery import Delivery, Iteration, LoopPosition
 
 
@@ -262,7 +262,7 @@ class Run:
         if start.finished:
             return
         plan = self.plan(start, world_size)
-        if (later := self._caught_up(start, plan, *self._ranks)) is not start:
+        if (later := caught_up(self.options, start, plan, *self._ranks)) is not start:
             start, plan = later, self.plan(later, world_size)
         options = self.options
         delivery.restart(replace(start, streams=plan.schedule.streams))
@@ -274,29 +274,6 @@ class Run:
             yield from self._next_epoch()
         elif not delivery.drifted and not start.begun:
             warnings.after_epoch(options, tally)
-
-    def _caught_up(self, start: EpochPosition, plan: Plan, rank: int, world_size: int) -> EpochPosition:
-        """Where a later epoch of a fresh, endless loader starts.
-
-        A new seed is enough if it brings other samples. If every order begins with the heads of the same shards, the
-        loader goes to where the earlier epochs would have left it.
-        """
-        options = self.options
-        if (
-            options.rewind is not None
-            or plan.passes is not None
-            or start.begun
-            or not (start.epoch and options.batches)
-        ):
-            return start
-        if plan.shuffle.needs_index or (plan.shardshuffle and max(len(own.urls) for own in plan.sources) > WIDEST):
-            return start
-        options.warn_once(
-            f"To begin at epoch {start.epoch}, the loader reads past {start.epoch * options.batches:,} batches. "
-            "load_state_dict goes straight to its place."
-        )
-        turn = start.epoch * options.batches * world_size
-        return replace(start, streams=plan.schedule.streams, turn=turn + rank, order_epoch=0, first_turn=turn)
 
     def _ranks_for(self, start: EpochPosition) -> tuple[int, int]:
         options, ranks = self.options, self.find_rank()
@@ -318,11 +295,11 @@ class Run:
 
     def _steps(self, this: Epoch, start: EpochPosition, ranks: tuple[int, int]) -> Generator[Step, None, None]:
         """An iteration that went on from an earlier one runs into the next order, so that it has all its batches."""
-        options = self.options
+        options = this.options
         self._last_epoch = this if options.may_go_on else None
         yield from this.steps()
         step = start.step + this.steps_taken
-        if start.order_epoch is None or options.plan.passes is None or step >= (options.batches or 0):
+        if start.order_epoch is None or not options.plan.passes or step >= (options.batches or 0) or this.stopped_early:
             return
         assert self._workers
         start = EpochPosition(
@@ -340,6 +317,10 @@ class Run:
         if self._workers is None or self._workers.pid != os.getpid():
             self._workers = WorkerGroup(options.processes, options.queue_size, plan.access.timeout)
             weakref.finalize(self, self._workers.close)
+        if start.order_epoch is not None and plan.passes:
+            with suppress(TypeError):  # on more ranks than before, a whole order may have fewer steps than `batches`
+                if (steps_in_all := length(options, plan, *ranks)) != options.batches:
+                    options = replace(options, batches=steps_in_all)
         workers = self._workers
         token, turns = self._still_open(workers, start) or (workers.claim(), None)
         epoch = self._steps(Epoch(options, plan, start, ranks, workers, token, self._tally, turns), start, ranks)
@@ -363,8 +344,7 @@ def _resumed(options: Options, states: list[formats.State], loader: Resuming) ->
     try:
         return resume_unrewound(states, loader)
     except StateError:
-        if options.rewind is not None or not all(state.position.finished for state in states):
+        if options.rewind is not None or not must_start_afresh(states, loader):
             raise
-    # Some things, such as the shards, may change between epochs. The next one then starts afresh.
     position = resume(states, loader)
     return EpochPosition(position.epoch, position.streams, position.step, position.finished)

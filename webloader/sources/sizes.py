@@ -1,4 +1,4 @@
-"""Weigh the sources of a finite mix by their sizes, so that they end together."""
+"""How many samples sources have, about. A finite mix is weighed by that, so that its sources end together."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ _PROBED_SHARDS = 8  # remote ones whose sizes stand for all
 _PATIENCE = 30.0  # seconds; an estimate is not worth waiting out an outage
 
 
-def weighed_by_size(sources: Sequence[SourcePlan], access: Access) -> tuple[SourcePlan, ...]:
+def sizes_of(sources: Sequence[SourcePlan], access: Access) -> list[float]:
     access = replace(access, timeout=min(access.timeout, _PATIENCE))
-    sizes = [
-        _samples(source, access) * (source.subset[1] - source.subset[0] if source.subset else 1) for source in sources
-    ]
+    return [_samples(own, access) * (own.subset[1] - own.subset[0] if own.subset else 1) for own in sources]
+
+
+def weighed_by_size(sources: Sequence[SourcePlan], access: Access) -> tuple[SourcePlan, ...]:
+    sizes = sizes_of(sources, access)
     weights = (max(round(size * _CYCLE / (sum(sizes) or 1)), 1) for size in sizes)
     return tuple(replace(source, weights=((0, weight),)) for source, weight in zip(sources, weights, strict=True))
 

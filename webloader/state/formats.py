@@ -47,6 +47,7 @@ def encode(state: State) -> dict[str, Any]:
         "first_turn": position.first_turn,
         "dealt": position.dealt,
         "whole_until": position.whole_until,
+        "longest": position.longest,
     }
     document = {
         "version": CURRENT.version,
@@ -166,6 +167,7 @@ def _decode_position(document: Json) -> EpochPosition:
         first_turn=document.get("first_turn", 0),
         dealt=Dealt(*document["dealt"]) if document.get("dealt") else None,
         whole_until=document.get("whole_until", 0),
+        longest=document.get("longest", 0),
     )
 
 

@@ -147,6 +147,7 @@ class EpochPosition:
     first_turn: int = 0  # and rank 0's turn when this one began
     dealt: Dealt | None = None
     whole_until: int = 0  # the turn before which uneven="short" has spread no batch
+    longest: int = 0  # and the number of batches over which it has begun to spread rows
 
     @property
     def begun(self) -> bool:

@@ -30,7 +30,21 @@ class Resuming(NamedTuple):
 def resume_unrewound(states: Sequence[State], loader: Resuming) -> EpochPosition:
     """Where the next epoch goes on from this one's end, that is a position like any other."""
     unfinished = [state._replace(position=replace(state.position, finished=False)) for state in states]
-    return replace(resume(unfinished, loader), finished=all(state.position.finished for state in states))
+    position = resume(unfinished, loader)
+    finished = all(state.position.finished for state in states)
+    return replace(position, finished=finished, order_epoch=position.seeding_epoch)
+
+
+def must_start_afresh(states: Sequence[State], loader: Resuming) -> bool:
+    """Whether the epoch is over, and what has changed since leaves no place to go on from. All ranks judge alike."""
+    if not all(state.position.finished for state in states):
+        return False
+    try:
+        check_setup(states[0], loader.setup, between_epochs=False)
+    except StateError:
+        return True
+    orders = {state.position.seeding_epoch for state in states}  # under "allow", ranks end theirs at different steps
+    return len(orders) > 1 or loader.streams not in (None, states[0].position.streams)
 
 
 def resume(states: Sequence[State], loader: Resuming) -> EpochPosition:
@@ -58,10 +72,11 @@ def resume(states: Sequence[State], loader: Resuming) -> EpochPosition:
         return begun
 
     next_turns = _next_turns(states, begun)
+    begun = replace(begun, longest=max(state.position.longest for state in states))
     if rearranged and (by_ranks or begun.dealt):
         point = _resize_point(next_turns, None)
         _check_not_interleaved((*begun.resize_points, point), min(next_turns), begun.streams or 1)
-        return redeal(states, begun, min(next_turns), setup, totals, (rank, world_size))
+        return redeal(states, replace(begun, longest=0), min(next_turns), setup, totals, (rank, world_size))
     if saved.world_size == world_size:
         position = replace(begun, turn=next_turns[rank], step=saved.position.step)
         position = replace(position, finished=False, maybe_finished=saved.position.finished)
@@ -90,7 +105,8 @@ def _in_step(setup: Setup) -> bool:
 
 def _check_same_epoch(states: Sequence[State]) -> None:
     started = [state for state in states if state.position.step]
-    if len({(state.world_size, state.position.epoch, state.position.streams) for state in started}) > 1:
+    runs = {(state.world_size, state.position.epoch, state.position.streams) for state in started}
+    if len(runs) > 1 or len({state.position.seeding_epoch for state in started if not state.position.finished}) > 1:
         raise StateError(f"The states are of different runs or epochs. {GATHER}")
 
 
@@ -184,6 +200,7 @@ def _with_streams(
         resize_points=schedule.resize_points,
         replayable=replayable and not ends_replay,
         whole_until=first_turn if ends_replay or rebatched else position.whole_until,
+        longest=0 if ends_replay or rebatched else position.longest,
         retired={name: source for name, source in former_sources.items() if name not in setup.get("sources", ())},
     )
 
