@@ -193,6 +193,7 @@ def test_mistakes_are_named(plain):
     for options, problem in [
         ({"shuffle": Blocks}, r"Blocks\(\)"),
         ({"shuffle": 100, "streams": "ranks"}, "needs shuffle=True"),
+        ({"streams": "ranks", "uneven": "short"}, 'Use "pad"'),
         ({"streams": "rank"}, "streams='rank'"),
     ]:
         with pytest.raises(ValueError, match=problem):

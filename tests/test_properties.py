@@ -47,7 +47,8 @@ def test_an_epoch_delivers_each_sample_once_and_accounts_for_the_rest(data, job,
         assert stats.batches == len(rank.batches)
         if job["kind"] != "fit":
             assert (stats.padded, stats.samples) == (padding, sum(len(batch.rows) for batch in rank.batches) - padding)
-        assert rank.length in (None, len(rank.batches)) and not (padding and job["uneven"] == "short")
+        assert rank.length in (None, len(rank.batches))
+        assert not padding or job["uneven"] == "pad" or job["errors"] == "replace"
         if job["mixed"] and job["kind"] != "pack":
             counted = Counter({name: source["samples"] for name, source in rank.stats.sources.items()})
             assert +counted == Counter(map(source_of, values(rank.batches).elements()))
@@ -132,6 +133,7 @@ def test_epochs_that_do_not_rewind_are_one_stream_across_any_resize(data, job, s
 @examples
 @given(job=jobs(epochs=[1, 2], shuffles=["all", BLOCKS, BLOCKS]), stops=stops, changes=st.booleans())
 def test_what_is_unread_is_dealt_again_to_any_number_of_ranks(data, job, stops, changes):
+    job["uneven"] = job["uneven"].replace("short", "pad")
     seen, states, more = [], None, {}
     for number, (world_size, steps) in enumerate(stops, 1):
         if changes and job["kind"] != "unbatched" and job["uneven"] == "pad":
@@ -149,6 +151,7 @@ def test_what_is_unread_is_dealt_again_to_any_number_of_ranks(data, job, stops, 
 @settings(examples, max_examples=examples.max_examples // 2)  # its runs are the longest
 @given(job=jobs(epochs=[None], shuffles=["all", BLOCKS]), stops=stops)
 def test_a_run_that_was_dealt_again_resumes_exactly(data, job, stops):
+    job["uneven"] = job["uneven"].replace("short", "pad")
     states = None
     for world_size, steps in stops:
         before, (_, states) = states, run(data, job, world_size, states, steps, streams="ranks")

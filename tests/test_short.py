@@ -54,6 +54,13 @@ def test_single_samples_are_never_repeated(tmp_path):
     assert [list(own) for own in ranks(counted(tmp_path, 3), 2, batch_size=None)] == [[(0,), (1,)], [(2,)]]
 
 
+@pytest.mark.filterwarnings("ignore:With .* streams on")
+def test_ranks_that_share_streams_count_what_is_left_out_once(tmp_path):
+    loaders = ranks(counted(tmp_path, 30, 33), 3, streams=2, exclude=["00001", "00040"], partial_batches=False)
+    assert sum(len(labels(loader)) for loader in loaders) == 60
+    assert [sum(getattr(loader.stats(), name) for loader in loaders) for name in ("filtered", "dropped")] == [2, 1]
+
+
 def test_a_shuffled_loader_pads(tmp_path):
     assert [len(labels(own)) for own in ranks(counted(tmp_path, 41), 2, shuffle=20)] == [30, 30]
 

@@ -24,12 +24,14 @@ AnyHas = Callable[[int], bool]  # whether some stream, on any rank, has so many 
 class SpreadSteps:
     """Takes the place of a `StreamSteps`. The batches before number `whole_until` were delivered whole."""
 
-    def __init__(self, engine: Engine, number: int, position: StreamPosition, first: int, whole_until: int) -> None:
+    def __init__(
+        self, engine: Engine, number: int, position: StreamPosition, first: int, stride: int, whole_until: int
+    ) -> None:
         self._mode, self._number, self._whole_until = engine.mode, number, whole_until
         # A batch that lies further back than this can have no row left to give.
         earliest = first - engine.mode.batch_size - 2 if engine.mode.batch_size else 0
         self._next = max(position.batch, earliest)
-        self._stream = StreamSteps(engine, number, position, self._next, 1, takes_consumed=True)
+        self._stream = StreamSteps(engine, number, position, first, stride, all_from=self._next)
         self._seen: deque[tuple[StreamPosition, Step]] = deque()  # each with the position before it
         self._before = position
         self._failure: LoaderError | None = None

@@ -59,7 +59,10 @@ class Engine:
 
 
 class StreamSteps:
-    """This rank takes the batches number `first`, `first + stride` and so on, less those consumed before a resize."""
+    """This rank takes the batches number `first`, `first + stride` and so on, less those consumed before a resize.
+
+    With `all_from` it is given every batch from that one on, but still counts only for its own.
+    """
 
     def __init__(
         self,
@@ -68,12 +71,11 @@ class StreamSteps:
         position: StreamPosition,
         first: int,
         stride: int,
-        *,
-        takes_consumed: bool = False,
+        all_from: int | None = None,
     ) -> None:
         self._engine, self._plan, self._mode = engine, engine.plan, engine.mode
         self._number, self._first, self._stride = number, first, stride
-        self._takes_consumed = takes_consumed
+        self._all_from = all_from
         self.known = position.batch if position.total is None else position.total  # batches that it is known to have
         self.had_rows = self.known > 0
         self._end = None if position.total is None else position
@@ -137,7 +139,7 @@ class StreamSteps:
         self.had_rows = True
         self.known = max(self.known, step.index + (not dropped))
         if not self._is_own(step.index):
-            return False
+            return self._all_from is not None and step.index >= self._all_from and not dropped
         tally = self._engine.tally
         if dropped:
             tally.dropped += step.size
@@ -150,10 +152,11 @@ class StreamSteps:
     def _is_own(self, index: int) -> bool:
         schedule = self._plan.schedule
         in_stride = index >= self._first and (index - self._first) % self._stride == 0
-        return in_stride and (self._takes_consumed or not schedule.consumed(schedule.turn(self._number, index)))
+        return in_stride and not schedule.consumed(schedule.turn(self._number, index))
 
     def _open(self, position: StreamPosition) -> Steps:
-        start, first_task, stride = self._mode.seek(position, self._first, self._stride)
+        wanted = (self._first, self._stride) if self._all_from is None else (self._all_from, 1)
+        start, first_task, stride = self._mode.seek(position, *wanted)
         queue = TaskQueue(self._number, False, start.reader, first_task, stride)
         self._engine.dispatcher.add(queue)
         tasks = self._engine.error_policy.apply(self._tasks(queue))

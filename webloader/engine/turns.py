@@ -29,7 +29,7 @@ class RankTurns:
             first = schedule.first_unconsumed(number, turn, stride)
             if engine.mode.splits:
                 whole_until = schedule.batches_before(number, start.whole_until)
-                self._streams[number] = SpreadSteps(engine, number, position, first, whole_until)
+                self._streams[number] = SpreadSteps(engine, number, position, first, stride, whole_until)
             else:
                 self._streams[number] = StreamSteps(engine, number, position, first, stride)
 

@@ -148,6 +148,8 @@ class WebLoader(DataLoaderHabits):
         if isinstance(shuffle, str) and any(source.expand for source in source_plans):
             raise ValueError('expand does not go with shuffle="all", which permutes stored samples. Use Blocks().')
         seekable = order.seekable and mode.seekable and not any(source.filters for source in source_plans)
+        if streams == "ranks" and uneven == "short":
+            raise ValueError('streams="ranks" cannot deal again the rows that uneven="short" holds back. Use "pad".')
         by_ranks = arguments.streams_by_ranks(streams, order) and not seekable  # which all ranks share at no cost
         plan = Plan(
             sources=source_plans,
