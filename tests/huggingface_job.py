@@ -86,10 +86,11 @@ def test_a_checkpoint_holds_every_rank_so_nothing_consumed_is_decoded():
     options = {"errors": "skip", "uneven": "drop", "transforms": lambda n: decoded.append(n) or n}
     first = train("trainer-decoded", inputs_for(True, **options), max_steps=2)
     decoded.clear()
-    rest = trainer_for("trainer-decoded", inputs_for(True, **options), num_train_epochs=1)
+    whole = labels_of(by_plain_loop(True, 1, uneven="drop"))
+    rest = trainer_for("trainer-decoded", inputs_for(True, **options), max_steps=len(whole))
     rest.train(resume_from_checkpoint=True)
     assert decoded and not set(first.model.seen[0]) & set(decoded)
-    assert first.model.seen + rest.model.seen == labels_of(by_plain_loop(True, 1, uneven="drop"))
+    assert first.model.seen + rest.model.seen == whole
     assert rest.get_total_train_batch_size(rest.args) == 4 * RANKS
 
 
@@ -101,12 +102,12 @@ def test_padding_and_origins_are_of_the_batch_that_the_model_has():
 
 
 def test_epochs_that_end_short_of_their_length_resume_too():
-    odd = {"pipeline": lambda samples: (sample for sample in samples if sample["cls"] % 2)}
-    expected, options = by_plain_loop(True, 3, **odd), {"num_train_epochs": 3, "save_strategy": "epoch"}
-    unbroken = train("trainer-short", inputs_for(True, **odd), **options)
+    odd = {"pipeline": lambda samples: (sample for sample in samples if sample["cls"] % 2), "batches": 50}
+    expected, options = by_plain_loop(False, 3, **odd), {"num_train_epochs": 3, "save_strategy": "epoch"}
+    unbroken = train("trainer-short", inputs_for(False, **odd), **options)
     step = sum(epoch == 0 for epoch, *_ in expected)
     resumed = train(
-        "trainer-short", inputs_for(True, **odd), folder_for("trainer-short") / f"checkpoint-{step}", **options
+        "trainer-short", inputs_for(False, **odd), folder_for("trainer-short") / f"checkpoint-{step}", **options
     )
     assert (resumed.model.seen, resumed.model.weight) == (labels_of(expected[step:]), unbroken.model.weight)
 
@@ -156,9 +157,9 @@ def test_evaluation_is_exact_when_collate_joins_a_batch_into_one_row(errors):
     assert (output.num_samples, output.metrics["eval_loss"]) == (len(good), pytest.approx(np.mean((good - 3) ** 2)))
 
 
-def test_an_epoch_that_outruns_its_estimate_is_not_cut_in_silence():
+def test_a_loader_whose_length_would_be_an_estimate_needs_max_steps():
     loader = inputs_for(True, pipeline=lambda samples: (s for s in samples for _ in range(3)))
-    with pytest.warns(RuntimeWarning, match=r"more than the .* steps that len"):
+    with pytest.raises(ValueError, match="max_steps"):
         train("trainer-outrun", loader, num_train_epochs=1, save_strategy="no")
 
 

@@ -40,7 +40,7 @@ class Batcher:
         self.mix = Mix(context, position._replace(sources=sources))
         self.pending = PendingSamples(self.mix, context)
         self.begun = deque(position.begun)
-        self._last_pass_kept = self.mix.pass_number
+        self._idle_since: int | None = None  # the pass since which `exclude` has left no sample
         if position.pending:
             self._draw_again(position.pending, position.sources)
 
@@ -64,8 +64,10 @@ class Batcher:
         kept = table[~self.plan.exclude.rows(table)]
         self.context.filtered += len(table) - len(kept)
         if kept:
-            self._last_pass_kept = self.mix.pass_number
-        elif self.plan.passes is None and self.mix.pass_number > self._last_pass_kept + self.plan.idle_passes:
+            self._idle_since = None
+        elif self._idle_since is None:
+            self._idle_since = self.mix.pass_number
+        elif self.plan.passes is None and self.mix.pass_number > self._idle_since + self.plan.idle_passes:
             raise LoaderError("exclude leaves no sample, so epochs=None would spin.")
         return kept
 

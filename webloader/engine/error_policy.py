@@ -48,7 +48,7 @@ class ErrorPolicy:
 
     def apply(self, tasks: Iterable[Task]) -> Iterator[Task]:
         """To one stream's decoded tasks."""
-        last_pass_with_data = None
+        idle_since = None  # a pass. Samples that are sorted together may be of many, so it is noted at the first gap.
         lost_shards: set[tuple[object, ...]] = set()
         for task in tasks:
             if task.errors and self._plan.raise_on_error:
@@ -67,19 +67,18 @@ class ErrorPolicy:
                 self._list(error)
             has_data = outputs.size > sum(stop - start for start, stop in outputs.holes)
             self._had_data = self._had_data or has_data
-            if has_data or last_pass_with_data is None:
-                last_pass_with_data = pass_number
-            if self._plan.passes is None and self._would_spin(pass_number, last_pass_with_data):
+            idle_since = None if has_data else pass_number if idle_since is None else idle_since
+            if self._plan.passes is None and idle_since is not None and self._would_spin(pass_number, idle_since):
                 raise nothing_to_give(self._first)
             if outputs.gave_rows and len(self._giving) < len(self._numbers):
                 self._check_sources(outputs.gave_rows, task.pass_numbers)
             yield task
 
-    def _would_spin(self, pass_number: int, last_pass_with_data: int) -> bool:
+    def _would_spin(self, pass_number: int, idle_since: int) -> bool:
         """One pass is proof if it holds all the data. Otherwise a later deal may bring this stream better shards."""
-        if self._sees_all and self._first and not self._had_data and self._plan.schedule.streams == 1:
+        if self._one_pass_proves and self._first and not self._had_data:
             return pass_number > 0
-        return pass_number > last_pass_with_data + self._idle_passes
+        return pass_number > idle_since + self._idle_passes
 
     def _check_sources(self, gave_rows: Mapping[str, bool], pass_numbers: Sequence[int]) -> None:
         """The reader notices a source that gives it no sample. Here are those whose samples all fail later."""
