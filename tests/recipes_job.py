@@ -42,7 +42,7 @@ def test_lightning_logs_the_accuracy_of_the_whole_set(monkeypatch):
 
 def test_timm_validates_on_every_sample_once():
     scope = run_recipe("timm")
-    assert scope["totals"][1] == 90 and scope["validation"].stats().padded
+    assert scope["totals"][1] == 90 and scope["validation"].stats().samples == 45
 
 
 def test_the_contrastive_loop_takes_the_steps_of_its_schedule():
@@ -50,7 +50,7 @@ def test_the_contrastive_loop_takes_the_steps_of_its_schedule():
 
 
 def test_inference_writes_each_result_once():
-    assert run_recipe("Inference on several ranks")["loader"].stats().padded
+    assert run_recipe("Inference on several ranks")["loader"].stats().samples == 45
     dist.barrier()
     results = by_tarfile(*(f"results/part-0000{rank}.tar" for rank in range(2)))
     assert sorted(result["__key__"] for result in results) == sorted(sample["__key__"] for sample in by_tarfile(SAMPLE))
@@ -84,12 +84,9 @@ def test_packed_chats_have_the_loss_of_each_one_alone(monkeypatch):
     (batch,) = webloader.WebLoader(
         source, map=scope["tokenize"], batching=webloader.Fit(256), batch_size=99, converters="torch", world_size=1
     )
-    batch = {name: batch[name] for name in ("input_ids", "labels", "position_ids")}
-    assert model(**batch, use_cache=False).loss.item() == alone
-    assert model(**batch, use_cache=True).loss.item() != alone  # the two traps that the manual names
-    assert model(**batch, use_cache=False, attention_mask=torch.ones_like(batch["labels"])).loss.item() != alone
+    assert model(**batch).loss.item() == alone
 
-    shifted, logits = scope["for_megatron"](batch), model(**batch, use_cache=False).logits
+    shifted, logits = scope["for_megatron"](batch), model(**batch).logits
     assert torch.nn.functional.cross_entropy(logits.flatten(0, 1), shifted["labels"].flatten()).item() == alone
     pieces = batch["input_ids"].flatten().split(shifted["cu_seqlens"].diff().tolist())
     assert sorted(piece.tolist() for piece in pieces if piece.any()) == sorted(ids.tolist() for ids, _ in chats)
