@@ -51,13 +51,10 @@ class Run:
         self.in_use: LoopPosition | None = None  # set by a trainer that has taken batches ahead of the one it works on
         self._ranks: tuple[int, int] | None = None  # for which those positions hold
         self.trainer_ranks: tuple[int, int] | None = None  # the data-parallel rank and size, if a trainer says
-        self._setup: tuple[object, object, dict[str, Any]] = (
-            None,
-            None,
-            {},
-        )  # after the options and sources that it is of
+        # The options and sources that it is of, and the setup.
+        self._setup: tuple[object, object, dict[str, Any]] = None, None, {}
         self._tally = Tally()
-        self._weighed_for: str | None = None  # where a finite mix's weights are from: "sizes" or "a state"
+        self._weighed_by_size = False  # whether a finite mix's weights follow from its sizes, and not from a state
         self._takes_seed = False  # from a trainer
         self._home_thread = threading.get_ident()
 
@@ -143,11 +140,11 @@ class Run:
             states = [state._replace(position=replace(state.position, finished=True)) for state in states]
         self._take_choices_of(states[0])
         sources, options = self._indexed_sources(), self.options
-        states, weighed_for = upgraded(states, sources), self._weighed_for
+        states, by_size = upgraded(states, sources), self._weighed_by_size
         if "weights" in options.left_open:
             goes_on = options.goes_on_from(states[0].position) or not all(s.position.finished for s in states)
             saved = with_saved_weights(sources, states[0]) if goes_on and states[0].position.begun else None
-            sources, weighed_for = (saved, "a state") if saved else (self._weighed_sources(), "sizes")
+            sources, by_size = saved or self._weighed_sources(), not saved
         sources = with_saved_members(sources, states[0])
         streams = None if options.plan.seekable else options.streams
         totals = {source.name: len(source.index) for source in sources if source.index is not None}
@@ -158,7 +155,7 @@ class Run:
         position = with_counted_step(options, options.plan_for(position, sources, world_size), position, *ranks)
         self._end_iteration()
         self._sources, self._ranks, self._last_epoch = sources, ranks, None
-        self._weighed_for = weighed_for
+        self._weighed_by_size = by_size
         self._next, self.delivery = position, Delivery(position)
         self._goes_on = self._epoch_named = False
 
@@ -181,9 +178,9 @@ class Run:
 
     def plan(self, position: EpochPosition, world_size: int) -> Plan:
         sources = self._indexed_sources()
-        if "weights" in self.options.left_open and self._weighed_for != "sizes" and not position.begun:
+        if "weights" in self.options.left_open and not self._weighed_by_size and not position.begun:
             sources = self._sources = self._weighed_sources()
-            self._weighed_for = "sizes"
+            self._weighed_by_size = True
         return self.options.plan_for(position, sources, world_size)
 
     def iteration(self, check_caller: Callable[..., None]) -> Iteration:
@@ -239,9 +236,7 @@ class Run:
         return self._sources
 
     def _weighed_sources(self) -> tuple[SourcePlan, ...]:
-        return (
-            self._sources if self._weighed_for == "sizes" else weighed_by_size(self._sources, self.options.plan.access)
-        )
+        return self._sources if self._weighed_by_size else weighed_by_size(self._sources, self.options.plan.access)
 
     def _end_iteration(self) -> None:
         if self._iteration is not None and (iteration := self._iteration()) is not None:
@@ -307,9 +302,10 @@ class Run:
         )
         plan = self.plan(start, ranks[1])
         self._last_epoch = this = Epoch(options, plan, start, ranks, self._workers, this.token, self._tally, None)
+        order_start = replace(start, streams=plan.schedule.streams)
         with closing(this.steps()) as steps:
             for taken in steps:
-                taken.order_start = replace(start, streams=plan.schedule.streams)
+                taken.order_start = order_start
                 yield taken
 
     def _items(self, plan: Plan, start: EpochPosition, ranks: tuple[int, int], delivery: Delivery) -> Iterator[Any]:
