@@ -12,7 +12,14 @@ define build_copy
 	$(2) $(C_FLAGS) -shared -fPIC $(filter %.c,$(KERNELS)) -o build/$(1)/webloader/kernels/_native.abi3.so
 endef
 
-.PHONY: demo test test-slow test-sanitized lint wheel bench bench-all bench-gpu soak fuzz
+# The README's tests in an environment of their own, build/$(1), on Python $(2). $(3) is for uv's resolver.
+define test_in
+	$(BIN)/uv venv -q --allow-existing --python $(2) build/$(1)
+	$(BIN)/uv pip install -q --python build/$(1) --upgrade $(3) -e ".[test]"
+	build/$(1)/bin/python -m pytest -q -n 2 -m "not slow" $(ARGS)
+endef
+
+.PHONY: demo test test-newest test-oldest test-slow test-sanitized lint wheel bench bench-all bench-gpu soak fuzz
 
 demo: .venv/has-base
 	$(BIN)/python examples/demo.py
@@ -20,6 +27,19 @@ demo: .venv/has-base
 test: .venv/has-test
 	$(BIN)/python -m compileall -q webloader
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"
+
+# The newest Python for which every dependency has a wheel, or the path of one. uv fetches it if it is missing.
+NEWEST_PYTHON ?= 3.14
+test-newest: .venv/has-versions
+	$(call test_in,newest,$(NEWEST_PYTHON))
+
+# The lowest versions that pyproject.toml allows together.
+USERS_EXTRAS := s3 gs az hf audio video ray hdf5 parquet huggingface
+test-oldest: .venv/has-versions
+	mkdir -p build
+	$(BIN)/uv pip compile -q pyproject.toml $(USERS_EXTRAS:%=--extra %) --python-version 3.11 \
+	    --resolution lowest-direct > build/oldest.txt
+	$(call test_in,oldest,3.11,--constraints build/oldest.txt)
 
 # Whole training jobs on several ranks, a Ray cluster, an S3 server, and the longest comparisons with a release.
 test-slow: .venv/has-test

@@ -146,11 +146,11 @@ def copies(job, n):
     return (1, 2, 0, 3)[n % 4] if job["expand"] else 1
 
 
-def build(data, job, make=WebLoader, **more):
+def build(data, job, make=WebLoader, weights=WEIGHTS, **more):
     sources = {
         name: Source(
             data[name, job["suffix"], job["counted"]],
-            weight=weight(job, name, WEIGHTS[name]),
+            weight=weight(job, name, weights[name]),
             subset=SUBSET if job["subset"] else None,
             join=joins(data, job, name),
             expand=(lambda sample: [{"part": n} for n in range(copies(job, sample["cls"]))]) if job["expand"] else None,

@@ -135,16 +135,17 @@ def test_too_few_resources_and_a_missing_module_are_named(cluster, shards, tmp_p
 
 def test_no_actor_outlives_a_driver_that_is_killed(cluster, shards, tmp_path):
     code = f"""
-        import time, webloader
+        import signal, time, webloader
+        signal.signal(signal.SIGTERM, print)
         batches = iter(webloader.MultiWebLoader({shards}, processes=webloader.ray.Workers(1)))
-        print(next(batches)["cls"], flush=True), time.sleep(99)
+        print(next(batches)["cls"], signal.getsignal(signal.SIGTERM) is print, flush=True), time.sleep(99)
     """
     with subprocess.Popen(script(tmp_path, code), stdout=subprocess.PIPE) as driver:
-        driver.stdout.readline()
+        kept_its_handler = driver.stdout.readline().split()[-1] == b"True"
         (actor,) = actors()
         family = [actor, *actor.children()]
         driver.kill()
-    assert len(family) == 2 and eventually(lambda: not any(map(alive, family)), 20)
+    assert kept_its_handler and len(family) == 2 and eventually(lambda: not any(map(alive, family)), 20)
 
 
 def test_index_and_check_on_the_cluster_say_what_they_say_here(cluster, tmp_path):

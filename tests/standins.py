@@ -60,6 +60,8 @@ class Hub(StoreHandler):
     def route(self, path, query):
         if path.startswith("/cdn/"):
             self.count("leak" if self.headers["Authorization"] else "download")
+            if self.command == "HEAD" or query.get("range", self.headers["Range"]) != self.headers["Range"]:
+                return self.send(403)  # its address is signed for GET, and for any range that was asked
             _, _, version, name = path.split("/", 3)
             data = self.server.history[int(version)][name]
             self.send_range(data, ETag=f'"{hashlib.sha1(data).hexdigest()}"')
@@ -70,7 +72,8 @@ class Hub(StoreHandler):
             revision, name = self.path.split("/", 6)[5:]
             if unquote(name) not in self.server.history[self.version(revision)]:
                 return self.send(404)
-            self.send(302, Location=f"http://localhost:{self.server.server_port}/cdn/{self.version(revision)}/{name}")
+            signed = f"{self.version(revision)}/{name}?range={self.headers['Range'] or ''}"
+            self.send(302, Location=f"http://localhost:{self.server.server_port}/cdn/{signed}")
         elif path.startswith("/api/datasets/me/data/tree/"):
             self.count("api")
             revision, _, folder = path.removeprefix("/api/datasets/me/data/tree/").partition("/")

@@ -23,7 +23,7 @@ from webloader import (
     totorch,
 )
 from webloader.device import devices
-from webloader.device.transfer import Mover, copy_in_this_thread
+from webloader.device.transfer import Mover, copy_without_spinning
 
 pytestmark = pytest.mark.filterwarnings("ignore:No GPU was found")
 
@@ -267,4 +267,20 @@ def test_the_copy_into_pinned_memory_keeps_every_kind_of_tensor():
         torch.empty(0, 2),
     ]
     for source in *sources, torch.rand(3, dtype=torch.complex64).conj(), torch.rand(2, requires_grad=True):
-        assert torch.equal(copy_in_this_thread(torch.empty_like(source), source), source)
+        assert torch.equal(copy_without_spinning(torch.empty_like(source), source), source)
+
+
+def test_a_large_batch_is_copied_whole_by_several_threads():
+    source = torch.arange(3 * 2000 * 2001, dtype=torch.int32).view(3, 2000, 2001).permute(0, 2, 1)
+    assert torch.equal(copy_without_spinning(torch.zeros_like(source), source), source)
+
+
+@pytest.mark.cuda
+def test_a_graph_is_captured_while_the_next_batch_is_pinned():
+    batches = (torch.full((1 << 20, 16 + n), n) for n in range(6))  # each needs a new pinned block
+    for number, batch in enumerate(async_gpu_transfer("cuda")(batches)):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            time.sleep(0.2)
+            total = batch[0, 0] + 1
+        graph.replay()
+        assert total.item() == number + 1

@@ -1,6 +1,7 @@
 """`Audio` and `Video`, against decoding from the start with the libraries alone."""
 
 import io
+import struct
 import sys
 from fractions import Fraction
 from functools import cache
@@ -14,6 +15,7 @@ from helpers import noise, run, write_tar
 from PIL import Image
 
 from webloader import Audio, CenterCrop, RandomResizedCrop, SampleError, Video, WebLoader, normalize
+from webloader.decode.audio import seconds
 
 SOUNDS = {
     "wav": ("WAV", None),
@@ -57,6 +59,17 @@ def video(kind="mp4", times=tuple(range(60)), rotation=0, **options):
         frame = av.AudioFrame.from_ndarray(tone(48_000) * np.float32([[0.6], [0.2]]), "fltp", "stereo")
         frame.rate, frame.pts = 48_000, 0
         container.mux([*track.encode(frame), *track.encode(), *pictures.encode()])
+    return file.getvalue()
+
+
+def film(codec, form, options, shape=1, first_packet=0):
+    """A pan, so that every frame differs and depends on its neighbours."""
+    scene = noise(6, 30, 3).repeat(8, 0).repeat(8, 1)
+    with av.open(file := io.BytesIO(), "w", form) as container:
+        stream = container.add_stream(codec, 25, options, width=64, height=48)
+        stream.codec_context.sample_aspect_ratio = Fraction(shape)
+        frames = [av.VideoFrame.from_ndarray(scene[:, 3 * n : 3 * n + 64].copy(), "rgb24") for n in range(50)]
+        container.mux([packet for frame in [*frames, None] for packet in stream.encode(frame)][first_packet:])
     return file.getvalue()
 
 
@@ -184,3 +197,101 @@ def test_a_stretch_of_sound_is_that_part_of_the_whole(kind):
     for offset, duration in (1.5, 1), (3, None), (-1, 1), (0, 0):
         with pytest.raises(ValueError, match=r"it ends at 2|no stretch"):
             audio(data, offset, duration)
+
+
+@pytest.mark.parametrize(
+    ("codec", "form", "options", "first_packet"),
+    [
+        ("libsvtav1", "mp4", {"g": "20"}, 0),
+        ("libx265", "mp4", {"x265-params": "keyint=12:temporal-layers=3:log-level=0"}, 0),
+        ("libx264", "mp4", {"x264-params": "keyint=12:intra-refresh=1:bframes=0:scenecut=0"}, 0),
+        ("libx264", "avi", {"x264-params": "keyint=12:b-adapt=0:bframes=3"}, 0),
+        ("libx264", "matroska", {"x264-params": "keyint=12:scenecut=0"}, 4),
+        ("libvpx", "webm", {"g": "12"}, 0),
+        ("mpeg4", "avi", {"g": "12", "bf": "2"}, 0),
+    ],
+)
+def test_frames_are_a_full_decodes_also_where_packets_mislead(codec, form, options, first_packet, monkeypatch):
+    monkeypatch.setenv("SVT_LOG", "0")
+    frames = every_frame(data := film(codec, form, options, first_packet=first_packet))
+    middle, last = (len(frames) - 10) // 2, len(frames) - 1
+    np.testing.assert_array_equal(Video(4, stride=3)(data), frames[middle : middle + 10 : 3])
+    np.testing.assert_array_equal(Video(2)(data), frames[[0, last]])
+    np.testing.assert_array_equal(Video(len(frames))(data), frames)
+
+
+def test_ordinary_h264_is_not_decoded_whole(monkeypatch):
+    monkeypatch.setattr("webloader.decode.video._in_turn", None)
+    assert len(Video(3)(video())) == len(Video(3)(video("mkv", **{"x264-params": "open-gop=1"}))) == 3
+
+
+@pytest.mark.parametrize(
+    ("matrix", "method"),
+    [
+        ((-1, 0, 0, 1), Image.Transpose.FLIP_LEFT_RIGHT),
+        ((1, 0, 0, -1), Image.Transpose.FLIP_TOP_BOTTOM),
+        ((0, 1, 1, 0), Image.Transpose.TRANSPOSE),
+        ((0, 1, -1, 0), Image.Transpose.ROTATE_270),  # as a phone that is held upright stores it
+    ],
+)
+def test_a_video_is_turned_and_mirrored_as_its_matrix_says(matrix, method):
+    data, (a, b, c, d) = bytearray(video()), (number << 16 for number in matrix)
+    struct.pack_into(">5i", data, data.index(b"tkhd") + 44, a, b, 0, c, d)
+    np.testing.assert_array_equal(Video(2)(bytes(data))[0], Image.fromarray(every_frame(video())[0]).transpose(method))
+
+
+def test_pixels_that_are_not_square_are_made_so():
+    assert Video(1)(film("libx264", "mp4", {}, shape=Fraction(3, 2))).shape == (1, 48, 96, 3)
+
+
+def packets_of(stream, samples):
+    frame = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
+    frame.rate, frame.pts = stream.rate, 0
+    return [*stream.encode(frame), *stream.encode()]
+
+
+def mp3(samples, **options):
+    with av.open(file := io.BytesIO(), "w", "mp3", options=options) as container:
+        variable = {"flags": "+qscale", "global_quality": "236"}
+        container.mux(packets_of(container.add_stream("libmp3lame", 48_000, variable, layout="mono"), samples))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: mp3(np.concatenate([noise(48_000) / np.float32(255), tone(48_000, 3)]), write_xing="0"),
+        lambda: mp3(tone(48_000)) * 2,
+        lambda: sound("mp3") * 2,
+        lambda: sound("ogg") * 2,
+    ],
+    ids=["no Xing header", "joined with tags", "joined", "chained"],
+)
+def test_all_of_a_sound_is_read_whatever_its_first_header_says(make):
+    data = make()
+    assert len(Audio()(data)) / 48_000 == pytest.approx(4, abs=0.1)
+    assert seconds(data) == pytest.approx(4, abs=0.1) and len(Audio()(data, 3, 0.5)) == 24_000
+
+
+@pytest.mark.parametrize("form", ["RF64", "W64", "AIFF", "AU", "NIST", "CAF", "WAVEX"])
+def test_a_cut_file_of_any_format_is_refused(form):
+    soundfile.write(file := io.BytesIO(), tone(8000), 8000, format=form)
+    data = file.getvalue()
+    assert len(Audio()(data)) == 16_000
+    with pytest.raises(ValueError, match=r"cut short|no audio"):
+        Audio()(data[:-500])
+
+
+@pytest.mark.parametrize(("form", "silent"), [("mp4", 0), ("matroska", 0), ("matroska", 1)])
+def test_the_default_track_sounds_at_the_videos_own_times(form, silent):
+    loudness = np.repeat(np.float32([0.2, 0.4, 0.6]), 16_000)
+    with av.open(file := io.BytesIO(), "w", form) as container:
+        pictures = container.add_stream("libx264", 2, width=32, height=32)
+        comment, main = (container.add_stream("aac", 16_000, layout="mono") for _ in range(2))
+        comment.disposition, main.disposition = av.stream.Disposition.comment, av.stream.Disposition.default
+        packets = [p for p in packets_of(main, tone(16_000, 3) * loudness) if int(p.pts * p.time_base) != silent]
+        frames = [av.VideoFrame.from_ndarray(noise(32, 32, 3), "rgb24") for _ in range(6)]
+        packets += [packet for frame in [*frames, None] for packet in pictures.encode(frame)]
+        container.mux([*packets, *packets_of(comment, tone(16_000, 3))])
+    peaks = [Audio()(file.getvalue(), second + 0.3, 0.4).max() for second in range(3)]
+    assert peaks == pytest.approx([0 if second == silent else 0.2 * (second + 1) for second in range(3)], abs=0.05)

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
-from helpers import eventually, frozen, labels, make_shards, noise, run, script, stream, workers
+from helpers import arenas, eventually, frozen, labels, make_shards, noise, run, script, stream, workers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -182,3 +182,11 @@ def test_a_task_of_large_streamed_members_is_held_once(tmp_path):
             time.sleep(0.02)
     loader.close()
     assert batches.result() == [size] * 48 and 12 * size < peak < 2 * 12 * size
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a memfd")
+def test_batches_are_shared_also_where_python_lacks_memfd_create(shards, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    with MultiWebLoader(shards, fields="cls", batch_size=4, processes=1) as loader:
+        next(iter(loader))
+        assert arenas()

@@ -127,6 +127,7 @@ def pack_with_list(text, encoding="utf-8"):
         "dog\ncafé au lait",
         "  dog \t\ncafé au lait\N{NO-BREAK SPACE}\n",
         "\n\ndog\r\r\ncafé au lait\n \n",
+        '#in order\n"dog",\ncafé au lait,\n',
         "# Pets\ndog\ncafé au lait\n",
     ],
 )
@@ -141,6 +142,7 @@ def test_a_class_list_as_people_type_it(text):
     [
         ("dog\ncafé au lait\ndog\n", "utf-8", "'dog' twice"),
         ("Class name\ndog\ncafé au lait\n", "utf-8", "heading 'Class name'"),
+        ("Pets:\ndog\ncafé au lait\n", "utf-8", "heading 'Pets:'"),
         ("Dog\ncafé au lait\n", "utf-8", "nearest line is 'Dog'"),
         ("dog, café au lait\n", "utf-8", "one class name on each line"),
         ("dog\ncafé au lait\n", "utf-16", "UTF-8"),
@@ -198,3 +200,87 @@ def test_keys_that_lose_their_dots_are_reported_or_kept():
     assert "subset" in command("pack", "in", "out/%d.tar", "--overwrite")[1]
     assert facts("pack", "in", "kept/%d.tar", "--key", "last_dot")["renamed"] == []
     assert sorted(WebLoader(Source("kept", key="last_dot"), fields="__key__")) == [("a.1",), ("b",)]
+
+
+def labels_by_file(*options):
+    return {sample["jpg"]: int(sample["cls"]) for sample in packed(facts("pack", "in", "out/%d.tar", *options))}
+
+
+def test_folders_that_are_numbers_are_their_own_labels_or_need_a_list():
+    folder([f"{n}/a.jpg" for n in range(12)])
+    assert labels_by_file() == {f"{n}/a.jpg": n for n in range(12)}
+    os.rename("in/3", "in/30")
+    assert "Pass --classes" in refusal("pack", "in", "other/%d.tar")
+
+
+def test_an_empty_folder_keeps_the_later_classes_in_their_places():
+    folder(["ant/0.jpg", "cat/0.jpg"]), os.mkdir("in/bee")
+    assert labels_by_file() == {"ant/0.jpg": 0, "cat/0.jpg": 2}
+
+
+def test_a_list_may_name_nested_classes():
+    folder(["a/arena/in/0.jpg", "a/arena/0.jpg", "b/barn/more/0.jpg"])
+    Path("list.txt").write_text("b/barn\na/arena\na/arena/in\n")
+    assert labels_by_file("--classes", "list.txt") == {
+        "b/barn/more/0.jpg": 0,
+        "a/arena/0.jpg": 1,
+        "a/arena/in/0.jpg": 2,
+    }
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [{"tif": f"w{n}.tif", "masks.tif": f"w{n}_masks.tif"} for n in range(3)],
+        [{"jpg": f"c/{n}.jpg", "seg.png": f"c/{n}-Seg.png", "cls": "0"} for n in range(2)],
+        [{kind: f"{n}.{kind}", "txt": f"{n}.{kind}.txt"} for n, kind in enumerate(["jpg", "jpg", "webp"])],
+        [{kind: f"c/a.{kind}", "txt": f"c/a.{kind}.txt", "cls": "0"} for kind in ("jpg", "png")],
+    ],
+)
+def test_files_that_are_named_after_a_picture_belong_to_it(samples):
+    folder([name for sample in samples for field, name in sample.items() if field != "cls"])
+    found = packed(facts("pack", "in", "out/%d.tar"))
+    assert len(found) == len(samples) and all(sample in found for sample in samples)
+
+
+def test_the_reports_of_a_download_are_no_samples_and_its_folders_no_classes():
+    folder([name for n in "01" for name in (f"{n}/{n}.jpg", f"{n}/{n}.txt", f"{n}_stats.json", f"{n}.parquet")])
+    report = facts("pack", "in", "out/%d.tar")
+    assert [sorted(sample) for sample in packed(report)] == [["jpg", "txt"]] * 2 and report["left_out_count"] == 4
+
+
+def rows_by_file():
+    return {s.get("jpg") or s["png"]: json.loads(s["json"]) for s in packed(facts("pack", "in", "out/%d.tar"))}
+
+
+def test_metadata_has_numbers_where_a_whole_column_does_and_finds_files_by_any_path():
+    folder(["images/1.jpg", "images/1.png"])
+    full = Path("in/images/1.png").resolve()
+    Path("in/metadata.csv").write_text(f"path;n;id;ok;text\nimages\\1.jpg ;1;007;True;12\n{full};-2.5;8;false;a\n")
+    rows = {name: list(row.values())[1:] for name, row in rows_by_file().items()}
+    assert rows == {"images/1.jpg": [1, "007", True, "12"], "images/1.png": [-2.5, "8", False, "a"]}
+    assert not Path("out/shardindex.classes.txt").exists()
+
+
+def test_metadata_in_parquet_may_name_a_second_file():
+    import pyarrow.parquet
+
+    folder(["photos/0.jpg", "edges/0.png"])
+    row = {"file_name": "photos/0.jpg", "edge_file_name": "edges/0.png", "n": 3}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "in/metadata.parquet")
+    (sample,) = packed(facts("pack", "in", "out/%d.tar"))
+    assert sample == {"jpg": "photos/0.jpg", "edge.png": "edges/0.png", "json": json.dumps(row)}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("0.jpg,a\n1.jpg,b\n", "must be a header"),
+        ("0|a|a\n1|b|b\n", "must be a header"),
+        ("file_name,text\n", "no rows"),
+        ("file_name;n\n0.jpg;1,500\n1.jpg;NaN\n", "comma of '1,500'"),
+    ],
+)
+def test_metadata_that_is_unclear_is_refused(text, cause):
+    folder(["0.jpg", "1.jpg"]), Path("in/metadata.csv").write_text(text)
+    assert cause in refusal("pack", "in", "out/%d.tar")

@@ -6,9 +6,9 @@ from collections import Counter
 import numpy as np
 import pytest
 from helpers import document
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
-from jobs import BATCHING, BLOCKS, WEIGHTS, in_turn, jobs, launch, names, numbers, oracle, run, values
+from jobs import BATCHING, BLOCKS, PLAIN, WEIGHTS, in_turn, jobs, launch, names, numbers, oracle, picky, run, values
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:With .* streams on", "ignore:Most of this rank", "ignore:max_memory", "ignore:The epoch (ended|gave no)"
@@ -67,6 +67,7 @@ def test_an_epoch_delivers_each_sample_once_and_accounts_for_the_rest(data, job,
 
 @examples
 @given(job=jobs(), stops=stops)
+@example(job=PLAIN | {"kind": "buckets", "errors": "skip", "epochs": None}, stops=[(5, 4), (1, 0)])
 def test_any_ranks_give_the_same_batches_however_often_the_run_is_resized(data, job, stops):
     seen, states = [], None
     for number, (world_size, steps) in enumerate(stops, 1):
@@ -132,6 +133,7 @@ def test_epochs_that_do_not_rewind_are_one_stream_across_any_resize(data, job, s
 
 @examples
 @given(job=jobs(epochs=[1, 2], shuffles=["all", BLOCKS, BLOCKS]), stops=stops, changes=st.booleans())
+@example(job=PLAIN | {"kind": "fit", "mixed": True, "shuffle": BLOCKS}, stops=[(2, 1), (3, 1), (1, 0)], changes=False)
 def test_what_is_unread_is_dealt_again_to_any_number_of_ranks(data, job, stops, changes):
     job["uneven"] = job["uneven"].replace("short", "pad")
     seen, states, more = [], None, {}
@@ -174,3 +176,35 @@ def test_a_run_goes_on_without_excluded_samples_and_with_the_others_in_their_ord
 
     rest, both = run(data, job, 1, states)[0], middle + run(data, job, 1, later, exclude=keys)[0]
     assert kept(both, ()) == kept(rest) and kept(middle + run(data, job, 1, later)[0]) == kept(rest)
+
+
+def with_its_pass(sample):
+    """A sample's seed differs from pass to pass, so no label should come twice."""
+    return {**sample, "cls": sample["cls"] + 10_000 * sample.seed}
+
+
+anything = st.fixed_dictionaries(
+    {"world_size": st.integers(1, 4), "steps": st.integers(0, 3), "batch_size": st.integers(2, 5)}
+    | {"weights": st.fixed_dictionaries({"a": st.integers(1, 3), "b": st.integers(1, 3)})}
+)
+
+
+@examples
+@given(job=jobs(epochs=[None]), stages=st.lists(anything, min_size=2, max_size=4), by_ranks=st.booleans())
+@example(
+    job=PLAIN | {"kind": "fit", "epochs": None},
+    stages=[{"world_size": 1, "steps": 1, "batch_size": 2, "weights": {"a": a, "b": 1}} for a in (1, 2)],
+    by_ranks=False,
+)
+def test_ranks_batch_size_and_weights_may_all_change_with_no_sample_repeated_or_lost(data, job, stages, by_ranks):
+    job |= {"mixed": True, "errors": job["errors"].replace("replace", "skip"), "uneven": "pad", "schedule": False}
+    job["kind"] = job["kind"].replace("pack", "fit").replace("unbatched", "fixed")
+    more = {"streams": "ranks"} if by_ranks and job["shuffle"] in ("all", BLOCKS) else {}
+    more["map"] = with_its_pass if job["errors"] == "raise" else lambda sample: with_its_pass(picky(sample))
+    job["pipeline"] = False  # which goes by the label
+    seen, states = [], None
+    for stage in [*stages, {"world_size": 1, "steps": 60, "batch_size": 8, "weights": WEIGHTS}]:
+        batches, states = run(data, job, states=states, **stage, **more)
+        seen += batches
+    assert max(values(seen).values()) == 1
+    assert {label % 10_000 for label in values(seen)} == set(numbers(job, "good"))

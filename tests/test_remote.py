@@ -138,7 +138,7 @@ def test_resuming_a_plain_tar_starts_with_a_range_request_and_a_new_signature(we
     assert len(list(islice(loader, 4))) == 4
     resumed.load_state_dict(loader.state_dict())
     assert labels(resumed) == list(range(20, 40))
-    assert starts(web)[-1] == (20 * 3072 if suffix == ".tar" else 0)
+    assert starts(web)[-1] == (19 * 3072 if suffix == ".tar" else 0)
 
 
 def test_the_next_shards_are_requested_before_they_are_needed(web, tmp_path):

@@ -16,7 +16,9 @@ from pathlib import Path
 
 import pytest
 from commands import facts
-from helpers import by_tarfile, encoded, labels, picture, run, tar_bytes
+from helpers import ROOT, by_tarfile, encoded, labels, picture, run, tar_bytes
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from zlib_ng import gzip_ng
 
 from webloader import SampleError, ShardDataset, ShardError, TarWriter, WebLoader
@@ -182,3 +184,35 @@ def test_an_unsorted_compressed_shard_reads_whole(tmp_path):
     members = [(f"{s['__key__']}.{field}", s[field] * 5) for field in ("cls", "bin") for s in samples()[:12]]
     (path := tmp_path / "x.tgz").write_bytes(gzip.compress(tar_bytes(members), 1))
     assert [(s["bin"], s["cls"]) for s in read_singly(path)] == [(s["bin"] * 5, s["cls"] * 5) for s in samples()[:12]]
+
+
+def sparse(lengths):
+    """Each member is mostly zeros, as masks and padding are, and some have noise too."""
+    rng = random.Random(0)
+    return [bytes(zeros) + rng.randbytes(8 + noise) + bytes(zeros) for zeros, noise in lengths]
+
+
+def sparse_shard(members, level=6):
+    return gzip.compress(tar_bytes((f"{n:03d}.bin", data) for n, data in enumerate(members)), level, mtime=0)
+
+
+@settings(max_examples=8)
+@given(
+    lengths=st.lists(st.tuples(st.integers(0, 400_000), st.sampled_from([0, 0, 900, 40_000])), min_size=1, max_size=5),
+    level=st.sampled_from([1, 6]),
+)
+def test_points_in_very_compressible_data_are_right(tmp_path_factory, lengths, level):
+    members = sparse(([(300_000, 0), *lengths] * 25)[:50])
+    (path := tmp_path_factory.mktemp("sparse") / "x.tgz").write_bytes(sparse_shard(members, level))
+    dataset = ShardDataset(path, fields="bin", decode=False)
+    assert [n for n in range(0, len(members), 3) if dataset[n] != (members[n],)] == []
+
+
+@pytest.mark.parametrize("where", ["local", "remote"])
+def test_an_index_of_format_2_with_misplaced_points_still_gives_every_sample(tmp_path, web, caplog, where):
+    shutil.copytree(ROOT / "tests/fixtures/sparse", tmp_path, dirs_exist_ok=True)
+    os.utime(tmp_path / "masks.tgz", ns=(10**18, 10**18))  # as when it was indexed
+    dataset = ShardDataset(f"{web.url if where == 'remote' else tmp_path}/masks.json", fields="bin", decode=False)
+    members = sparse([(300_000, 0)] * 60)
+    assert [n for n in range(0, 60, 3) if dataset[n] != (members[n],)] == []
+    assert ("built again" in caplog.text) == (where == "local")

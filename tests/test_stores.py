@@ -17,7 +17,10 @@ from standins import Azure, Gcs, Hub, Store, commit
 from webloader import MultiWebLoader, ShardError, StateError, WebLoader
 from webloader.sources.manifest import find_shards
 from webloader.storage.access import Access, Transfer
+from webloader.storage.drivers import classify
 from webloader.storage.fetch import fetch
+from webloader.storage.remote import Interrupted
+from webloader.storage.retry import retry_after
 
 pytestmark = pytest.mark.xdist_group("stores")
 
@@ -210,3 +213,21 @@ def test_a_true_shuffle_reads_ranges_of_any_store(store, tmp_path, name):
     options = {"fields": "bin cls", "shuffle": "all", "batch_size": 3}
     remote = WebLoader(f"{store.root}/indexed/all.json", storage_options=store.options, **options)
     assert stream(remote) == stream(WebLoader(tmp_path / name, **options))
+
+
+def test_a_file_of_the_hub_is_resolved_once_for_all_its_ranges(hub):
+    hub.history = [{"big.tar": (data := bytes(5 << 20))}]
+    assert b"".join(fetch(f"{hub.root}/big.tar", 0, Access(storage_options=hub.options), Transfer())) == data
+    assert hub.calls.count("resolve") == 1 and hub.calls.count("download") == 2
+
+
+def test_the_hubs_rate_limit_says_how_long_to_wait():
+    assert retry_after({"RateLimit": '"resolvers";r=0;t=170'}) == 170
+    assert retry_after({"RateLimit": '"resolvers";r=2990;t=170'}) == 0
+
+
+def test_a_failed_renewal_of_credentials_may_pass_but_their_absence_does_not():
+    from botocore.exceptions import CredentialRetrievalError, NoCredentialsError
+
+    assert isinstance(classify(CredentialRetrievalError(provider="process", error_msg="busy")), Interrupted)
+    assert "access refused" in str(classify(NoCredentialsError()))

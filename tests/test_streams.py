@@ -1,6 +1,5 @@
 """A run gives the same batches on any number of ranks, and goes on with them on any other. Ranks are simulated."""
 
-import contextlib
 import itertools
 import json
 import logging
@@ -10,7 +9,17 @@ import pytest
 from helpers import ROOT, described, frozen, labels, make_shards, real_labels, workers
 from jobs import BATCHING, PLAIN, build
 
-from webloader import Buckets, Budget, LoaderError, MultiWebLoader, Pack, SampleError, ShardError, StateError, WebLoader
+from webloader import (
+    Buckets,
+    Budget,
+    LoaderError,
+    MultiWebLoader,
+    Pack,
+    SampleError,
+    ShardError,
+    StateError,
+    WebLoader,
+)
 from webloader.workers import cores
 
 pytestmark = pytest.mark.filterwarnings("ignore:With .* streams on", "ignore:Most of this rank")
@@ -138,9 +147,8 @@ def test_a_shard_that_is_lost_before_a_resume_is_not_lost_silently(tmp_path, kin
     shards = make_shards(tmp_path, [300, 20], members=described)
     loader = WebLoader(shards, errors=errors, **BATCHING[kind])
     next(iter(loader)), os.remove(shards[0]), loader.load_state_dict(loader.state_dict())
-    with pytest.raises(ShardError) if errors == "raise" else contextlib.nullcontext():
+    with pytest.raises(ShardError if errors == "raise" else StateError, match=r"No such file|has changed, gone"):
         list(loader)
-    assert errors == "raise" or [error.url for error in loader.stats().skipped] == [shards[0]]
 
 
 def test_a_replay_gets_past_any_number_of_errors(tmp_path):

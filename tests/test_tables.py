@@ -6,7 +6,7 @@ import io
 import json
 
 import pytest
-from helpers import described, labels, make_shards, write_tar
+from helpers import described, labels, make_shards, run, script, write_tar
 
 from webloader import ShardError, Source, WebLoader
 
@@ -18,9 +18,9 @@ def shard(tmp_path):
     return write_tar(tmp_path / "a.tar", [(f"{key}.bin", b"") for key in CAPTIONS])
 
 
-def saved(dialect, *, ending="\r\n", more=()):
+def saved(dialect, *, ending="\r\n", more=(), **options):
     rows = [["Key", "txt ", "cls", "lang", *more], *([key, text, 3, "en", *more] for key, text in CAPTIONS.items())]
-    csv.writer(file := io.StringIO(), dialect, lineterminator=ending).writerows(rows)
+    csv.writer(file := io.StringIO(), dialect, lineterminator=ending, **options).writerows(rows)
     return file.getvalue()
 
 
@@ -31,6 +31,13 @@ def saved(dialect, *, ending="\r\n", more=()):
         ("t.CSV", (saved("unix", ending="\n") + "\n,,,\n").encode()),
         ("t.csv", saved("excel", more=["", ""]).encode()),
         ("t.tsv", saved("excel-tab").encode()),
+        ("t.csv", saved("excel-tab").encode()),
+        ("t.csv", saved("excel", delimiter=";").encode()),
+        ("t.csv", saved("excel", delimiter="|").encode()),
+        ("t.csv", ("sep=;\r\n" + saved("excel", delimiter=";")).encode()),
+        ("t.csv", ("New captions,,,\r\n,,,\r\n# by hand, twice\r\n" + saved("excel")).encode()),
+        ("t.csv", (saved("excel") + "\ufeff" + saved("excel").splitlines()[0]).encode()),
+        ("t.csv", saved("unix").replace('","', '", "').encode()),
         ("t.tsv.gz", gzip.compress(saved("excel-tab").rstrip().encode())),
     ],
 )
@@ -52,13 +59,16 @@ def test_a_cell_is_decoded_as_a_member_would_be(shard, tmp_path):
 @pytest.mark.parametrize(
     ("name", "stored", "cause"),
     [
-        ("t.csv", b"key;txt\n7;a", "separated by ';'"),
-        ("t.csv", b"key\ttxt\n7\ta", r"separated by '\\t'"),
         ("t.tsv", "key\ttxt\n7\ta".encode("utf-16"), "UTF-16.*Save it as UTF-8"),
         ("t.csv", "key,txt\n7,caf\u00e9".encode("cp1252"), "line 2 is not UTF-8"),
-        ("t.csv", b"key,txt\n7,a, b", "line 2 has 3 cells"),
+        ("t.csv", b"key,txt\n7,a, b", "line 2: it has 3 cells"),
         ("t.csv", b'key,txt\n7,"a\n8,b', "unexpected end of data.*quotes"),
-        ("t.tsv", b'key\ttxt\n7\t"a\n8\tb"', "holds whole rows"),
+        ("t.tsv", b'key\ttxt\n7\t"a\n8\tb"\n9', "holds whole rows"),
+        ("t.csv", b'key,txt\n7,"Open\n8,5 inch"', "holds whole rows"),
+        ("t.csv", b'txt,key\n"Open,7\n5 inch",8', "holds whole rows"),
+        ("t.csv", b"key,txt,\n7,a, b,", "line 2: .* no heading"),
+        ("t.csv", b"Saved on May 4, 2024\nkey,txt\n7,a", "must be a header"),
+        ("t.csv", b"key" + b",x" * 100_000, "over 100,000 columns"),
         ("t.csv", b"key,txt,TXT\n7,a,b", "would be one field"),
         ("t.csv", b"7,a\n8,b", "no key column"),
     ],
@@ -82,6 +92,8 @@ def test_json_lines_may_be_named_json(shard, tmp_path, name, count):
     [
         ("lists/data.list", "\ufeff# the shards\r\n../shard-000.tar \r\n\r\n{folder}/shard-001.tar"),
         ("lists/data.TXT", "shard-000.tar\nshard-001.tar\n"),  # from the working folder
+        ("lists/sheet.txt", '"../shard-000.tar",,\r\n,,\r\n../shard-001.tar;\r\n'),
+        ("lists/range.txt", "../shard-{000..001}.tar"),
         ("manifest.jsonl", '{"shard": "shard-000", "num_sequences": 3}\n{"shard": "shard-001", "num_sequences": 2}\n'),
         ("sizes.JSON", '{"shard-000.tar": 3, "shard-001.tar": 2}'),
     ],
@@ -97,6 +109,7 @@ def test_lists_of_shards(tmp_path, monkeypatch, name, text):
     ("stored", "cause"),
     [
         (b"pipe:cat a.tar", "Commands run only"),
+        (b"shard-*.tar", "cannot hold patterns"),
         (b"cat\ndog", "not the name of a tar"),
         ("a.tar".encode("utf-16"), "UTF-8"),
     ],
@@ -105,3 +118,27 @@ def test_a_list_that_names_no_shards_gets_its_cause(tmp_path, stored, cause):
     (tmp_path / "data.txt").write_bytes(stored)
     with pytest.raises(ShardError, match=cause):
         WebLoader(tmp_path / "data.txt")
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "texts"),
+    [
+        ("t.tsv", 'key\ttxt\n007\t"Wait," he said.\n7\t"Go"\n', ['"Wait," he said.', '"Go"']),  # never quoted
+        ("t.csv", ',key,txt\n0,007,"roses,\nviolets, blue"\n1,7, b\n', ["roses,\nviolets, blue", " b"]),  # by pandas
+    ],
+)
+def test_quotes_and_spaces_that_are_text_are_kept(shard, tmp_path, name, stored, texts):
+    (tmp_path / name).write_text(stored)
+    assert [text for (text,) in WebLoader(Source(shard, join=tmp_path / name), fields="txt?")][:2] == texts
+
+
+@pytest.mark.parametrize("name", ["t.csv.gz", "t.jsonl.gz"])
+def test_an_endless_line_is_refused_under_a_memory_cap(shard, tmp_path, name):
+    (tmp_path / name).write_bytes(gzip.compress(b"x" * (1 << 24), 1) * 500)
+    code = f"""
+        import resource
+        from webloader import Source, WebLoader
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+        list(WebLoader(Source({shard!r}, join={str(tmp_path / name)!r})))
+    """
+    assert "a line of over 67,108,864 bytes" in run(*script(tmp_path, code), check=False).stderr

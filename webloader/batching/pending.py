@@ -26,13 +26,10 @@ class PendingSamples:
 
     def __init__(self, mix: Mix, context: ReaderContext) -> None:
         self._mix, self._context = mix, context
-        self._selected = {
-            n: source.name for n, source in enumerate(context.plan.sources) if source.selects or source.expand
-        }
         self._table, self._numbers = EMPTY, np.arange(0)
         self._marks: deque[tuple[int, dict[str, Any]]] = deque()  # the sources' positions before some of the numbers
         self._sources, self._waiting = np.zeros(0, SOURCE), np.zeros(0, bool)  # from the first mark on
-        self._key_codes = np.arange(0)  # likewise, if any source has a `select`
+        self._key_codes = np.arange(0)  # likewise
         self.taken = 0
         self.footprint = 0
 
@@ -86,13 +83,12 @@ class PendingSamples:
 
     def _key_sums(self, sources: np.ndarray, key_codes: np.ndarray) -> dict[str, int]:
         """Their order counts too, since what is consumed is known by its place."""
-        return {name: zlib.crc32(key_codes[sources == source].tobytes()) for source, name in self._selected.items()}
+        return {name: zlib.crc32(key_codes[sources == source].tobytes()) for source, name in enumerate(self._mix.names)}
 
     def _add(self, positions: dict[str, Any], table: Table, sources: np.ndarray, waiting: np.ndarray) -> np.ndarray:
         numbers = np.flatnonzero(waiting) + self.taken
         kept = np.searchsorted(self._numbers, self.waiting)
-        if self._selected:
-            self._key_codes = np.append(self._key_codes, table.key_codes)
+        self._key_codes = np.append(self._key_codes, table.key_codes)
         table = table if waiting.all() else table[waiting]
         self._table = Table.joined([self._table[kept], table]) if len(kept) else table
         self._numbers = np.concatenate([self._numbers[kept], numbers])

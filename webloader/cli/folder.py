@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from ..tar.fields import extension, is_image
@@ -15,6 +16,7 @@ Files = dict[str, Path]  # a sample's fields, and their paths within the folder
 
 _CLUTTER = {"__MACOSX", "Thumbs.db", "desktop.ini"}
 _MOST_FIELDS = 8
+_MASK = re.compile(r"(.+)[_-](masks?|labels?|seg|segmentation|gt|depth|matte)", re.IGNORECASE).fullmatch
 
 
 def list_files(folder: Path) -> list[Path]:
@@ -39,23 +41,64 @@ def looks_classified(paths: list[Path]) -> bool:
     return 2 * nested > len(paths) and not any(path.suffix.lower() == ".cls" for path in paths)
 
 
+def empty_folders(folder: Path) -> set[str]:
+    subfolders = (path for path in folder.iterdir() if path.is_dir() and _visible(path.name))
+    return {path.name for path in subfolders if not any(map(_visible, os.listdir(path)))}
+
+
+def download_reports(paths: list[Path]) -> set[Path]:
+    """The counts and the table that img2dataset leaves beside each folder."""
+    folders = {path.parent for path in paths}
+    counts = {path for path in paths if path.with_name(path.name.removesuffix("_stats.json")) in folders}
+    return counts | {path.with_name(path.name.replace("_stats.json", ".parquet")) for path in counts}
+
+
+def field_of(role: str, path: Path) -> str:
+    return _field([re.sub(r"\W+", "_", role), path.suffix[1:]])
+
+
+def named_after_others(paths: list[Path]) -> dict[Path, Files]:
+    """For a picture such as a.jpg, its a.jpg.txt and its a_mask.png. Among mixed formats, the former's field is txt."""
+    pictures = {path for path in paths if content(path.suffix[1:].lower()) == Content.PICTURE}
+    by_stem = {path.with_suffix(""): path for path in sorted(pictures, reverse=True)}
+    found: defaultdict[Path, Files] = defaultdict(dict)
+    notes = [path for path in paths if path.with_suffix("") in pictures and path not in pictures]
+    is_mixed = len({_field(path.name.split(".")[-2:-1]) for path in notes}) > 1
+    for path in notes:
+        found[path.with_suffix("")][_field(path.name.split(".")[-1 if is_mixed else -2 :])] = path
+    for path in paths:
+        if (mask := _MASK(path.stem)) and (picture := by_stem.get(path.parent / mask[1])):
+            found[picture][field_of(mask[2], path)] = path
+    return found
+
+
 def class_samples(paths: list[Path], *, last_dot: bool) -> dict[str, Files]:
     """The samples in subfolders, less side files such as a class's notes."""
-    samples = _group([path for path in paths if len(path.parts) > 1], one_image=True, last_dot=last_dot)
+    pictures = {path for path in paths if is_image(path.suffix[1:].lower())}
+    samples = _group([path for path in paths if len(path.parts) > 1], pictures, last_dot=last_dot)
     contents = {key: max(map(content, files)) for key, files in samples.items()}
     least = main_content(Counter(contents.values()))
     return {key: files for key, files in samples.items() if contents[key] >= least}
 
 
-def flat_samples(paths: list[Path], *, last_dot: bool) -> dict[str, Files]:
-    """The samples of a folder without classes. Among pairs, a note like README.md is none."""
-    samples = _group(paths, one_image=False, last_dot=last_dot)
+def flat_samples(paths: list[Path], described: Collection[Path], *, last_dot: bool) -> dict[str, Files]:
+    """The samples of a folder without classes. Among pairs, a note like README.md is none.
+
+    Of the files that are `described` by a row, each is a sample.
+    """
+    samples = _group(paths, described, last_dot=last_dot)
     fields = {field for files in _pairs(samples) for field in files}
     return {
         key: files
         for key, files in samples.items()
         if not fields or not fields.isdisjoint(files) or max(map(content, files)) > Content.NOTE
     }
+
+
+def attach(samples: dict[str, Files], attached: Mapping[Path, Files]) -> None:
+    for files in samples.values():
+        for own, path in list(files.items()):
+            files |= {f"{own}.{name}" if name in files else name: more for name, more in attached.get(path, {}).items()}
 
 
 def incomplete(samples: dict[str, Files]) -> list[Path]:
@@ -66,7 +109,9 @@ def incomplete(samples: dict[str, Files]) -> list[Path]:
 
 def renamed(samples: dict[str, Files]) -> list[str]:
     """The keys that are not the start of their files' names."""
-    return [key for key, files in samples.items() if not min(files.values()).as_posix().startswith(f"{key}.")]
+    return [
+        key for key, files in samples.items() if not any(p.as_posix().startswith(f"{key}.") for p in files.values())
+    ]
 
 
 def _pairs(samples: dict[str, Files]) -> list[Files]:
@@ -75,10 +120,10 @@ def _pairs(samples: dict[str, Files]) -> list[Files]:
     return pairs if 2 * sum(map(len, pairs)) >= sum(map(len, samples.values())) else []
 
 
-def _group(paths: list[Path], *, one_image: bool, last_dot: bool) -> dict[str, Files]:
-    """Files that share a stem are one sample. With `one_image`, a.jpg and a.png are two."""
+def _group(paths: list[Path], apart: Collection[Path], *, last_dot: bool) -> dict[str, Files]:
+    """Files that share a stem are one sample, but a.jpg and a.png are two if both are to be kept `apart`."""
     samples: dict[str, Files] = {}
-    for stem, files in _by_stem(paths, one_image, set() if last_dot else _compound_fields(paths)):
+    for stem, files in _by_stem(paths, apart, set() if last_dot else _compound_fields(paths)):
         key = base = (stem.parent / (stem.name if last_dot else stem.name.replace(".", "_"))).as_posix()
         copies = 1
         while key in samples:
@@ -88,21 +133,21 @@ def _group(paths: list[Path], *, one_image: bool, last_dot: bool) -> dict[str, F
     return samples
 
 
-def _by_stem(paths: list[Path], one_image: bool, compound: set[str]) -> Iterator[tuple[Path, Files]]:
+def _by_stem(paths: list[Path], apart: Collection[Path], compound: set[str]) -> Iterator[tuple[Path, Files]]:
     stems: defaultdict[Path, list[Files]] = defaultdict(list)
     for path in paths:
         stem, field = _split(path.name, compound)
         candidates = stems[path.with_name(stem)]
-        files = next((files for files in candidates if not _clashes(field, files, one_image)), None)
+        files = next((files for files in candidates if not _clashes(field, path, files, apart)), None)
         if files is None:
             candidates.append(files := {})
         files[field] = path
     return ((stem, files) for stem, candidates in stems.items() for files in candidates)
 
 
-def _clashes(field: str, files: Files, one_image: bool) -> bool:
-    pictures = [name for name in (field, *files) if is_image(name) and "." not in name]
-    return field in files or (one_image and len(pictures) > 1)
+def _clashes(field: str, path: Path, files: Files, apart: Collection[Path]) -> bool:
+    leading = [name for name, own in (*files.items(), (field, path)) if own in apart and "." not in name]
+    return field in files or len(leading) > 1
 
 
 def _split(name: str, compound: Collection[str]) -> tuple[str, str]:

@@ -21,7 +21,7 @@ from ..storage.access import CHUNK, Access, Unreadable
 from ..storage.drafts import write_whole
 from ..storage.excerpts import checksum
 from ..storage.fetch import fetch_ahead, identify
-from ..storage.files import OpenFiles
+from ..storage.files import OpenFiles, probe
 from ..storage.urls import label, scheme
 from ..tar.fields import Selection
 from ..tar.piece import Piece
@@ -70,7 +70,7 @@ class ShardJob:
 class IndexJob(ShardJob):
     def _result(self, url: str, identity: Identity, progress: Progress) -> list[Any]:
         place = self._beside_manifest(url, ".index")
-        done = _is_current(part := self._stored(place, progress), identity)
+        done = _is_current(part := self._stored(place, progress), identity, None if scheme(url) else probe(url))
         if not done:
             part = index_shard(url, identity[1], self.access, progress, last_dot=self.last_dot, portable=True)
         summary = Summary.of(place, part)
@@ -113,7 +113,7 @@ class CountJob(ShardJob):
                 return reader.cursor.samples
 
 
-def _is_current(part: bytes, identity: Identity) -> bool:
+def _is_current(part: bytes, identity: Identity, probed: int | None) -> bool:
     """Whether it is whole, and of this very shard. With no time or ETag, that cannot be known."""
     try:
         head = decode_head(part)
@@ -121,4 +121,5 @@ def _is_current(part: bytes, identity: Identity) -> bool:
         return False
     sections = zip(section_offsets(head, head_size(part[:PREFIX_SIZE])), head.sizes, head.checksums, strict=False)
     whole = all(checksum(part[offset : offset + size]) == expected for offset, size, expected in sections)
-    return whole and bool(head.stamp) and (head.size, head.stamp) == identity
+    is_same = bool(head.stamp) and (head.size, head.stamp) == identity and head.probe in (None, probed)
+    return whole and is_same and not head.has_doubtful_points

@@ -4,49 +4,97 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-from ..sources.tables import Record, read_rows
+from ..sources.delimited import HEADER
+from ..sources.tables import Record, Text, check_readable, read_rows
 from ..storage.access import Access
-from .folder import Files
+from .folder import Files, field_of
 
 _NAME_COLUMNS = ("file_name", "filename", "file", "path")
+_NULLS = ("NaN", "nan", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None")
+_VALUE = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?(e[-+]?\d{1,2})?|true|false", re.ASCII | re.IGNORECASE).fullmatch
 
 
 def is_metadata(path: Path) -> bool:
-    return path.name.lower() in ("metadata.jsonl", "metadata.csv")
+    return path.name.lower() in ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet")
 
 
-def read_metadata(folder: Path, tables: list[Path], samples: dict[str, Files]) -> tuple[dict[str, bytes], list[str]]:
-    """The `json` member of each sample that has a row, by key, and the files that rows name in vain."""
-    keys = {_comparable(path): key for key, files in samples.items() for path in files.values()} if tables else {}
-    records: dict[str, bytes] = {}
-    unused = []
+@dataclass
+class Metadata:
+    rows: dict[Path, bytes] = field(default_factory=dict)  # as JSON, by the file that each is about
+    attached: dict[Path, Files] = field(default_factory=dict)  # the other files that such a row names
+    unused: list[str] = field(default_factory=list)  # files that rows name in vain
+
+
+def read_metadata(folder: Path, tables: list[Path], paths: list[Path]) -> Metadata:
+    real, metadata = cache(os.path.realpath), Metadata()
+
+    def comparable(path: Path) -> str:
+        return unicodedata.normalize("NFC", os.path.join(real(folder / path.parent), path.name.strip()))
+
+    files = {comparable(path): path for path in paths} if tables else {}
+
+    def file_named(table: Path, cell: Any) -> Path | None:
+        may_be_name = isinstance(cell, str) and len(cell) < 4096 and "." in cell[-12:-1] and "\0" not in cell
+        return files.get(comparable(table.parent / cell.strip().replace("\\", "/"))) if may_be_name else None
+
     for table in tables:
+        check_readable(str(table))
         try:
             rows = list(read_rows(str(folder / table), Access(), lambda: None).scan(None))
-            column = _name_column(rows, table.parent, keys) if rows else ""
-            for row in rows:
-                name = _comparable(table.parent / str(row.get(column)))
-                if (key := keys.get(name)) is None:
-                    unused.append(name)
-                elif key in records or "json" in samples[key]:
-                    raise ValueError(f"{name} has a second row, or a .json file beside it. Keep one of them")
-                else:
-                    records[key] = json.dumps(row).encode()
+            _add(metadata, rows, table, file_named)
         except ValueError as error:
             raise ValueError(f"{folder / table}: {str(error).rstrip('.')}.") from None
-    return records, unused
+    return metadata
 
 
-def _name_column(rows: list[Record], folder: Path, files: Collection[str]) -> str:
-    for column in sorted(rows[0], key=lambda name: name.lower() not in _NAME_COLUMNS):
-        if any(_comparable(folder / str(row.get(column))) in files for row in rows):
-            return column
-    raise ValueError(f"none of its columns {list(rows[0])} names the folder's files. Add file_name, or move it away")
+def _add(metadata: Metadata, rows: list[Record], table: Path, file_named: Callable[[Path, Any], Path | None]) -> None:
+    columns = sorted({name: None for row in rows for name in row}, key=lambda name: name.lower() not in _NAME_COLUMNS)
+    naming = [name for name in columns if any(file_named(table, row.get(name)) for row in rows)]
+    if any(file_named(table, name) for name in columns):
+        raise ValueError(f"it starts with a row. {HEADER}")
+    if not rows:
+        raise ValueError("it has no rows. Save it again, or move it away")
+    if not naming:
+        raise ValueError(
+            f"none of its columns {columns[:20]} names the folder's files. {HEADER} Add file_name, or move it away"
+        )
+    for name in columns:
+        _type_column(name, [row for row in rows if row.get(name) is not None and row.get(naming[0])])
+    for row in rows:
+        own, *others = (file_named(table, row.get(name)) for name in naming)
+        if own is None:
+            metadata.unused.append(os.path.normpath(table.parent / str(row.get(naming[0]))))
+        elif own in metadata.rows:
+            raise ValueError(f"{own} has a second row. Keep one of them")
+        else:
+            metadata.rows[own] = json.dumps(row, default=_as_text).encode()
+            named = ((name, path) for name, path in zip(naming[1:], others, strict=True) if path and path != own)
+            metadata.attached[own] = {field_of(re.sub(r"_file_name$", "", name), path): path for name, path in named}
 
 
-def _comparable(path: Path) -> str:
-    return unicodedata.normalize("NFC", os.path.normpath(str(path).replace("\\", "/")))
+def _type_column(name: str, rows: list[Record]) -> None:
+    """A column of a CSV file has numbers if all its cells do, apart from those that say that they have none."""
+    cells = [row[name] for row in rows if row[name] not in _NULLS]
+    if not cells or not all(isinstance(cell, Text) and _VALUE(cell.replace(",", ".", 1)) for cell in cells):
+        return
+    if doubtful := next((cell for cell in cells if "," in cell), None):
+        raise ValueError(
+            f"the comma of {doubtful!r} in column {name!r} could mean several things. Write numbers as 1.5"
+        )
+    for row in rows:
+        row[name] = None if row[name] in _NULLS else json.loads(row[name].lower())
+
+
+def _as_text(value: Any) -> str:
+    """For Parquet's dates and decimals."""
+    if isinstance(value, bytes):
+        raise ValueError("it has a column of bytes, which JSON cannot hold. Leave that out")
+    return str(value)

@@ -10,9 +10,21 @@ import click
 from ..order.seeds import permutation
 from ..tar.encoders import encode
 from ..tar.writer import Members
-from .classes import number_classes
+from .classes import class_of, number_classes, read_classes
 from .destination import LEFT_OUT, RENAMED, Destination, Note, packing_options
-from .folder import Files, class_samples, flat_samples, incomplete, list_files, looks_classified, renamed
+from .folder import (
+    Files,
+    attach,
+    class_samples,
+    download_reports,
+    empty_folders,
+    flat_samples,
+    incomplete,
+    list_files,
+    looks_classified,
+    named_after_others,
+    renamed,
+)
 from .metadata import is_metadata, read_metadata
 from .output import plain, some
 
@@ -44,22 +56,47 @@ def pack(
     earlier = {path.resolve() for path in destination.earlier}
     found = [path for path in list_files(folder) if not earlier or (folder / path).resolve() not in earlier]
     tables = [path for path in found if is_metadata(path)]
-    paths = [path for path in found if path.suffix[1:] and not is_metadata(path)]
+    reports = download_reports(found)
+    paths = [path for path in found if path.suffix[1:] and not is_metadata(path) and path not in reports]
     if not paths:
         raise ValueError(f"{folder} holds no files to pack.")
-    by_class = not no_classes and looks_classified(paths)
+    metadata, attached = read_metadata(folder, tables, paths), named_after_others(paths)
+    for path, files in metadata.attached.items():
+        attached[path] = files or attached.get(path, {})
+    members = {path for files in attached.values() for path in files.values()}
+    paths = [path for path in paths if path not in members or path in metadata.rows]
+    subfolders = {path.parts[0] for path in paths if len(path.parts) > 1}
+    holds_all = bool(tables) and len(subfolders) == 1  # such as images/, which is no class
+    by_class = not (no_classes or reports or holds_all) and looks_classified(paths)
     if given and not by_class:
         raise ValueError(
             "--classes numbers subfolders, so it needs a subfolder for each class, no .cls files and no --no-classes. "
             f"Sort the files of {folder} into such folders, or leave it out."
         )
-    _warn_of_layout({path.parts[0] for path in paths if len(path.parts) > 1}, by_class=by_class)
+    _warn_of_layout(subfolders, by_class=by_class)
     destination.check_free(overwrite=overwrite)
-    samples = (class_samples if by_class else flat_samples)(paths, last_dot=key == "last_dot")
-    classes = number_classes({key.partition("/")[0] for key in samples}, given) if by_class else {}
-    records, unused_rows = read_metadata(folder, tables, samples)
-    destination.fill(_shuffled(folder, samples, records, classes, seed), len(samples), classes)
-
+    last_dot = key == "last_dot"
+    samples = (
+        class_samples(paths, last_dot=last_dot) if by_class else flat_samples(paths, metadata.rows, last_dot=last_dot)
+    )
+    records = {
+        key: metadata.rows[path] for key, files in samples.items() for path in files.values() if path in metadata.rows
+    }
+    attach(samples, attached)
+    if clash := next((samples[key]["json"] for key in records if "json" in samples[key]), None):
+        raise ValueError(
+            f"{folder / clash} would be the same member as its sample's row of metadata. Keep one of them."
+        )
+    listed = set(map(str.strip, read_classes(given))) if given else set()
+    class_names = {key: class_of(key, listed) for key in samples} if by_class else {}
+    empty = {
+        name
+        for name in empty_folders(folder)
+        if (folder / name).resolve() not in destination.manifest.resolve().parents
+    }
+    classes = number_classes(set(class_names.values()), given, empty) if by_class else {}
+    labels = {key: classes[name] for key, name in class_names.items()}
+    destination.fill(_shuffled(folder, samples, records, labels, seed), len(samples), classes)
     left_out = set(found).difference(tables, *(files.values() for files in samples.values()))
     without_row = [min(files.values()) for key, files in samples.items() if tables and key not in records]
     destination.report(
@@ -68,7 +105,7 @@ def pack(
         incomplete=Note("packed without a file that most samples have", incomplete(samples)),
         renamed=Note(f"given a key that is not their file's name, {RENAMED}", renamed(samples)),
         without_row=Note("packed without a row of metadata", without_row),
-        unused_rows=Note("named in the metadata, but not packed", unused_rows),
+        unused_rows=Note("named in the metadata, but not packed", metadata.unused),
     )
 
 
@@ -82,12 +119,12 @@ def _warn_of_layout(subfolders: set[str], *, by_class: bool) -> None:
 
 
 def _shuffled(
-    folder: Path, samples: dict[str, Files], records: dict[str, bytes], classes: dict[str, int], seed: int
+    folder: Path, samples: dict[str, Files], records: dict[str, bytes], labels: dict[str, int], seed: int
 ) -> Iterator[tuple[str, Members]]:
     keys = list(samples)
     for number in permutation(len(keys), ("pack", seed)):
         key = keys[number]
-        label = [("cls", b"%d" % classes[key.partition("/")[0]])] if classes else []
+        label = [("cls", b"%d" % labels[key])] if labels else []
         record = [("json", records[key])] if key in records else []
         files = [(field, encode(field, (folder / path).read_bytes())) for field, path in samples[key].items()]
         yield key, label + record + files

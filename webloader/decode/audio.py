@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import io
+import math
+import re
+import struct
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
@@ -16,6 +20,18 @@ MAX_SAMPLES = 1 << 29  # of all channels, before and after resampling: 2 GiB, or
 _OVERRUN = 0.1  # seconds by which a stretch may pass the end, since manifests round their times
 _MP3_LEAD = 1 << 15  # samples; an MP3 frame borrows bits from those before it, so the first after a seek are silent
 _UNKNOWN_LENGTH = 1 << 62  # and more, as libsndfile gives it
+_JITTER = 0.02  # seconds by which a packet's time may be off, since containers round them
+_XING = re.compile(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", re.DOTALL).search  # with its count of bytes
+_LAST_TAG = 128  # bytes of ID3v1
+# By a file's first bytes, where its header has the numbers that add up to its size, give or take that header.
+_STATED_SIZES = {
+    b"RF64": "<20xQ",
+    b"riff": "<16xQ",
+    b"RIFX": ">4xI",
+    b"FORM": ">4xI",
+    b".snd": ">4xII",
+    b"dns.": "<4xII",
+}
 _STREAMED = (0, 0x7FFFF000, 0x7FFFFFFF, 0xFFFFFFFF)  # what programs that write to a pipe give as a WAV's size
 
 
@@ -68,8 +84,8 @@ def seconds(data: bytes) -> float:
     if is_container(data):
         return container_seconds(data)
     with _opened(data) as file:
-        frames = file.frames if file.frames < _UNKNOWN_LENGTH else len(_sound(data, None, _Stretch())[0])
-        return float(frames / file.samplerate)
+        is_stated = _states_its_length(file, data) and len(_ogg_streams(data)) < 2
+        return float((file.frames if is_stated else len(_sound(data, None, _Stretch())[0])) / file.samplerate)
 
 
 def _opened(data: bytes) -> Any:
@@ -90,37 +106,60 @@ def _opened(data: bytes) -> Any:
 
 def _sound(data: bytes, target: int | None, stretch: _Stretch) -> tuple[np.ndarray, int]:
     with _opened(data) as file:
-        if file.frames >= _UNKNOWN_LENGTH:  # a FLAC that was written to a pipe, in which libsndfile cannot seek
+        if not _states_its_length(file, data):
             return _track(data, target, stretch)
+        if len(streams := _ogg_streams(data)) > 1:
+            return _chained(streams, target, stretch)
         wanted = stretch.within(file.frames, file.samplerate)
         _check_length(len(wanted), file.channels, file.samplerate, target)
         lead = min(wanted.start, _MP3_LEAD if file.format == "MP3" else 0)
         if wanted.start > lead:
             file.seek(wanted.start - lead)
         samples = file.read(lead + len(wanted), dtype="float32", always_2d=True)[lead:]
-        # An MP3 without a Xing or Info header has only an estimate of its length.
-        is_estimate = file.format == "MP3" and not _has_frame_count(data)
-        if len(samples) < len(wanted) and not is_estimate:
+        if len(samples) < len(wanted):
             raise ValueError(f"{CUT}, or damaged: it gives {len(samples):,} of {len(wanted):,} samples")
         return samples, file.samplerate
 
 
+def _chained(streams: list[bytes], target: int | None, stretch: _Stretch) -> tuple[np.ndarray, int]:
+    parts, forms, frames = [], set(), 0
+    for stream in streams:
+        samples, rate = _sound(stream, target, _Stretch())
+        parts.append(samples)
+        forms.add((rate, samples.shape[1]))
+        _check_length(frames := frames + len(samples), samples.shape[1], rate, target)
+    if len(forms) > 1:
+        raise ValueError("it chains streams that differ in rate or channels. Split it")
+    wanted = stretch.within(frames, rate)
+    return np.concatenate(parts)[wanted.start : wanted.stop], rate
+
+
 def _track(data: bytes, target: int | None, stretch: _Stretch) -> tuple[np.ndarray, int]:
+    """Where the track starts late or has a gap, there is silence, so that a time is the video's own."""
     with open_container(data) as container:
         import av
 
-        if not container.streams.audio:
+        if (stream := container.streams.best("audio")) is None:
             raise ValueError("it has no sound track")
-        stream = container.streams.audio[0]
         _check_length((container.duration or 0) * stream.rate // 10**6, stream.channels, stream.rate, target)
-        to_float, parts, frames, rate = av.AudioResampler("flt"), [np.zeros((0, stream.channels), np.float32)], 0, 0
-        for decoded in container.decode(stream):
-            for frame in to_float.resample(decoded):
-                parts.append(frame.to_ndarray().reshape(frame.samples, -1))
-                frames, rate = frames + frame.samples, frame.rate
-                _check_length(frames, parts[-1].shape[1], rate, target)
+        to_float, start = av.AudioResampler("flt"), (container.start_time or 0) / 1e6
+        parts: list[np.ndarray] = []
+        frames = rate = 0
+        for frame in (own for decoded in _decoded(container, stream) for own in to_float.resample(decoded)):
+            samples, rate = frame.to_ndarray().reshape(frame.samples, -1), frame.rate
+            gap = 0 if frame.time is None else round((frame.time - start) * rate) - frames
+            gap *= gap > _JITTER * rate
+            _check_length(frames := frames + gap + len(samples), samples.shape[1], rate, target)
+            parts += [np.zeros((gap, samples.shape[1]), np.float32), samples]
         wanted = stretch.within(frames, rate) if frames else range(0)
-        return np.concatenate(parts[1:] or parts)[wanted.start : wanted.stop], rate
+        return np.concatenate(parts or [np.zeros((0, 1))])[wanted.start : wanted.stop], rate
+
+
+def _decoded(container: Any, stream: Any) -> Iterator[Any]:
+    for packet in container.demux(stream):
+        # Where MP3s were joined, the second one's tag comes with its first frame, which holds no sound.
+        if not (container.format.name == "mp3" and bytes(packet)[:3] in (b"ID3", b"TAG")):
+            yield from packet.decode()
 
 
 def _check_length(frames: int, channels: int, rate: int, target: int | None) -> None:
@@ -130,25 +169,45 @@ def _check_length(frames: int, channels: int, rate: int, target: int | None) -> 
         )
 
 
-def _has_frame_count(data: bytes) -> bool:
+def _states_its_length(file: Any, data: bytes) -> bool:
+    """libsndfile reads no further than it reckons. For an MP3 that takes a Xing header which counts all the bytes."""
+    if file.format != "MP3":
+        return bool(file.frames < _UNKNOWN_LENGTH)  # unlike a FLAC that was written to a pipe
     tag = 10 + sum(byte << 7 * (3 - place) for place, byte in enumerate(data[6:10])) if data.startswith(b"ID3") else 0
-    return any(name in data[tag : tag + 64] for name in (b"Xing", b"Info"))
+    counted = _XING(data, tag, tag + 64)
+    return counted is not None and len(data) <= tag + int.from_bytes(counted[1]) + _LAST_TAG
+
+
+def _ogg_streams(data: bytes) -> list[bytes]:
+    """Those that follow each other, as in a radio recording. One that is not whole is left out."""
+    streams, start, at, unended = [], 0, 0, 0
+    while data[at : at + 4] == b"OggS" and at + 27 <= len(data):
+        flags, segments = data[at + 5], data[at + 26]
+        unended += bool(flags & 2) - bool(flags & 4)
+        at += 27 + segments + sum(data[at + 27 : at + 27 + segments])
+        if not unended and at <= len(data):
+            streams.append(data[start:at])
+            start = at
+    return streams
 
 
 def _is_cut(data: bytes) -> bool:
-    """libsndfile reads WAV and Ogg as far as they go."""
-    if data.startswith(b"RIFF"):
-        at = 12
-        while at + 8 <= len(data):
-            size = int.from_bytes(data[at + 4 : at + 8], "little")
-            if data[at : at + 4] == b"data":
-                return size not in _STREAMED and at + 8 + size > len(data)
-            at += 8 + size + size % 2
-        return True
+    """libsndfile reads most formats as far as they go."""
     if data.startswith(b"OggS"):
-        at, ended = 0, False
-        while data[at : at + 4] == b"OggS" and at + 27 <= len(data):
-            ended, segments = bool(data[at + 5] & 4), data[at + 26]
-            at += 27 + segments + sum(data[at + 27 : at + 27 + segments])
-        return at > len(data) or not ended
+        return data.startswith(b"Ogg", sum(map(len, _ogg_streams(data))))
+    if data.startswith((b"RIFF", b"caff")):
+        at, chunk, padding = (12, struct.Struct("<4sI"), 2) if data[0] == ord("R") else (8, struct.Struct(">4sQ"), 1)
+        while at + chunk.size <= len(data):
+            name, size = chunk.unpack_from(data, at)
+            at += chunk.size + size
+            if name == b"data":
+                return size not in _STREAMED and len(data) < at < _UNKNOWN_LENGTH
+            at += size % padding
+        return True
+    if data.startswith(b"NIST_1A"):
+        sizes = re.findall(rb"(?:sample_count|channel_count|sample_n_bytes) -\w+ (\d{1,18})", data[:1024])
+        return b"shorten" not in data[:1024] and 1024 + math.prod(map(int, sizes)) > len(data)
+    if (layout := _STATED_SIZES.get(data[:4])) and len(data) >= struct.calcsize(layout):
+        stated = struct.unpack_from(layout, data)
+        return stated[-1] not in _STREAMED and len(data) < sum(stated) < _UNKNOWN_LENGTH
     return False

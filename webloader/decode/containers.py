@@ -13,7 +13,7 @@ CUT = "the file is cut short"
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
 # No other format is tried, since some are playlists that would have FFmpeg open files and URLs.
-_FORMATS = {"format_whitelist": "mov,matroska,webm,avi,mpegts,mpeg,flv,gif,flac"}
+_FORMATS = {"format_whitelist": "mov,matroska,webm,avi,mpegts,mpeg,flv,gif,flac,mp3"}
 
 
 def check_installed(purpose: str, extra: str, *modules: str) -> None:
@@ -31,10 +31,12 @@ def open_container(data: bytes) -> Any:
         raise ValueError("the file is empty")
     if _declared_size(data) > len(data):
         raise ValueError(CUT)
-    check_installed("Reading MP4, WebM or MKV", "video", "av")
+    check_installed("Reading this file", "video", "av")
     import av
 
-    return av.open(io.BytesIO(data), container_options=_FORMATS, metadata_errors="ignore")
+    # Before version 19, a tag that is not UTF-8 would be an error.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    return av.open(io.BytesIO(data), container_options=_FORMATS, **lenient)
 
 
 def container_seconds(data: bytes) -> float:

@@ -221,7 +221,8 @@ class RowBuilder:
 
     def _fail(self, sample: Sample, field: str | None, error: Exception, made: Rows) -> None:
         blamed = blame(name := name_of(sample), *(self._damage() or (field, error)))
-        if isinstance(blamed, ShardError) and not self._recipe.raise_on_error:  # a loss is listed under its key
+        # A loss is listed under its key, unless it is of the whole shard.
+        if isinstance(blamed, ShardError) and blamed.offset is not None and not self._recipe.raise_on_error:
             blamed = SampleError(blamed.url, text(name[1]), field, blamed.args[1])
         if name in (self._recipe.exclude or ()):
             made.excused += 1

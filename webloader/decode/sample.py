@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..errors import LoaderError, ProgramError, SampleError, ShardError, raise_if_shortage
-from ..storage.access import Access, Unreadable
+from ..storage.access import Access, NotFound, Unreadable
 from ..storage.files import OpenFiles
 from ..tar.fields import KEY, LABELS, SOURCE, URL, is_image
 from ..tar.table import Layout, Table, text
@@ -242,7 +242,7 @@ def _bytes(sample: Sample, field: str, most: int | None = None) -> bytes:
             raise Unreadable(data[cell])
         return fetch.get(cell) if fetch and type(data[cell]) is tuple else bytes(data[cell])
     except Unreadable as error:
-        raise ShardError(layout.url, str(error), offsets[cell]) from None
+        raise ShardError(layout.url, str(error), None if isinstance(error, NotFound) else offsets[cell]) from None
 
 
 def blame(name: Name, field: str | None, error: Exception, prefix: str = "") -> LoaderError:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +19,8 @@ from .containers import CUT, check_installed, open_container
 
 MAX_FRAME_PIXELS = 1 << 26  # twice 8K
 MAX_CLIP_PIXELS = 1 << 29  # before any crop, unless that leads the transforms
+
+_INTRA = 1  # FFmpeg's type of a picture that needs no other
 
 
 @dataclass(frozen=True)
@@ -39,31 +45,57 @@ class Video:
 
 def decode_clip(video: Video, crop: crops.Crop | None, data: bytes) -> np.ndarray:
     """With a crop, each frame is cut as it comes."""
+    choose = partial(_chosen, video, crops.generator.get().random() if video.random else 0.5)
     with open_container(data) as container:
         if not container.streams.video:
             raise ValueError("it has no video track")
         stream = container.streams.video[0]
         codec = stream.codec_context
         codec.thread_count = 1  # the other cores have workers of their own
-        _check_size(codec.width * codec.height, 1 if crop else video.frames)
+        to_pixels = _Display(stream, crop, video.frames)
         packets = [packet for packet in container.demux(stream) if packet.size]
         if any(packet.is_corrupt for packet in packets):
             raise ValueError(CUT)
-        if any(packet.pts is None for packet in packets):
-            raise ValueError("its frames have no times. Store it as MP4, WebM or MKV")
-        if not (times := sorted(packet.pts for packet in packets if not packet.is_discard)):
-            raise ValueError("it has no frames")
-        wanted = _chosen(video, times)
-        pictures, box, size = {}, None, None
-        for time, frame in _decoded(codec, packets, sorted(set(wanted))):
-            size = size or {"width": frame.width, "height": frame.height}  # which may change on the way
-            _check_size(frame.width * frame.height, 1 if crop else video.frames)
-            pixels = np.rot90(frame.to_ndarray(format="rgb24", **size), round(frame.rotation / 90))
-            if crop:
-                box = box or crops.plan(crop, *pixels.shape[:2])
-                pixels = crops.cut(crop, pixels, box)
-            pictures[time] = pixels
-    return np.stack([pictures[time] for time in wanted])
+        times = sorted(packet.pts or 0 for packet in packets if not packet.is_discard)
+        if _can_skip(container, packets, times):
+            wanted = [times[number] for number in choose(times)]
+            pictures = {frame.pts: to_pixels(frame) for frame in _only(codec, packets, sorted(set(wanted)))}
+            if pictures.keys() == set(wanted):
+                return np.stack([pictures[time] for time in wanted])
+    # Packets tell which frames are likely to be wanted, and decoding them all which really are.
+    pictures, times = _in_turn(data, choose(times), to_pixels)
+    if not times:
+        raise ValueError("it has no frames")
+    if not pictures.keys() >= set(wanted := choose(times)):
+        pictures, _ = _in_turn(data, wanted, to_pixels)
+    return np.stack([pictures[number] for number in wanted])
+
+
+class _Display:
+    """Turns frames into the pixels that a player shows, all of one size."""
+
+    def __init__(self, stream: Any, crop: crops.Crop | None, frames: int) -> None:
+        self._crop, self._frames_held = crop, 1 if crop else frames
+        self._pixel_shape = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1
+        self._size: dict[str, int] = {}  # the first frame's, since it may change on the way
+        self._box: Any = None
+        _check_size(stream.codec_context.width * stream.codec_context.height, self._frames_held)
+
+    def __call__(self, frame: Any) -> np.ndarray:
+        if frame.is_corrupt:
+            raise ValueError("a frame is damaged")
+        size = self._size = self._size or {"width": round(frame.width * self._pixel_shape), "height": frame.height}
+        _check_size(max(frame.width * frame.height, size["width"] * size["height"]), self._frames_held)
+        pixels: np.ndarray = frame.to_ndarray(format="rgb24", **size)
+        if (matrix := frame.side_data.get("DISPLAYMATRIX")) is not None:
+            a, b, _, c, d = np.frombuffer(matrix, np.int32, 5).tolist()  # x and y go to (ax + cy, bx + dy)
+            if abs(b) > abs(a):
+                pixels, a, d = pixels.swapaxes(0, 1), c, b
+            pixels = pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
+        if not self._crop:
+            return pixels
+        self._box = self._box or crops.plan(self._crop, *pixels.shape[:2])
+        return crops.cut(self._crop, pixels, self._box)
 
 
 def _check_size(pixels: int, frames: int) -> None:
@@ -74,43 +106,73 @@ def _check_size(pixels: int, frames: int) -> None:
         )
 
 
-def _chosen(video: Video, times: Sequence[int]) -> list[int]:
-    """Spread frames are those nearest to equal steps in time, since the frame rate may vary."""
+def _chosen(video: Video, place: float, times: Sequence[int | None]) -> list[int]:
+    """The numbers of the frames. Spread ones are those nearest to equal steps in time, since the frame rate may vary.
+
+    `place`, from 0 to 1, says where in the video those lie that are `stride` apart.
+    """
     if video.stride is None and len(times) > video.frames:
-        steps = np.linspace(times[0], times[-1], video.frames) if video.frames > 1 else [(times[0] + times[-1]) / 2]
-        return [times[number] for number in np.interp(steps, times, range(len(times))).round().astype(int)]
+        at = np.array(times, float) if _increase(times) else np.arange(len(times))  # AVI, for one, stores no times
+        steps = np.linspace(at[0], at[-1], video.frames) if video.frames > 1 else [(at[0] + at[-1]) / 2]
+        return [round(number) for number in np.interp(np.array(steps), at, range(len(times))).tolist()]
     stride = video.stride or 1
     spare = max(len(times) - (video.frames - 1) * stride - 1, 0)
-    start = crops.generator.get().randint(0, spare) if video.random else spare // 2
-    return [times[min(start + number * stride, len(times) - 1)] for number in range(video.frames)]
+    start = max(math.ceil(place * (spare + 1)) - 1, 0)
+    return [min(start + number * stride, len(times) - 1) for number in range(video.frames)]
 
 
-def _decoded(codec: Any, packets: Sequence[Any], wanted: Sequence[int]) -> Iterator[tuple[int, Any]]:
-    """The frame that shows at each of these times. Each stretch that is decoded begins at a key frame."""
-    keys = [number for number, packet in enumerate(packets) if packet.is_keyframe] or [0]
+def _increase(times: Sequence[Any]) -> bool:
+    return None not in times and all(earlier < later for earlier, later in pairwise(times))
+
+
+def _in_turn(data: bytes, wanted: Collection[int], to_pixels: _Display) -> tuple[dict[int, np.ndarray], list[Any]]:
+    """Decode every frame. Return the wanted ones by their numbers, and the times of all."""
+    pictures, times, wanted = {}, [], set(wanted)
+    with open_container(data) as container:
+        container.streams.video[0].codec_context.thread_count = 1
+        for number, frame in enumerate(container.decode(video=0)):
+            times.append(frame.pts)
+            if number in wanted:
+                pictures[number] = to_pixels(frame)
+    return pictures, times
+
+
+def _can_skip(container: Any, packets: Sequence[Any], times: Sequence[int]) -> bool:
+    """Whether each packet is known to be one frame, shown at the packet's time."""
+    is_known = container.format.name.startswith(("mov", "matroska"))
+    is_known = is_known and container.streams.video[0].codec_context.name in ("h264", "hevc", "vp9")
+    if not (is_known and times and _increase(times)) or any(packet.pts is None for packet in packets):
+        return False
+    return bool(packets[0].is_keyframe and packets[0].pts <= times[0])
+
+
+def _only(codec: Any, packets: Sequence[Any], wanted: Sequence[int]) -> Iterator[Any]:
+    """The frames with these times, each decoded from the key frame before it. It gives up at any surprise."""
+    keys = [number for number, packet in enumerate(packets) if packet.is_keyframe]
     key_times, place_of = [packets[key].pts for key in keys], {packet.pts: n for n, packet in enumerate(packets)}
-    stretches: list[tuple[int, list[int]]] = []
+    stretches: list[tuple[int, set[int]]] = []
     for time in wanted:
         first = keys[max(bisect_right(key_times, time) - 1, 0)]
         if stretches and first <= max(map(place_of.__getitem__, stretches[-1][1])) + 1:
-            stretches[-1][1].append(time)
+            stretches[-1][1].add(time)
         else:
-            stretches.append((first, [time]))
+            stretches.append((first, {time}))
     for first, times in stretches:
         codec.flush_buffers()
-        waiting, frame = list(times), None
-        for frame in _frames(codec, packets[first : max(map(place_of.__getitem__, times)) + 1], set(times)):
-            while waiting and frame.pts >= waiting[0]:
-                yield waiting.pop(0), frame
-        if frame is None:
-            raise ValueError("its frames cannot be decoded")
-        yield from ((time, frame) for time in waiting)  # such a packet only serves as a reference, and shows nothing
+        is_entered = not first
+        for frame in _frames(codec, packets[first : max(map(place_of.__getitem__, times)) + 1], times):
+            # Under intra-refresh, a packet that is marked as a key needs the frames before it.
+            is_entered = is_entered or (frame.pts == packets[first].pts and frame.pict_type == _INTRA)
+            if frame.pts in times and is_entered and not frame.is_corrupt:
+                yield frame
 
 
 def _frames(codec: Any, packets: Sequence[Any], wanted: set[int]) -> Iterator[Any]:
-    for packet in [*packets, None]:
-        codec.skip_frame = "DEFAULT" if packet is None or packet.pts in wanted else "NONREF"
-        for frame in codec.decode(packet):
-            if frame.is_corrupt and frame.pts in wanted:
-                raise ValueError("a frame is damaged")
-            yield frame
+    from av import FFmpegError
+
+    with suppress(FFmpegError):  # decoding them all will tell
+        for packet in [*packets, None]:
+            # In HEVC, frames of higher layers may need one that is marked as no reference.
+            is_spare = codec.name == "h264" and packet is not None and packet.pts not in wanted
+            codec.skip_frame = "NONREF" if is_spare else "DEFAULT"
+            yield from codec.decode(packet)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,6 +15,8 @@ from .devices import thread_initializer
 
 if TYPE_CHECKING:
     import torch
+
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 T = TypeVar("T")
 Jobs = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
@@ -43,6 +47,7 @@ def _serve(initialize: Callable[[], None], jobs: Jobs) -> None:
         try:
             if number == 0:  # here, so that a failure reaches the consumer
                 initialize()
+                _allow_calls_during_capture()
             future.set_result(job())
         except BaseException as error:
             future.set_exception(error)
@@ -52,3 +57,9 @@ def _stop(thread: threading.Thread, jobs: Jobs) -> None:
     jobs.put(None)
     if thread.is_alive() and thread is not threading.current_thread():  # the garbage collector runs in any thread
         thread.join()
+
+
+def _allow_calls_during_capture() -> None:
+    """By default, pinning memory in any thread ruins a CUDA graph that the loop is capturing."""
+    with suppress(OSError):  # there is no NVIDIA driver
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))

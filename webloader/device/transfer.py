@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from ..common import checks
 from ..common.iterators import ahead
@@ -19,6 +22,8 @@ from .thread import DeviceThread
 
 if TYPE_CHECKING:
     import torch
+
+_BYTES_A_THREAD, _MOST_THREADS = 1 << 24, 4  # for the copy into pinned memory
 
 Pipe = Callable[[Iterable[Any]], Iterator[Any]]
 
@@ -92,18 +97,26 @@ def pinned(value: Any) -> Any:
     import torch
 
     wanted = isinstance(value, torch.Tensor) and torch.cuda.is_available()
-    return copy_in_this_thread(torch.empty_like(value, pin_memory=True), value) if wanted else value
+    return copy_without_spinning(torch.empty_like(value, pin_memory=True), value) if wanted else value
 
 
-def copy_in_this_thread(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """torch's `copy_` wakes all its threads, which then spin on the cores that the workers need."""
+def copy_without_spinning(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """torch's `copy_` wakes threads that then spin on the workers' cores. Ours serve large tensors only, and end."""
     import torch
 
     same_size = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(source.element_size())
     plain = source.is_cpu and source.layout == torch.strided and not (source.requires_grad or source.is_quantized)
     if same_size is None or not plain or source.is_conj() or source.is_neg():
         return target.copy_(source)
-    target.view(same_size).numpy()[...] = source.view(same_size).numpy()  # NumPy lacks some types, such as bfloat16
+    arrays = [tensor.view(same_size).numpy() for tensor in (target, source)]  # NumPy lacks types such as bfloat16
+    threads = min(source.nbytes // _BYTES_A_THREAD, _MOST_THREADS)
+    first, *others = zip(*(np.array_split(a, threads) for a in arrays), strict=True) if threads > 1 else [arrays]
+    helpers = [threading.Thread(target=np.copyto, args=pair) for pair in others]
+    for helper in helpers:
+        helper.start()
+    np.copyto(*first)
+    for helper in helpers:
+        helper.join()
     return target
 
 

@@ -97,6 +97,8 @@ class Epoch:
     def _engine(self) -> Engine:
         plan, options = self._plan, self.options
         pads = self._uneven == "pad" and options.mode.mixes_in_repeats
+        # Short buckets come anywhere in a stream. A lone one pads none, as on one rank.
+        pads = pads and not (options.mode.sorts and plan.schedule.streams == 1)
         mode = replace(options.mode, pads=pads, splits=options.spreads(plan))
         dispatcher = self._workers.begin(self.token, options, plan, mode)
         sharers = plan.schedule.ranks_per_stream(self._world_size)

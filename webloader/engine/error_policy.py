@@ -50,6 +50,7 @@ class ErrorPolicy:
         """To one stream's decoded tasks."""
         idle_since = None  # a pass. Samples that are sorted together may be of many, so it is noted at the first gap.
         lost_shards: set[tuple[object, ...]] = set()
+        passes: Sequence[int] = ()  # in which the task at hand began
         for task in tasks:
             if task.errors and self._plan.raise_on_error:
                 yield task  # the rows before the error
@@ -59,12 +60,14 @@ class ErrorPolicy:
             outputs, pass_number = task.outputs, task.pass_number
             self._good += outputs.good
             for error in task.errors:
-                # The places that a shard loses lie in many tasks, and each of them brings its error.
-                if self._plan.keeps_lost_places and isinstance(error, ShardError):
-                    if (loss := (error.url, *task.pass_numbers)) in lost_shards:
+                # A shard's lost samples may lie in many tasks, and each of them brings its error.
+                if isinstance(error, ShardError):
+                    offset = None if self._plan.keeps_lost_places else error.offset
+                    if (loss := (error.url, offset, *(passes or task.pass_numbers))) in lost_shards:
                         continue
                     lost_shards.add(loss)
                 self._list(error)
+            passes = task.pass_numbers
             has_data = outputs.size > sum(stop - start for start, stop in outputs.holes)
             self._had_data = self._had_data or has_data
             idle_since = None if has_data else pass_number if idle_since is None else idle_since

@@ -25,6 +25,7 @@ def setup_of(options: Options, sources: Sequence[SourcePlan]) -> dict[str, Any]:
     data = {"shards": "a mix", "sources": setups, "weights": _weights(sources, CURRENT)} if plan.is_mix else setups[""]
     if indexed := {source.name: _contents(source.index) for source in sources if source.index is not None}:
         data["indexed"] = indexed
+        data["keys"] = {source.name: _keys(source.index) for source in sources if source.index is not None}
     return {
         **data,
         **({"batching": mode.setup} if mode.setup else {}),
@@ -101,7 +102,7 @@ def common_to_ranks(
     setup = setup_of(options, plan.sources)
     is_apart = plan.passes is None and plan.schedule.streams == world_size  # no rank's place concerns another
     if plan.schedule.streams != world_size or plan.shuffle.needs_index:
-        names = list(setup)
+        names = [name for name in setup if name != "keys"]  # which some may not know
     else:
         names = ["shards", "counts", "sources", "epochs", "uneven", "shardshuffle"]
         names += ["seed"] if plan.shardshuffle else []
@@ -151,6 +152,12 @@ def _weights(sources: Sequence[SourcePlan], rules: Rules) -> dict[str, Any]:
 
 def _contents(index: Index) -> str:
     return f"{len(index)} samples ({digest([index.counts, [summary.size for summary in index.summaries]])})"
+
+
+def _keys(index: Index) -> str | None:
+    """None if a manifest of an earlier release does not tell."""
+    keys = [summary.keys for summary in index.summaries if summary.samples]
+    return None if None in keys else digest(keys)
 
 
 def _names(urls: Iterable[str]) -> str:

@@ -1,7 +1,7 @@
 """One shard's *part* of an index: where each of its samples lies.
 
-Format 2, little-endian. The magic, the head's size, and the head, which is compressed JSON. Then the pages, and last a
-CRC-32 of each key. The head has a checksum of each of those, so any of them can be read and checked by itself.
+Formats 2 and 3, little-endian. The magic, the head's size, and the head, which is compressed JSON. Then the pages, and
+last a CRC-32 of each key. The head has a checksum of each of those, so any of them can be read and checked by itself.
 
 A page has the records of neighbouring samples, all of one width. In a compressed shard it also has the seek point
 before them, and is compressed itself.
@@ -23,7 +23,7 @@ from ..storage.compression import DeflateError
 from ..storage.excerpts import checksum
 from ..storage.seeking import SeekPoint
 
-VERSION = 2
+VERSION = 3
 PAGE_LENGTH = 128  # records; with a seek point a page may have more
 
 _MAGIC = b"webloader index part\n"
@@ -46,6 +46,13 @@ class Head(NamedTuple):
     firsts: Sequence[int] = (0,)  # each page's first sample, and then the number of samples
     sizes: Sequence[int] = ()  # of the pages, and of the keys' hashes
     checksums: Sequence[int] = ()
+    probe: int | None = None  # of a local shard, from format 3 on
+    version: int = VERSION
+
+    @property
+    def has_doubtful_points(self) -> bool:
+        """Format 2 misplaced the points that lie in very compressible data."""
+        return self.version == 2 and self.compression == "gzip" and self.points > 1
 
     @property
     def samples(self) -> int:
@@ -79,7 +86,7 @@ def encode_part(head: Head, samples: Samples, points: Sequence[SeekPoint], point
         sections.append(encode_page(own, head.kinds, points[point_numbers[start]] if head.compression else None))
     sections.append(np.array(list(map(zlib_ng.crc32, samples.keys)), "<u4").tobytes())
     head = head._replace(firsts=firsts, sizes=list(map(len, sections)), checksums=list(map(checksum, sections)))
-    packed = zlib_ng.compress(json.dumps({"version": VERSION, **head._asdict()}).encode())
+    packed = zlib_ng.compress(json.dumps(head._asdict()).encode())
     return b"".join([_MAGIC, len(packed).to_bytes(4, "little"), packed, *sections])
 
 
@@ -106,7 +113,7 @@ def decode_head(data: bytes) -> Head:
     """Raises ValueError, as `decode_page` does, whatever is wrong with the bytes."""
     try:
         document = json.loads(_inflate(data[PREFIX_SIZE : head_size(data)]))
-        if (version := document.pop("version")) != VERSION:
+        if (version := document["version"]) not in (2, VERSION):
             raise ValueError(f"it has format {version!r:.20}, and this webloader reads up to {VERSION}")
         head = Head(**document)
         numbers = [head.size + 1, head.archive_size, head.points, *head.firsts, *head.sizes, *head.checksums]
@@ -130,7 +137,7 @@ def decode_page(data: bytes, head: Head, number: int) -> tuple[np.ndarray, SeekP
     try:
         key_width, width, bit, offset, window_size = _PAGE.unpack_from(data)
         start = _PAGE.size + max(window_size, 0)
-        point = SeekPoint(bit, offset, None if window_size < 0 else data[_PAGE.size : start])
+        point = SeekPoint(bit, offset, None if window_size < 0 else data[_PAGE.size : start], head.has_doubtful_points)
         body = _inflate(data[start:]) if head.compression else data[start:]
         records = np.frombuffer(body, record_type(key_width, width, bool(head.compression)))
     except (struct.error, TypeError, ValueError):

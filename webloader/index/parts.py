@@ -16,7 +16,7 @@ from ..storage.files import Archive, file_changed
 from ..storage.seeking import SeekPoint
 from ..storage.urls import label, scheme
 from .format2 import Head, decode_head, decode_page, section_offsets
-from .store import IndexStore
+from .store import DOUBTFUL, IndexStore
 from .summary import Index, Summary
 
 log = logging.getLogger("webloader")
@@ -96,6 +96,8 @@ class Parts:
 
     def _opened(self, shard: int, data: bytes | Head | Unreadable) -> Part:
         head = data if isinstance(data, Head) else decode_head(_bytes(data))
+        if head.has_doubtful_points and not scheme(self._index.urls[shard]):
+            raise ValueError(DOUBTFUL)
         if head.samples != self._index.counts[shard]:
             raise ValueError(f"it has {head.samples:,} samples, and not {self._index.counts[shard]:,}")
         self.size += _PART_SIZE + _SECTION_SIZE * len(head.firsts)

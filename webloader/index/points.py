@@ -17,7 +17,7 @@ from ..storage.deflate import LONGEST_HEADER, WINDOW, likely_blocks
 from ..storage.seeking import SeekPoint, inflate_from_block
 
 _STEP = 1 << 14  # stored bytes; a reader fetches up to this much beyond what it needs
-_REMEMBERED = 8 * CHUNK
+_REMEMBERED = 24 * CHUNK  # a step of deflate gives up to 1,032 times its size
 _FARTHEST_BACK = 32  # steps that are searched for a block
 _PROOF = 66_000  # bytes that a guess must give rightly: more than a stored block holds, whose data may imitate one
 _REFERRING = WINDOW + 258  # bytes after a point that may have been copied from before it
@@ -85,8 +85,12 @@ class Inflater:
         for chunk in inflate(chunks, self._nested) if self._nested else chunks:
             self._archive.add(chunk)
             yield chunk
-            while self._wanted and self._wanted[0] + CHUNK <= self._archive.end:
+            while self._wanted and self._wanted[0] < self._settled():
                 self._add_point(self._wanted.popleft())
+
+    def _settled(self) -> int:
+        """The offset before which points can be proved. The latest step may yet give more, so it does not count."""
+        return min(self._archive.end - CHUNK, self._given[-2] if len(self._given) > 1 else 0)
 
     def _remembered(self) -> Iterator[bytes]:
         for chunk in self._source:

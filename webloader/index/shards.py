@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -16,9 +17,9 @@ from ..storage.buffers import Buffer, ChunkBuffer
 from ..storage.compression import Corrupt
 from ..storage.excerpts import TINY, checksum
 from ..storage.fetch import fetch_ahead
-from ..storage.files import FileBuffer, OpenFiles
+from ..storage.files import FileBuffer, OpenFiles, probe
 from ..storage.seeking import SeekPoint, wants_point
-from ..storage.urls import label
+from ..storage.urls import label, scheme
 from ..tar.fields import Selection
 from ..tar.grouping import Grouper
 from ..tar.reader import plain_file
@@ -41,7 +42,7 @@ def index_shard(
             walk = _Walk(url, access, replace(selection, scattered=True), progress)
     except Unreadable as error:  # unlike damage it may pass, so it is not stored
         raise ShardError(label(url), str(error)) from None
-    return walk.part(stamp)
+    return walk.part(stamp, None if scheme(url) else probe(os.path.join(access.folder, url)))
 
 
 class _SummingGrouper(Grouper):
@@ -93,7 +94,7 @@ class _Walk:
                 table.data[place] = checksum(self._files.read(self._file, table.sizes[place], table.offsets[place]))
         return table
 
-    def part(self, stamp: str) -> bytes:
+    def part(self, stamp: str, probed: int | None) -> bytes:
         table, inflater = self.table, self._inflater
         layouts = table.layouts.tolist()
         faults = [[n, error.field, error.args[3]] for n, error in enumerate(layouts) if isinstance(error, SampleError)]
@@ -124,5 +125,6 @@ class _Walk:
             kinds=list(map(list, kinds)),
             faults=faults,
             damage=self._damage,
+            probe=probed,
         )
         return encode_part(head, samples, points, np.searchsorted([p.offset for p in points], starts, "right") - 1)

@@ -17,12 +17,12 @@ from typing import Any
 from ..errors import raise_if_shortage
 from ..storage.access import Access
 from ..storage.drafts import write_whole
-from ..storage.files import File
+from ..storage.files import File, probe
 from ..storage.urls import scheme
 from ..workers.inline import InlinePool
 from ..workers.processes import ProcessPool
 from .format1 import FirstFormat
-from .format2 import PREFIX_SIZE, VERSION, head_size
+from .format2 import PREFIX_SIZE, decode_head, head_size
 from .shards import index_shard
 from .summary import Index, Summary
 
@@ -30,6 +30,7 @@ log = logging.getLogger("webloader")
 
 _WORTH_PROCESSES = 1 << 25  # bytes; less is walked before workers would have started
 _PRIVATE = 0o600  # a part holds keys and small members, which others may have no right to
+DOUBTFUL = "an earlier release may have misplaced its seek points"
 _MISSING = ["No such file or directory. Check the path.", None]
 
 
@@ -41,7 +42,7 @@ def cache_folder(access: Access) -> Path:
 class IndexStore:
     def __init__(self, access: Access, *, last_dot: bool, processes: int = 0) -> None:
         self._access, self._last_dot, self._processes = access, last_dot, processes
-        self._folder = cache_folder(access) / f"index-v{VERSION}"
+        self._folder = cache_folder(access) / "index-v2"
 
     def find(
         self, urls: Sequence[str], given: Mapping[str, Summary], known: Index | None, manifest: str | None
@@ -52,11 +53,14 @@ class IndexStore:
         found = [summary if self._fits(summary, file) else None for summary, file in zip(offered, files, strict=True)]
         if known is not None and None not in found:
             return known
+        found = [own if own and _has_probe_of(own, file) else None for own, file in zip(found, files, strict=True)]
         if not any(found) and None not in files and (whole := self._of_first_format(files, manifest)):  # type: ignore[arg-type]
             return Index(urls, whole)
         lacking = {url: file for url, file, summary in zip(urls, files, found, strict=True) if summary is None}
         if stale := [url for url in lacking if url in given]:
-            log.warning("The index of %s is stale, as are %d more: its size or time differs.", stale[0], len(stale) - 1)
+            log.warning(
+                "The index of %s is stale, as are %d more: its size, time or bytes differ.", stale[0], len(stale) - 1
+            )
         made = self._cached_or_built(lacking)
         return Index(urls, [summary or made[url] for url, summary in zip(urls, found, strict=True)])
 
@@ -109,7 +113,12 @@ class IndexStore:
                     with suppress(OSError):
                         os.chmod(path, _PRIVATE)
                 prefix = part.read(PREFIX_SIZE)
-                return _summary(path, prefix + part.read(head_size(prefix) - PREFIX_SIZE), file)
+                start = prefix + part.read(head_size(prefix) - PREFIX_SIZE)
+            if decode_head(start).has_doubtful_points:
+                raise ValueError(DOUBTFUL)
+            if not _has_probe_of(summary := _summary(path, start, file), file):
+                raise ValueError("it is of another shard of the same size and time")
+            return summary
         except ValueError as error:
             log.warning("The index of %s is built again, since %s.", file.path, error)
         except OSError as error:
@@ -168,6 +177,10 @@ class IndexStore:
                 facts = ((h.samples, h.size, h.archive_size, h.stamp, self._last_dot, h.damage) for h in heads)
                 return [Summary(whole, 0, 0, *own) for own in facts]
         return None
+
+
+def _has_probe_of(summary: Summary, file: File | None) -> bool:
+    return file is None or summary.probe is None or summary.probe == probe(file.path)
 
 
 def _summary(place: str | bytes, start: bytes, file: File | None) -> Summary:

@@ -28,13 +28,15 @@ class Summary(NamedTuple):
     stamp: str  # the shard's time or ETag
     last_dot: bool
     damage: Sequence[Any] | None = None
+    keys: int | None = None  # a checksum of them all, in their order
+    probe: int | None = None
 
     @classmethod
     def of(cls, place: str | bytes, start: bytes) -> Summary:
         """From the start of the part, with all of its head. Raises ValueError."""
         head, size = decode_head(start), head_size(start)
         facts = head.samples, head.size, head.archive_size, head.stamp, head.last_dot, head.damage
-        return cls(place, size, checksum(start[:size]), *facts)
+        return cls(place, size, checksum(start[:size]), *facts, head.checksums[-1], head.probe)
 
 
 class Index:

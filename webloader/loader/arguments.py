@@ -328,7 +328,8 @@ def source_plans(
 def exclusion(exclude: Any, sources: Sequence[SourcePlan]) -> Exclusion | None:
     if exclude is None:
         return None
-    return Exclusion(exclude, {label(url) for source in sources for url in source.urls}) or None
+    expanded = {source.name or None for source in sources if source.expand}
+    return Exclusion(exclude, {label(url) for source in sources for url in source.urls}, expanded) or None
 
 
 def _manifest(source: Source) -> str | None:

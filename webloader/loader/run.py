@@ -28,6 +28,7 @@ from ..sources.indexes import indexed
 from ..sources.plan import SourcePlan
 from ..sources.sizes import weighed_by_size
 from ..state import formats
+from ..state.compatibility import check_indexes
 from ..state.positions import EpochPosition
 from ..state.resume import Resuming, must_start_afresh, resume, resume_unrewound
 from . import default_shuffle, warnings
@@ -177,7 +178,13 @@ class Run:
         self._last_epoch = None
 
     def plan(self, position: EpochPosition, world_size: int) -> Plan:
-        sources = self._indexed_sources()
+        before, sources = self._sources, self._indexed_sources()
+        if position.begun and sources is not before:
+            try:
+                check_indexes(setup_of(self.options, before), self._setup_of(sources))
+            except StateError:
+                self._sources = before
+                raise
         if "weights" in self.options.left_open and not self._weighed_by_size and not position.begun:
             sources = self._sources = self._weighed_sources()
             self._weighed_by_size = True

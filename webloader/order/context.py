@@ -138,9 +138,10 @@ class ReaderContext:
             return
         if self.diverged:
             raise StateError(
-                "select or expand does not give the samples that it gave before the state was saved, so some would be "
-                "lost or repeated. Change them and their tables between epochs. To leave samples out from a "
-                "checkpoint on, pass their keys as exclude."
+                "The samples differ from those that were read before the state was saved, so some would be lost or "
+                "repeated. A shard has changed, gone or come back, or select or expand does not give what it gave. "
+                "Restore that, or leave the state out and call set_epoch(). To leave samples out from a checkpoint "
+                "on, pass their keys as exclude."
             )
         for source, ended in zip(plan.sources, read_once, strict=True):
             for table_join in source.table_joins:

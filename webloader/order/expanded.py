@@ -21,6 +21,7 @@ class ExpandedBlockOrder(BlockOrder):
         super().__init__(source, context, position, window, size, share)
         self._table: Table | None = None  # of the first piece
         self._rows = np.arange(0)  # those that remain, in their order
+        self._key_sum = 0  # of the others
 
     def _prepared(self, drawn: Table) -> Prepared:
         return Prepared(drawn)
@@ -38,7 +39,8 @@ class ExpandedBlockOrder(BlockOrder):
         elif isinstance(piece, Listed):
             rest.insert(0, piece.cut(len(rows), piece.length))
         else:
-            rest.insert(0, Expanded(*piece[:5], getattr(piece, "taken", 0) + len(rows)))  # type: ignore[call-arg]
+            self._key_sum += int(table.key_codes.sum())
+            rest.insert(0, Expanded._make([*piece[:5], getattr(piece, "taken", 0) + len(rows), self._key_sum]))
         self.position = self._with_window_first(self.position._replace(pieces=tuple(rest)))
         return table
 
@@ -51,7 +53,10 @@ class ExpandedBlockOrder(BlockOrder):
             self._rows = table.rows_numbered(np.frombuffer(piece.numbers, NUMBER) + first)
             return table
         taken = getattr(piece, "taken", 0)
-        self._rows = permutation(len(table), (*self._identity, "expanded", *piece[:5]))[taken:]
+        rows = permutation(len(table), (*self._identity, "expanded", *piece[:5]))
+        self._rows, self._key_sum = rows[taken:], int(table[rows[:taken]].key_codes.sum())
+        if not (self._plan.raise_on_error and table.errors()):
+            self._context.diverged |= getattr(piece, "key_sum", None) not in (None, self._key_sum)
         if not taken:
             self._context.filtered += filtered
             self._context.unmatched += unmatched

@@ -29,9 +29,9 @@ class IndexedSamples:
     def __init__(self, source: SourcePlan, context: ReaderContext) -> None:
         assert source.index is not None
         self.index, self._source, self._context = source.index, source, context
-        self.tables = self._tables_of(source.index, raise_on_error=context.plan.raise_on_error)
+        self.tables = self._tables_of(source.index)
         self._partners = [
-            IndexedPartners(own, self._tables_of(own.index, raise_on_error=True), self.tables, context.files)
+            IndexedPartners(own, self._tables_of(own.index), self.tables, context.files)
             for own in source.partners
             if own.index is not None
         ]
@@ -98,12 +98,18 @@ class IndexedSamples:
             )
         return table
 
-    def _tables_of(self, index: Index, *, raise_on_error: bool) -> IndexedTables:
+    def _tables_of(self, index: Index) -> IndexedTables:
         context, plan = self._context, self._context.plan
         memory, selection = plan.max_memory, self._source.selection
         sharers = sum(1 + len(source.partners) for source in plan.sources)
         return IndexedTables(
-            index, selection, context.members.fetcher, memory, context.progress, sharers, raise_on_error=raise_on_error
+            index,
+            selection,
+            context.members.fetcher,
+            memory,
+            context.progress,
+            sharers,
+            raise_on_error=plan.raise_on_error,
         )
 
     def _judge(self, table: Table) -> None:

@@ -109,8 +109,7 @@ class WindowOrder:
                 context.unmatched += window.unmatched
             rows = self._rows[self._taken : self._taken + count]
             parts.append(part := context.drop_errors(taken := self._table[rows]))
-            if self._source.selects or self._source.expand:
-                self._key_sum = (self._key_sum or 0) + int(taken.key_codes.sum())
+            self._key_sum = (self._key_sum or 0) + int(taken.key_codes.sum())
             self._table.data[rows] = None  # their memory is the next window's
             self._taken, count = self._taken + len(rows), count - len(part)
             if part.has_sample:
@@ -131,7 +130,7 @@ class WindowOrder:
             self._rows = np.arange(window.count)
             if self._shuffles:
                 self._shuffle(window)
-            if self._taken and (self._source.selects or self._source.expand):  # it was resumed in this window
+            if self._taken:  # it was resumed in this window
                 saved, self._key_sum = self._key_sum, int(self._table[self._rows[: self._taken]].key_codes.sum())
                 self._context.diverged |= saved not in (None, self._key_sum)
             self._draining, self._filling = window, self._new_window()

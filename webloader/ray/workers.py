@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 import socket
 from typing import Any
 from urllib.parse import urlsplit
@@ -49,7 +50,10 @@ def connect(address: str | None = None) -> None:
         found = canonicalize_bootstrap_address(address) if address == "auto" else address
         parts = urlsplit(f"//{found}")  # Ray would try a dead address for minutes
         socket.create_connection((parts.hostname, parts.port or 0), _CONNECT_TIMEOUT).close()
+        handler = signal.getsignal(signal.SIGTERM)
         ray.init(address=address, logging_level=logging.ERROR)
+        if handler is not None and signal.getsignal(signal.SIGTERM) is not handler:  # Ray has put in sys.exit
+            signal.signal(signal.SIGTERM, handler)
     except (OSError, ValueError) as error:
         raise WorkerError(f"No Ray cluster answers at {address!r} ({type(error).__name__}). {_HOW}") from None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..tar.table import Table, encoded, text
+from ..tar.table import Layout, Table, encoded, text
 
 _FORMS = 'a list of keys, or of (url, key) pairs as origins gives them, such as ["000123"]'
 
@@ -15,9 +15,11 @@ _FORMS = 'a list of keys, or of (url, key) pairs as origins gives them, such as 
 class Exclusion:
     """A key also stands for the samples that `expand` makes of it."""
 
-    def __init__(self, entries: Any, shards: Collection[str]) -> None:
+    def __init__(self, entries: Any, shards: Collection[str], expanded: Collection[str | None]) -> None:
+        """`expanded` are the sources that have an `expand`."""
         if isinstance(entries, str | bytes | Mapping) or not isinstance(entries, Iterable):
             raise TypeError(f"exclude must be {_FORMS}, not a {type(entries).__name__}.")
+        self._expanded = expanded
         self._names: set[tuple[str | None, bytes]] = set()
         for entry in entries:
             url, key = entry if isinstance(entry, list | tuple) and len(entry) == 2 else (None, entry)
@@ -32,7 +34,8 @@ class Exclusion:
 
     def __contains__(self, name: tuple[Any, bytes | None]) -> bool:
         layout, key = name
-        url, keys = getattr(layout, "url", None), (key, key.rpartition(b"#")[0]) if key and b"#" in key else (key,)
+        is_item = isinstance(layout, Layout) and layout.source in self._expanded
+        url, keys = getattr(layout, "url", None), (key, key.rpartition(b"#")[0]) if key and is_item else (key,)
         return any((None, own) in self._names or (url, own) in self._names for own in keys)
 
     def rows(self, table: Table) -> np.ndarray:

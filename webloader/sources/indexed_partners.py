@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
+from ..errors import ShardError
 from ..index.tables import IndexedTables
 from ..storage.files import OpenFiles
 from ..storage.urls import label
@@ -37,11 +38,18 @@ class IndexedPartners:
                 members[row] = read_members(partner, self._files, self._prefix)
             else:
                 table.layouts[row], table.faulty = partner[0], True
+        for row, shard in zip(rows, own_shards, strict=True):
+            if members[row] is None and (
+                damage := self._theirs.index.summaries[shard].damage
+            ):  # it may lie beyond that
+                table.layouts[row], table.faulty = ShardError(label(self._theirs.index.urls[shard]), *damage), True
         return table.extended(members)
 
     def _check_lined_up(self, shards: list[int]) -> None:
         index = self._theirs.index
         for shard, ours, theirs in zip(shards, self._ours.hashes(shards), self._theirs.hashes(shards), strict=True):
+            if self._ours.index.summaries[shard].damage:  # which has lost keys that the partner still has
+                continue
             for number in np.flatnonzero(~np.isin(theirs, ours))[:1]:
                 (key,) = self._theirs.keys(np.array([index.starts[shard] + number]))
                 raise out_of_line(index.urls[shard], key, label(self._ours.index.urls[shard]))

@@ -86,7 +86,7 @@ def indexed(source: SourcePlan, access: Access, processes: int, *, raise_on_erro
     partners = [store.find(own.urls, source.summaries, own.index, None) for own in source.partners]
     if index is source.index and partners == [own.index for own in source.partners]:
         return source
-    for error in [*(index.damage if raise_on_error else ()), *(error for own in partners for error in own.damage)]:
+    for error in (error for own in (index, *partners) for error in own.damage) if raise_on_error else ():
         raise error
     for url, claimed, found in zip(source.urls, source.counts or (), index.summaries, strict=False):
         if claimed != found.samples and not found.damage and source.index is None:

@@ -19,11 +19,13 @@ from ..errors import ShardError, raise_if_shortage
 from ..index.summary import Summary
 from ..storage import hub
 from ..storage.access import Access, Transfer, Unreadable
+from ..storage.braces import MAX_SHARDS, expand_braces
 from ..storage.compression import decompressed
 from ..storage.drafts import write_whole
 from ..storage.fetch import fetch
 from ..storage.specs import Urls, expand, has_wildcard, matches
 from ..storage.urls import is_archive, is_web, label, origin, scheme, without_secrets
+from .delimited import read_list
 
 WIDS_VERSION = 1
 MAX_MANIFEST_SIZE = 1 << 28  # over a million shards
@@ -142,7 +144,8 @@ def _listed(locate: Callable[[str], str], access: Access, name: Any, count: Any,
     if len(numbers) != 5 or min(numbers) < 0 or max(numbers) >= 1 << 63:
         raise ValueError(f"the entry of {label(url)} is damaged")
     place = place if scheme(place) else os.path.join(access.folder, place)
-    return Listed(url, samples, Summary(place, *numbers, str(part["stamp"]), part["key"] == "last_dot"))  # type: ignore[call-arg, arg-type]
+    facts = str(part["stamp"]), part["key"] == "last_dot", None, part.get("keys"), part.get("probe")
+    return Listed(url, samples, Summary._make([place, *numbers, *facts]))
 
 
 def write_manifest(url: str, shards: Iterable[Listed], access: Access) -> None:
@@ -168,6 +171,8 @@ def _written_entry(manifest: str, shard: Listed) -> dict[str, Any]:
             "archive_size": summary.archive_size,
             "stamp": summary.stamp,
             "key": "last_dot" if summary.last_dot else "first_dot",
+            "keys": summary.keys,
+            "probe": summary.probe,
         }
     elif not scheme(shard.url):
         entry["filesize"] = os.path.getsize(shard.url)
@@ -187,19 +192,24 @@ def _download(url: str, access: Access) -> bytearray:
 def _parsed(data: bytearray, file: str, split: str | None) -> Iterable[tuple[Any, ...]]:
     if _suffix(file) == ".json":
         return _entries(json.loads(data), file, split)
-    lines = [line for line in map(str.strip, _lines(data)) if line and not line.startswith("#")]
     if _suffix(file) == ".jsonl":
-        return map(_open_lm_entry, map(json.loads, lines))
+        return map(_open_lm_entry, map(json.loads, filter(str.strip, data.decode("utf-8-sig").splitlines())))
+    lines = _names_in_list(data, file)
     if lines and not scheme(file) and not scheme(lines[0]) and _from_working_folder(lines[0], file):
         lines = [line if scheme(line) else os.path.abspath(line) for line in lines]
     return map(_list_entry, lines)
 
 
-def _lines(data: bytearray) -> list[str]:
-    try:
-        return data.decode("utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise Unreadable("a list of shards must be UTF-8 text, with a shard on each line. Save it so.") from None
+def _names_in_list(data: bytearray, file: str) -> list[str]:
+    names: list[str] = []
+    for line in (line for line in map(str.strip, read_list(data)) if not line.startswith("#")):
+        is_literal = "{" not in line or os.path.lexists(os.path.join(os.path.dirname(file), line))
+        names += [line] if is_literal else expand_braces(line)
+        if "*" in line.partition("?")[0]:
+            raise Unreadable("a list cannot hold patterns with *. Write a range, or pass the pattern as urls.")
+        if len(names) > MAX_SHARDS:
+            raise Unreadable(f"it lists more than {MAX_SHARDS:,} shards, which is a fixed limit.")
+    return names
 
 
 def _from_working_folder(name: str, file: str) -> bool:

@@ -15,6 +15,7 @@ from ..storage.access import Access
 from ..storage.urls import label
 from ..tar.fields import extension, member_type
 from ..tar.table import Layout, Table, encoded, text
+from .delimited import HEADER
 from .keys import Keys
 from .plan import prefix_of
 from .source import KeyOf
@@ -58,6 +59,8 @@ class Columns:
         self._files: list[Rows] = []
         self._starts = [0]  # each file's first row
         self.keys = Keys(self._read(join, access, progress), progress)
+        if not len(self.keys):
+            raise ShardError(self._name, "it cannot be joined: it has no rows.")
         if not join.expands and (row := self.keys.repeated()) is not None:
             problem = f"key {text(self.keys[row])!r} is repeated. Keep one row for each key, or pass expand='join'."
             raise ShardError(label(join.urls[self._file_of(row)]), problem)
@@ -193,4 +196,5 @@ def _key_in(record: Record, column: str, number: int) -> Any:
     for name, value in record.items():
         if name.lower() == column.lower():
             return value
-    raise ValueError(f"row {number} has no key column {column!r}, only {list(record)}. Name one with on=.")
+    advice = f"{HEADER} " * any(isinstance(value, Text) for value in record.values()) + "Name one with on=."
+    raise ValueError(f"row {number} has no key column {column!r}, only {list(record)[:20]}. {advice}")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import csv
 import importlib.util
 import io
 import json
 import os
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from itertools import zip_longest
@@ -16,6 +16,7 @@ from ..common.codec import from_msgpack, to_msgpack
 from ..errors import ShardError, missing_extra
 from ..storage.access import Access, Transfer, Unreadable
 from ..storage.urls import label, scheme
+from .delimited import HEADER, MAX_LINE, read_table
 
 Record = dict[str, Any]
 
@@ -24,7 +25,6 @@ OTHER_SUFFIXES = tuple(  # of tables that are not read
     f".{name}" for name in "xlsx xls ods arrow feather npy npz pt pth pkl pickle h5 hdf5 db sqlite safetensors".split()
 )
 
-_QUOTES = "A cell that holds a quote or the separator must be in quotes, with its own quotes doubled."
 _ROWS_AT_A_TIME = 1 << 14
 
 
@@ -48,7 +48,7 @@ def is_table(name: str, access: Access) -> bool:
 
     url, head = matches(name, access)[0], b""
     with suppress(Unreadable, ValueError, IndexError), closing(_chunks(url, access)) as chunks:
-        while head.lstrip().count(b"\n") < 2 and (chunk := next(chunks, b"")):
+        while head.lstrip().count(b"\n") < 2 and len(head) <= MAX_LINE and (chunk := next(chunks, b"")):
             head += chunk
         first, *others = head.strip().splitlines()
         if not isinstance(json.loads(first), dict):
@@ -63,20 +63,29 @@ def is_table(name: str, access: Access) -> bool:
 def check_readable(url: str) -> None:
     """Without importing pyarrow, since only the reader needs it."""
     if has_suffix(url, ".parquet") and importlib.util.find_spec("pyarrow") is None:
-        raise missing_extra("Joining a Parquet table", "parquet")
+        raise missing_extra("Reading a Parquet table", "parquet")
 
 
 def read_rows(url: str, access: Access, progress: Callable[[], None]) -> Rows:
     if has_suffix(url, ".parquet") and not scheme(url):
         return ParquetRows(os.path.join(access.folder, url))
-    chunks = []
-    for chunk in _chunks(url, access):
-        chunks.append(chunk)
-        progress()
-    stored = b"".join(chunks)
+    stored = read_whole(url, access, progress)
     if has_suffix(url, (".csv", ".tsv")):
         return DelimitedRows(stored, "," if has_suffix(url, ".csv") else "\t", progress)
     return ParquetRows(stored) if has_suffix(url, ".parquet") else JsonRows(stored)
+
+
+def read_whole(url: str, access: Access, progress: Callable[[], None]) -> bytes:
+    whole, line = io.BytesIO(), 0
+    for chunk in _chunks(url, access):
+        whole.write(chunk)
+        progress()
+        line += len(chunk)
+        if (end := max(chunk.rfind(b"\n"), chunk.rfind(b"\r"))) >= 0:
+            line = len(chunk) - end - 1
+        if line > MAX_LINE and not has_suffix(url, ".parquet"):
+            raise ValueError(f"it has a line of over {MAX_LINE:,} bytes, which is a fixed limit.")
+    return whole.getvalue()
 
 
 def _chunks(url: str, access: Access) -> Generator[bytes, None, None]:
@@ -138,37 +147,15 @@ class Text(str):
 
 
 class DelimitedRows:
-    """The first row names the columns. An empty cell is a null."""
+    """An empty cell is a null."""
 
-    def __init__(self, stored: bytes, delimiter: str, progress: Callable[[], None]) -> None:
-        self._names: list[str] = []
-        self._rows: list[bytes] = []  # packed, which takes a fraction of the memory
-        reader = csv.reader(io.StringIO(_utf8(stored), newline=""), delimiter=delimiter, strict=True)
-        limit = csv.field_size_limit(max(len(stored), csv.field_size_limit()))
-        try:
-            for cells in reader:
-                progress()
-                if any(cell.strip() for cell in cells):
-                    self._add(cells, delimiter, reader.line_num)
-        except csv.Error as error:
-            raise ValueError(f"line {reader.line_num}: {error}. {_QUOTES}") from None
-        finally:
-            csv.field_size_limit(limit)
+    def __init__(self, stored: bytes, separator: str, progress: Callable[[], None]) -> None:
+        def packed(cells: list[str]) -> bytes:  # which takes a fraction of the memory
+            progress()
+            return to_msgpack(cells)
 
-    def _add(self, cells: list[str], delimiter: str, line: int) -> None:
-        if not self._names:
-            self._names = [cell.strip() for cell in cells]
-            _check_names([name for name in self._names if name])
-            if len(cells) == 1 and (other := next((mark for mark in ";\t,|" if mark in cells[0]), None)):
-                raise ValueError(
-                    f"its columns are separated by {other!r}. Save it as .csv with commas, or .tsv with tabs."
-                )
-        elif any(cell.strip() for cell in cells[len(self._names) :]):
-            raise ValueError(f"line {line} has {len(cells)} cells, but there are {len(self._names)} columns. {_QUOTES}")
-        elif delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-            raise ValueError(f"a quote that ends on line {line} holds whole rows. {_QUOTES}")
-        else:
-            self._rows.append(to_msgpack(cells))
+        self._names, self._rows = read_table(stored, separator, packed)
+        _check_names([name for name in self._names if name], HEADER)
 
     def scan(self, column: str | None) -> Iterator[Record]:
         return map(self._record, self._rows)
@@ -181,18 +168,9 @@ class DelimitedRows:
         return {name: Text(cell) if cell else None for name, cell in cells if name}
 
 
-def _utf8(stored: bytes) -> str:
-    try:
-        if b"\0" not in stored[:100]:
-            return stored.decode("utf-8-sig")
-        cause = "it looks like UTF-16"
-    except UnicodeDecodeError as error:
-        line = stored.count(b"\n", 0, error.start) + 1
-        cause = f"line {line} is not UTF-8"
-    raise ValueError(f'{cause}. Save it as UTF-8, which a spreadsheet calls "CSV UTF-8".')
-
-
-def _check_names(names: list[str]) -> None:
-    lowered = [name.lower() for name in names]
-    if alike := [name for name in names if lowered.count(name.lower()) > 1]:
-        raise ValueError(f"its columns {alike} would be one field, since case does not count. Rename one.")
+def _check_names(names: list[str], advice: str = "") -> None:
+    counts = Counter(name.lower() for name in names)
+    if alike := [name for name in names if counts[name.lower()] > 1][:6]:
+        raise ValueError(
+            f"its columns {alike} would be one field, since case does not count. Rename one. {advice}".strip()
+        )

@@ -16,7 +16,7 @@ GATHER = (
     "and pass that list to each rank. With torch.distributed.checkpoint, save webloader.stateful(loader)."
 )
 
-_JUDGED_ELSEWHERE = {"sources", "weights", "indexed", "exclude"}
+_JUDGED_ELSEWHERE = {"sources", "weights", "indexed", "keys", "exclude"}
 _DATA = {"shards", "counts", "join", "select", "expand", "every_member"}  # these may differ between epochs
 
 
@@ -28,7 +28,7 @@ def check_setup(saved: State, setup: Setup, *, between_epochs: bool) -> None:
         if before != now and not _may_change(name, before, setup, between_epochs=between_epochs):
             raise differs(name, before, now)
     if not between_epochs:
-        _check_indexes(saved, setup)
+        check_indexes(saved.setup, setup)
         for name in setup.get("sources", {}):
             _check_source(name, saved, setup)
 
@@ -58,14 +58,15 @@ def _in_telling_order(now: Setup, before: Setup) -> list[str]:
     return sorted({**now, **before}, key=lambda name: name == "every_member")
 
 
-def _check_indexes(saved: State, setup: Setup) -> None:
+def check_indexes(saved: Setup, setup: Setup) -> None:
     for name, now in setup.get("indexed", {}).items():
-        before = saved.setup.get("indexed", {}).get(name, now)
-        if before != now:
+        before, keys = saved.get("indexed", {}).get(name, now), (saved.get("keys", {}).get(name), setup["keys"][name])
+        if before != now or (all(keys) and keys[0] != keys[1]):
             whose = f" of source {name!r}" if name else ""
+            change = f"held {before}, and hold {now} now" if before != now else "held other keys, or in another order"
             raise StateError(
-                f"The shards{whose} held {before} when the state was saved, and hold {now} now. "
-                "Restore them, or start the epoch afresh."
+                f"The shards{whose} have changed since this order began: they {change}. "
+                "Restore them, or start afresh with a new loader and no state."
             )
 
 

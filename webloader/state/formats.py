@@ -104,7 +104,7 @@ def _encode_stream(number: int, stream: StreamPosition) -> Json:
         "total": stream.total,
         "task": stream.task,
         "consumed": stream.consumed,
-        "consumed_by_source": stream.consumed_by_source(),
+        "consumed_by_source": list(stream.consumed_by_source().items()),  # JSON would turn the key None into text
         "reader_task": reader.task,
         "sources": _encode_sources(reader.sources),
         "served": reader.served,
@@ -180,12 +180,17 @@ def _decode_stream(stream: Json) -> StreamPosition:
         begun=tuple(BegunTask(*task) for task in stream.get("begun", ())),
         drawn=stream.get("drawn", 0),
     )
+    consumed = stream["consumed_by_source"]
+    if isinstance(consumed, Mapping):  # up to version 3
+        consumed = [
+            (None if name == "null" and name not in reader.sources else name, n) for name, n in consumed.items()
+        ]
     return StreamPosition(
         batch=stream["batch"],
         reader=to_msgpack(reader),
         task=stream["task"],
         consumed=stream["consumed"],
-        output_sources=to_msgpack(list(stream["consumed_by_source"].items())),
+        output_sources=to_msgpack(consumed),
         total=stream["total"],
     )
 

@@ -37,7 +37,7 @@ class WindowPosition(NamedTuple):
     opened: int = 0  # how many of the pass's pieces
     cursors: bytes = NOTHING  # each a piece's number, then its Cursor; encoded once, since many tasks carry them
     share: float = 1  # of `shuffle` and `max_memory`, which its source has
-    key_sum: int | None = None  # of the samples taken, if `select` chose them
+    key_sum: int | None = None  # of the samples taken, by which a resume knows that it has the same
 
 
 class PendingPosition(NamedTuple):
@@ -46,7 +46,7 @@ class PendingPosition(NamedTuple):
     names: tuple[str, ...]
     sources: bytes  # for each sample, its source's index in `names`; compressed
     waiting: bytes  # a bit for each that is not yet in a task; compressed
-    key_sums: Mapping[str, int] = {}  # of all of them, by each source that has a `select`
+    key_sums: Mapping[str, int] = {}  # of all of them, by source
     # If the order can be dealt again, the same in a form that needs no drawing:
     numbers: bytes = b""  # of those that wait
     sources_after: Mapping[str, Any] = {}  # the sources' positions after all of them

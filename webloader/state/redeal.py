@@ -55,7 +55,8 @@ def redeal(
 
     # Numbers go on from the highest so far, so that no task is seeded as an earlier one was.
     batch = max(1, *(max(position.batch, position.task + 1) for position in former))
-    drawn = len(range(rank, sum(ReaderPosition.decode(position.reader).drawn for position in former), world_size))
+    drawn = sum(ReaderPosition.decode(position.reader).drawn for position in former)
+    drawn = len(range(rank, drawn - sum(len(own.waiting) for own in left), world_size))  # those will be drawn again
     reader = ReaderPosition(batch, sources, begun=tuple(tasks[rank::world_size]), drawn=drawn)
     steps = sum(state.position.step for state in states) * states[0].world_size // len(states) // world_size
     former_sources = {**begun.retired, **states[0].setup.get("sources", {})}

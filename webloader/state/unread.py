@@ -7,6 +7,7 @@ however many samples they stand for.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +56,7 @@ class Expanded(NamedTuple):
     first: int
     last: int
     taken: int
+    key_sum: int | None = None  # of those, by which a resume knows that it has the same
 
     @property
     def length(self) -> int:
@@ -79,7 +81,7 @@ class Listed(NamedTuple):
 
 
 Piece = Stretch | Window | Expanded | Listed
-_BY_LENGTH: dict[int, Any] = {len(kind._fields): kind for kind in (Stretch, Window, Expanded, Listed)}
+_BY_LENGTH: dict[int, Any] = {2: Listed, 3: Stretch, 5: Window, 6: Expanded, 7: Expanded}
 
 
 class Unread(NamedTuple):
@@ -108,13 +110,18 @@ def deal_again(pieces: Sequence[Sequence[Piece]], dealt: np.ndarray) -> list[lis
     """Share what the former streams had left of one pass evenly between the new ones, whose counts `dealt` holds.
 
     To read any part of a window takes nearly all of its blocks, so windows stay whole as far as the shares allow.
+    Every stream first gets some of what is begun. One that got none would begin more, and states would grow with
+    each deal.
     """
     streams = len(dealt)
+    by_turns = [piece for turn in zip_longest(*pieces) for piece in turn]
     hands: list[list[Piece]] = [[] for _ in range(streams)]
-    for former, own in enumerate(pieces):
-        hands[former % streams] += [piece for piece in own if isinstance(piece, Expanded)]
-    pieces = [[piece for piece in own if not isinstance(piece, Expanded)] for own in pieces]
-    each, extra = divmod(sum(piece.length for own in pieces for piece in own), streams)
+    for number, expanded in enumerate(piece for piece in by_turns if type(piece) is Expanded):
+        hands[number % streams].append(expanded)
+    windows: list[Piece] = [piece for piece in by_turns if type(piece) is Window]
+    listed = _in_equal_parts([piece for piece in by_turns if type(piece) is Listed], streams)
+    stretches = _merged(sorted(piece for piece in by_turns if type(piece) is Stretch))
+    each, extra = divmod(sum(piece.length for piece in [*listed, *windows, *stretches]), streams)
     room = np.full(streams, each)
     room[np.argsort(dealt, kind="stable")[:extra]] += 1
     dealt += room
@@ -125,9 +132,24 @@ def deal_again(pieces: Sequence[Sequence[Piece]], dealt: np.ndarray) -> list[lis
             room[stream] -= count
         return piece.cut(count, piece.length)
 
-    begun = [give(p, former % streams) for former, own in enumerate(pieces) for p in own if type(p) is not Stretch]
+    surplus = [give(piece, number % streams) for number, piece in (*enumerate(listed), *enumerate(windows))]
     stream = 0
-    for piece in [*begun, *(piece for own in pieces for piece in own if type(piece) is Stretch)]:
+    for piece in [*surplus, *stretches]:
         while (piece := give(piece, stream)).length:
             stream += 1
-    return hands
+    # The part of a stretch that was cut off comes last, so that the next deal most likely finds it whole again.
+    starts = {stretch.start for stretch in stretches}
+    return [sorted(hand, key=lambda piece: type(piece) is Stretch and piece.start not in starts) for hand in hands]
+
+
+def _in_equal_parts(pieces: Sequence[Listed], count: int) -> list[Piece]:
+    numbers = np.frombuffer(b"".join(piece.numbers for piece in pieces), NUMBER)
+    return [Listed(pieces[0].pass_number, part.tobytes()) for part in np.array_split(numbers, count) if len(part)]
+
+
+def _merged(stretches: Sequence[Stretch]) -> list[Stretch]:
+    merged: list[Stretch] = []
+    for stretch in stretches:
+        start = merged.pop().start if merged and merged[-1].stop == stretch.start else stretch.start
+        merged.append(stretch._replace(start=start))
+    return merged

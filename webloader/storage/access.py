@@ -69,3 +69,7 @@ class Transfer:
 
 class Unreadable(Exception):
     """A shard's bytes cannot be had. The reader adds the shard's name and the offset."""
+
+
+class NotFound(Unreadable):
+    """There is no such shard, which is one loss however many of its samples are asked for."""

@@ -38,18 +38,26 @@ class Target(NamedTuple):
     private_headers: Mapping[str, str]  # these may hold secrets, so they never go to another origin
 
 
-def get(target: Target, headers: Mapping[str, str], timeout: float) -> tuple[BaseHTTPResponse, Target]:
-    """The answer, with its body unread, and where it came from. Call this in a thread of webloader's own."""
+def get(
+    target: Target, headers: Mapping[str, str], timeout: float, method: str = "GET"
+) -> tuple[BaseHTTPResponse, Target]:
+    """The answer, with its body unread, and where it came from. Call this in a thread of webloader's own.
+
+    HEAD stops at a redirect to another origin, whose address may be signed for GET alone, and gives that address.
+    """
     _thread.is_ours = True
     for _ in range(_MOST_REDIRECTS + 1):
-        response = _send(target, headers, timeout)
+        response = _send(method, target, headers, timeout)
         if not (location := response.get_redirect_location()):
             return response, target
         skip_body(response)
         url = urljoin(target.url, location)
         if not is_web(url):
             raise Unreadable("the server redirects to something other than HTTP. Check the URL.")
-        target = Target(url, target.private_headers if origin(url) == origin(target.url) else {})
+        stays = origin(url) == origin(target.url)
+        target = Target(url, target.private_headers if stays else {})
+        if method == "HEAD" and not stays:
+            return response, target
     raise Unreadable(f"the server redirects more than {_MOST_REDIRECTS} times. Check the URL.")
 
 
@@ -73,11 +81,11 @@ def close_idle(url: str) -> None:
     pool.close()
 
 
-def _send(target: Target, headers: Mapping[str, str], timeout: float) -> BaseHTTPResponse:
+def _send(method: str, target: Target, headers: Mapping[str, str], timeout: float) -> BaseHTTPResponse:
     parts = urlsplit(target.url)
     sent = {"User-Agent": "webloader", **target.private_headers, **_login(parts, "Authorization"), **headers}
     response = _pools_for(parts).urlopen(
-        "GET",
+        method,
         _without_login(parts),
         headers={name.title(): value for name, value in sent.items()},
         timeout=timeout,

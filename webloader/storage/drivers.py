@@ -6,7 +6,7 @@ import errno
 from typing import Any
 
 from ..errors import missing_extra
-from .access import Access, Unreadable
+from .access import Access, NotFound, Unreadable
 from .remote import Interrupted, changed, raise_any_shortage
 from .retry import retry_after
 from .server import MOST_REQUESTS
@@ -53,9 +53,11 @@ def classify(error: Exception) -> Exception:
     if name == "FileExpired":
         return changed()
     if isinstance(error, FileNotFoundError) or status == 404:
-        return Unreadable("not found. Check the URL.")
+        return NotFound("not found. Check the URL.")
     if "requester pays" in str(error).lower():
         return Unreadable("the bucket is requester-pays. Pass storage_options={'requester_pays': 'your-project'}.")
+    if name == "CredentialRetrievalError":  # there are credentials, and whatever renews them has failed this once
+        return Interrupted(error)
     if isinstance(error, PermissionError) or status in (401, 403) or "Credential" in name or "Authentication" in name:
         return Unreadable(scrub(f"access refused ({error}). Check the credentials and storage_options."))
     if status in (408, 429) or status >= 500 or number == errno.EBUSY:

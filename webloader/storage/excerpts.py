@@ -6,7 +6,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -210,8 +210,18 @@ class _Request:
         return [(excerpt, number) for excerpt, number in run if self._results[number] is None]
 
     def _download(self, run: list[tuple[Excerpt, int]]) -> Chunks:
+        if self._archive.compression is None:
+            yield from self._download_from(SeekPoint(), run)
+            return
+        point = SeekPoint(*min((excerpt[4] for excerpt, _ in run), key=lambda point: point[0]))
+        if point.doubtful:
+            with suppress(Mismatch):
+                yield from self._download_from(point, run)
+            run, point = [own for own in run if not isinstance(self._results[own[1]], bytes)], SeekPoint()
+        yield from self._download_from(point, run) if run else ()
+
+    def _download_from(self, point: SeekPoint, run: list[tuple[Excerpt, int]]) -> Chunks:
         if kind := self._archive.compression:
-            point = SeekPoint(*min((excerpt[4] for excerpt, _ in run), key=lambda point: point[0]))
             start, end, position = point.bit // 8, max(excerpt[3] for excerpt, _ in run), point.offset
         else:
             start, end = run[0][0][0], max(excerpt[0] + excerpt[1] for excerpt, _ in run)
@@ -227,7 +237,7 @@ class _Request:
             except Corrupt as error:
                 raise Mismatch(f"its {kind} data is damaged") from error
             finally:
-                self._accept(run, found)
+                self._accept(run, found, final=not point.doubtful)
             for _ in stored:  # the little that is left, which keeps the connection fit for the next request
                 yield b""
         yield b""

@@ -9,7 +9,7 @@ from contextlib import closing
 from io import FileIO
 
 from ..errors import raise_if_shortage
-from .access import CHUNK, Access, Transfer, Unreadable
+from .access import CHUNK, Access, NotFound, Transfer, Unreadable
 from .command import run_command
 from .hub import HubObject
 from .ranges import Download
@@ -72,7 +72,8 @@ def _read_range(path: str, start: int, end: int, transfer: Transfer) -> Chunks:
 
 def unreadable_file(error: OSError) -> Unreadable:
     raise_if_shortage(error)
-    return Unreadable(f"{error.strerror}. Check the path and its permissions.")
+    kind = NotFound if isinstance(error, FileNotFoundError) else Unreadable
+    return kind(f"{error.strerror}. Check the path and its permissions.")
 
 
 def identify(url: str, access: Access, waiting: Callable[[], None]) -> tuple[int | None, str]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import errno
 import os
 import resource
+import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from itertools import cycle
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ _MANY_OPEN = 2048  # a true shuffle draws on every shard at once
 _DENSE_READ = 1 << 22
 _SPARSE_READ = 1 << 12
 _LONG_JUMP = 1 << 14  # past members this large, copying everything costs more than a read per header
+_PROBED = 1 << 14  # more than the zeros that end most tars
 _ADVICE_STEP = 1 << 20  # the kernel ignores much of any larger request
 _ADVICE_AHEAD = 8 * _ADVICE_STEP
 
@@ -36,6 +39,16 @@ class File(NamedTuple):
     @classmethod
     def of(cls, path: str, status: os.stat_result) -> File:
         return cls(path, status.st_size, status.st_mtime_ns)
+
+
+def probe(path: str) -> int | None:
+    """A checksum of a file's start, middle and end, which tells it from another of the same size and time."""
+    with suppress(OSError):
+        if os.path.isfile(path):  # opening a named pipe would take its data
+            with open(path, "rb", buffering=0) as file:
+                last = max(os.fstat(file.fileno()).st_size - _PROBED, 0)
+                return zlib.crc32(b"".join(os.pread(file.fileno(), _PROBED, at) for at in (0, last // 2, last)))
+    return None
 
 
 class Archive(NamedTuple):

@@ -7,8 +7,10 @@ import threading
 from contextlib import suppress
 from urllib.parse import quote, unquote
 
+from urllib3 import BaseHTTPResponse
+
 from .access import Access, Unreadable
-from .connections import Target
+from .connections import Target, get, skip_body
 from .drivers import classify, connect
 from .remote import Interrupted
 from .web import WebObject
@@ -25,6 +27,21 @@ _asking = threading.Lock()  # so that 64 shards that open together make one call
 
 class HubObject(WebObject):
     how_to_log_in = "Check the name, and for a private or gated repository set HF_TOKEN."
+
+    def __init__(self, url: str, access: Access) -> None:
+        super().__init__(url, access)
+        self._resolving = threading.Lock()
+
+    def _request(self, target: Target, headers: dict[str, str], silence: float) -> tuple[BaseHTTPResponse, Target]:
+        """The Hub signs its redirect for the range that was asked, so that is resolved first, once and with none."""
+        with self._resolving:
+            if (resolved := self._redirected) is None:
+                response, resolved = get(target, {}, silence, "HEAD")
+                if response.status >= 400:
+                    return response, resolved
+                skip_body(response)
+                self._redirected = resolved
+        return get(resolved, headers, silence)
 
     def target(self) -> Target:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import random
+import re
 import time
 from collections.abc import Mapping
 from contextlib import closing
@@ -69,6 +70,8 @@ def retry_after(headers: Mapping[str, str]) -> float:
     value = headers.get("Retry-After", "").strip()
     if value.isdecimal():
         return float(value)
+    if used_up := re.search(r"\br=0;\s*t=(\d{1,9})", headers.get("RateLimit", "")):  # as the Hub has it
+        return float(used_up[1])
     then, now = _timestamp(value), _timestamp(headers.get("Date", ""))
     return 0.0 if then is None else max(then - (now or time.time()), 0.0)
 

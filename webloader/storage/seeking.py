@@ -20,6 +20,7 @@ class SeekPoint(NamedTuple):
     bit: int = 0  # of the stored file
     offset: int = 0  # of the archive
     window: bytes | None = None  # what a gzip block refers back to, compressed; None where a stream or frame begins
+    doubtful: bool = False  # whether its offset may be wrong
 
 
 def wants_point(samples: int, offset: int) -> bool:

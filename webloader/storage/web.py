@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from urllib3 import BaseHTTPResponse
 from urllib3.exceptions import HTTPError
 
-from .access import CHUNK, Access, Unreadable
+from .access import CHUNK, Access, NotFound, Unreadable
 from .compression import inflate
 from .connections import Target, close_idle, get, release, skip_body
 from .readahead import Chunks
@@ -48,7 +48,7 @@ class WebObject(RemoteObject):
         target, before, silence = redirected or self.target(), part.offset, self._silence
         self.access.meter.add("requests")
         try:
-            response, source = get(target, self._headers(part), silence)
+            response, source = self._request(target, self._headers(part), silence)
             try:
                 yield from self._answer(response, part, source, may_have_expired=redirected is not None)
             finally:
@@ -59,6 +59,9 @@ class WebObject(RemoteObject):
             if isinstance(failure, Interrupted) and part.offset == before:
                 close_idle(target.url)
             raise failure from None
+
+    def _request(self, target: Target, headers: dict[str, str], silence: float) -> tuple[BaseHTTPResponse, Target]:
+        return get(target, headers, silence)
 
     def _headers(self, part: Range) -> dict[str, str]:
         last = "" if part.end is None else part.end - 1
@@ -76,7 +79,8 @@ class WebObject(RemoteObject):
         elif response.status in (408, 429) or response.status >= 500 or may_have_expired:
             raise Interrupted(f"HTTP {response.status}", retry_after(response.headers))
         else:
-            raise Unreadable(f"HTTP {response.status}. {self._remedy(response.status)}")
+            kind = NotFound if response.status in (404, 410) else Unreadable
+            raise kind(f"HTTP {response.status}. {self._remedy(response.status)}")
 
     def _past_the_end(self, response: BaseHTTPResponse, part: Range) -> None:
         size = _extent(response)[1]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import SampleError, ShardError
-from ..storage.access import Unreadable
+from ..storage.access import NotFound, Unreadable
 from ..storage.excerpts import Fetch, Fetcher
 from .table import Layout, Table, objects, text
 
@@ -87,7 +87,9 @@ def lose(table: Table, row: int, column: int | None, cause: Unreadable, *, raise
     if type(layout := table.layouts[row]) is not Layout:
         return
     field, offset = (None, None) if column is None else (layout.fields[column], int(table.offsets[row, column]))
-    if raise_on_error:
+    if isinstance(cause, NotFound):
+        table.layouts[row] = ShardError(layout.url, str(cause))
+    elif raise_on_error:
         table.layouts[row] = ShardError(layout.url, str(cause), offset)
     else:
         table.layouts[row] = SampleError(layout.url, text(table.keys[row]), field, str(cause))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import stat
+import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -38,6 +39,7 @@ class Cursor(NamedTuple):
     samples: int = 0  # samples passed in all
     plain: bool = False
     size: int | None = None  # the shard's, to notice another one under the same name
+    last_key: int | None = None  # likewise a checksum of the key passed last, which is why that sample is read again
 
 
 Join = Callable[[Iterator[Run], str, "Reading", Callable[[], None]], Iterator[Run]]
@@ -96,7 +98,7 @@ class ShardReader:
         self._open(cursor)
         self._runs: Iterator[Run] | None = None
         self._ends: Sequence[int | None] = ()  # of the run at hand, whose first sample has the number `_first`
-        self._first = 0
+        self._keys, self._first = EMPTY.keys, 0
         self._beyond = False  # whether that run goes on past the piece
         self._rows: Sequence[int] = ()  # the run's rows that are in the piece
         self._table, self._totals, self._taken = EMPTY, [0], 0  # those rows, and their footprints summed
@@ -109,7 +111,8 @@ class ShardReader:
         self._grouper = Grouper(self._url, self._buffer, reading.selection, reading.max_held, self._progress)
         self._start, self._offset, self._samples = cursor, cursor.offset, cursor.samples
         self._clean = cursor.samples - cursor.since  # samples before `_offset`
-        self._strays = cursor.strays
+        self._strays, self._last_key = cursor.strays, cursor.last_key
+        self._last_end: int | None = None  # of the sample passed last
 
     @property
     def cursor(self) -> Cursor:
@@ -119,7 +122,8 @@ class ShardReader:
         # Stragglers and partners are told only by a walk that has seen the samples before, so they pin the cursor.
         pinned = self._strays or self._shard.joins
         offset, clean = (start.offset, start.samples - start.since) if pinned else (self._offset, self._clean)
-        return Cursor(offset, self._samples - clean, self._strays, self._samples, self._buffer.plain, self._buffer.size)
+        shard = self._buffer.plain, self._buffer.size, self._last_key
+        return Cursor(offset, self._samples - clean, self._strays, self._samples, *shard)
 
     def take(self, count: int, budget: int) -> tuple[Table, int]:
         """Up to `count` rows, stopping at `budget` bytes or after an error, and their bytes."""
@@ -143,12 +147,15 @@ class ShardReader:
 
     def _pass(self, rows: int) -> None:
         """Move the cursor to after so many rows of the run."""
-        rows = min(rows, len(self._ends))
-        self._samples = self._first + rows
-        for row in reversed(range(rows)):
-            if (end := self._ends[row]) is not None:
-                self._offset, self._clean = end, self._first + row + 1
-                return
+        rows, before = min(rows, len(self._ends)), self._samples - self._first
+        if rows <= before:
+            return
+        for row in reversed(range(before, rows)):
+            if (start := self._ends[row - 1] if row > before else self._last_end) is not None:
+                self._offset, self._clean = start, self._first + row
+                break
+        self._samples, self._last_end = self._first + rows, self._ends[rows - 1]
+        self._last_key = _checksum(self._keys[rows - 1])
 
     def _next_run(self) -> bool:
         """Go on to a run that has rows in the piece, or else close."""
@@ -165,6 +172,7 @@ class ShardReader:
                 count, self._beyond = bound - first, True
             self._strays += run.stray
             self._first, self._ends, self._rows = first, run.ends[:count], piece.rows(first, count)
+            self._keys = run.table.keys
             if self._rows:
                 self._table = run.table if len(self._rows) == len(run.table) else run.table[np.array(self._rows)]
                 self._totals, self._taken = [0, *self._table.footprints.cumsum().tolist()], 0
@@ -180,11 +188,29 @@ class ShardReader:
 
     def _resumed(self) -> Iterator[Run]:
         try:
-            yield from _after(self._start.since + self._start.strays, self._walked())
+            yield from self._after(self._start.since + self._start.strays)
         except NeedsHistory:
             self._buffer.close()
-            self._open(Cursor(0, self._samples, self._strays, self._samples, size=self._buffer.size))
-            yield from _after(self._samples + self._strays, self._walked())
+            self._open(Cursor(0, self._samples, self._strays, self._samples, False, self._buffer.size, self._last_key))
+            yield from self._after(self._samples + self._strays)
+
+    def _after(self, count: int) -> Iterator[Run]:
+        """Leave out the first `count` samples and strays, which must end as they did when the cursor was taken."""
+        runs, rest, last_key = self._walked(), [], None
+        while count and (run := next(runs, None)):
+            if passed := min(count, len(run.ends)):
+                last_key, self._last_end = _checksum(run.table.keys[passed - 1]), run.ends[passed - 1]
+            if count < len(run.ends):
+                rest.append(Run(run.table[count:], run.ends[count:]))
+            count -= passed or 1
+        if self._last_key is not None and (count or last_key not in (None, self._last_key)):
+            raise self._replaced("held other samples when the position was taken")
+        yield from rest
+        yield from runs
+
+    def _replaced(self, how: str) -> StateError:
+        self._buffer.judge(sound=False)
+        return StateError(f"{self._url} {how}. Restore the shard, or start the epoch afresh.")
 
     def _walked(self) -> Iterator[Run]:
         """Every run from the starting cursor's offset on."""
@@ -193,10 +219,8 @@ class ShardReader:
         try:
             self._buffer.window(saved.offset, 1)
             if None not in (saved.size, self._buffer.size) and saved.size != self._buffer.size:
-                self._buffer.judge(sound=False)
-                raise StateError(
-                    f"{self._url} had {saved.size} bytes when the position was taken, and has "
-                    f"{self._buffer.size} now. Restore the shard, or start the epoch afresh."
+                raise self._replaced(
+                    f"had {saved.size} bytes when the position was taken, and has {self._buffer.size} now"
                 )
             runs = self._grouper.runs(saved.offset)
             for join in shard.joins:
@@ -223,14 +247,9 @@ class ShardReader:
         self._buffer.close()
 
 
-def _after(count: int, runs: Iterator[Run]) -> Iterator[Run]:
-    """Leave out the first `count` samples and strays."""
-    for run in runs:
-        if not count:
-            yield run
-        elif count < len(run.ends):
-            yield Run(run.table[count:], run.ends[count:])
-        count = max(count - (len(run.ends) or 1), 0)
+def _checksum(key: bytes | None) -> int | None:
+    """The place of a lost sample has no key."""
+    return zlib.crc32(key) if key else None
 
 
 def miscount(url: str, counted: int | None, found: object, *, last_dot: bool) -> ShardError:

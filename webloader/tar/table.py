@@ -119,7 +119,8 @@ class Table:
     @property
     def key_codes(self) -> np.ndarray:
         """A checksum of each key."""
-        return np.array([zlib.crc32(key or b"") for key in self.keys.tolist()], "<i8")
+        keys = [key or b"" for key in self.keys.tolist()] if self.faulty else self.keys.tolist()
+        return np.fromiter(map(zlib.crc32, keys), "<i8", len(keys))
 
     @property
     def sound_rows(self) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
 import resource
@@ -15,6 +16,7 @@ import numpy as np
 from .daemons import open_standard_streams
 
 SLOT_SIZE = 1 << 30  # of address space: only the pages that get written take memory
+_CLOSE_ON_EXEC = 1
 
 
 class Lease(NamedTuple):
@@ -39,11 +41,13 @@ class Arena:
     @classmethod
     def create(cls, slots: int) -> Arena | None:
         """None where there is no memfd, or a limit forbids one. Arrays then travel as frames."""
-        if not hasattr(os, "memfd_create") or resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        # Not os.memfd_create, which a Python that was built for an old glibc lacks, as conda-forge's does.
+        memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)
+        if memfd_create is None or resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
             return None
         with suppress(OSError):
             open_standard_streams()
-            descriptor = os.memfd_create("webloader")
+            descriptor = memfd_create(b"webloader", _CLOSE_ON_EXEC)  # -1 fails below
             try:
                 os.ftruncate(descriptor, slots * SLOT_SIZE)
                 return cls(descriptor)
