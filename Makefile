@@ -16,7 +16,7 @@ endef
 define test_in
 	$(BIN)/uv venv -q --allow-existing --python $(2) build/$(1)
 	$(BIN)/uv pip install -q --python build/$(1) --upgrade $(3) -e ".[test]"
-	build/$(1)/bin/python -m pytest -q -n 2 -m "not slow" $(ARGS)
+	PYTHONDONTWRITEBYTECODE= build/$(1)/bin/python -m pytest -q -n 2 -m "not slow" $(ARGS)
 endef
 
 .PHONY: demo test test-newest test-oldest test-slow test-sanitized lint wheel bench bench-all bench-gpu soak fuzz

@@ -239,3 +239,10 @@ def test_blocks_of_far_larger_samples_are_left_to_the_workers(web):
     for _ in WebLoader(f"{web.url}/all.json", **options):
         steps.append(sum(web.sent))
     assert len(steps) == 2064 and np.diff([0, *steps]).max() < 1 << 22
+
+
+@pytest.mark.filterwarnings("ignore:max_memory closes")
+def test_the_items_that_expand_gives_count_against_max_memory(shards):
+    source = Source(shards, expand=lambda sample: [{"start": n} for n in range(200)])
+    loader = WebLoader(source, fields="cls start", shuffle=Blocks(), batch_size=500, max_memory=1 << 21)
+    assert 1 < len(set(next(iter(loader))[0].tolist())) <= 8 and len(labels(loader)) == 100 * 200

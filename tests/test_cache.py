@@ -37,7 +37,7 @@ def numbers(urls, cache, **options):
 
 
 def files(cache, kind):
-    return sorted(cache.glob(f"v1/*.{kind}"))
+    return sorted(cache.glob(f"v2/*.{kind}"))
 
 
 def test_the_second_epoch_downloads_nothing(web, tmp_path, cache, suffix):
@@ -61,12 +61,17 @@ def test_entries_are_keyed_by_the_whole_source(web, tmp_path, cache, monkeypatch
     assert len(files(cache, "shard")) == 4
 
 
-def test_only_complete_and_sound_shards_are_published(web, urls, tmp_path, cache):
-    assert len(list(islice(WebLoader(urls, batch_size=2, cache_dir=cache), 2))) == 2
+def test_what_is_unsound_is_not_kept_and_a_commands_output_serves_only_once_it_is_whole(web, urls, tmp_path, cache):
     (tmp_path / "page.tar").write_text("<html>Please log in</html>")
     with pytest.raises(ShardError, match="not a tar"):
         numbers(f"{web.url}/page.tar", cache)
-    assert files(cache, "shard") == files(cache, "part") == []
+    assert files(cache, "*") == []
+    command = f"pipe:cat {tmp_path}/shard-000.tar"
+    assert len(list(islice(WebLoader(command, batch_size=2, cache_dir=cache), 2))) == 2
+    make_shards(tmp_path, [4], first=50)
+    assert numbers(command, cache) == [50, 51, 52, 53]
+    os.remove(tmp_path / "shard-000.tar")
+    assert numbers(command, cache) == [50, 51, 52, 53]
 
 
 def test_the_least_recently_used_entry_is_evicted(web, urls, tmp_path, cache):
@@ -88,12 +93,10 @@ def test_an_entry_of_the_wrong_size_is_fetched_again(urls, cache):
     assert numbers(urls[0], cache) == list(range(20))
 
 
-def test_a_damaged_entry_is_reported_once_and_fetched_again(urls, cache):
+def test_a_damaged_entry_is_fetched_again(urls, cache):
     numbers(urls[0], cache)
     with open(files(cache, "shard")[0], "r+b") as entry:
         entry.write(b"damage")
-    with pytest.raises(ShardError):
-        numbers(urls[0], cache)
     assert numbers(urls[0], cache) == list(range(20))
 
 
@@ -104,7 +107,8 @@ def test_a_shard_that_is_replaced_in_the_store_is_fetched_again(urls, tmp_path, 
     with MultiWebLoader(urls[0], fields="cls", batch_size=5, cache_dir=cache, processes=processes) as loader:
         assert labels(loader) == list(range(20))
         if not has_version:
-            files(cache, "version")[0].unlink()
+            whole = files(cache, "shard")[0]  # as format 1 has it
+            (cache / "v1").mkdir(), whole.rename(cache / "v1" / whole.name), files(cache, "blocks")[0].unlink()
         make_shards(tmp_path, [count], first=50)
         os.utime(tmp_path / "shard-000.tar", (1, 1))
         assert labels(loader) == labels(loader) == list(range(50, 50 + count))
@@ -117,17 +121,18 @@ def test_the_copy_serves_while_the_store_is_away(tmp_path, cache, caplog):
     assert numbers(urls, cache, timeout=2) == list(range(60)) and "from the cache unchecked" in caplog.text
 
 
-def test_an_entry_that_vanishes_falls_back_to_streaming(urls, cache, caplog, monkeypatch):
+def test_an_entry_that_vanishes_is_fetched_again(urls, cache):
     numbers(urls[0], cache)
+    files(cache, "shard")[0].unlink()
+    assert numbers(urls[0], cache) == list(range(20))
 
-    def evicted_just_after(path):
-        path.unlink(missing_ok=True)
-        return path.suffix == ".shard"
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "exists", evicted_just_after)
-        assert numbers(urls[0], cache) == list(range(20))
-    assert "streamed without the cache" in caplog.text
+def test_filling_the_cache_lists_it_only_now_and_then(web, tmp_path, cache, monkeypatch):
+    urls = [f"{web.url}/{Path(path).name}" for path in make_shards(tmp_path, [1] * 150)]
+    listings, glob = [], Path.glob
+    monkeypatch.setattr(Path, "glob", lambda folder, pattern: listings.append(folder.name) or glob(folder, pattern))
+    assert numbers(urls, cache, cache_size=100 * 10_240) == list(range(150))
+    assert listings.count("v2") < 10 and 85 < len(files(cache, "shard")) <= 100
 
 
 def test_a_full_disk_falls_back_to_streaming(urls, cache, tmp_path):
@@ -143,21 +148,31 @@ def test_a_full_disk_falls_back_to_streaming(urls, cache, tmp_path):
 
 
 def test_jobs_share_a_cache_with_one_killed_in_mid_download(web, urls, cache):
-    code = f"from webloader import *; print(len(list(WebLoader({urls}, fields='cls', cache_dir={str(cache)!r}))))"
+    loader = f"WebLoader({urls}, fields='cls', cache_dir={str(cache)!r}, timeout=8)"
+    code = f"from webloader import *; print(len(list({loader})))"
     web.faults = iter(["stall"] * 3)
     with subprocess.Popen([sys.executable, "-c", code]) as victim:
-        assert eventually(lambda: len(files(cache, "part")) == 3, 30)
-        assert numbers(urls[0], cache) == list(range(20))
-        assert len(files(cache, "part")) == 3  # a live download is left alone
+        assert eventually(lambda: len(web.requests) == 3, 30)
+        assert numbers(urls[0], cache, timeout=4) == list(range(20))
         victim.kill()
     jobs = [subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) for _ in range(3)]
     assert [job.communicate()[0] for job in jobs] == [b"60\n"] * 3
-    assert (len(files(cache, "shard")), files(cache, "part")) == (3, [])
+    assert len(files(cache, "shard")) == 3
 
 
-def test_a_cache_of_format_1_still_serves(cache):
-    shutil.copytree(ROOT / "tests/fixtures/cache", cache)
-    assert numbers("nowhere://bucket/0.tgz", cache) == list(range(12))
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_cache_of_each_format_still_serves(cache, version):
+    shutil.copytree(ROOT / "tests/fixtures/cache" / version, cache / version)
+    assert numbers("nowhere://bucket/0.tgz", cache) == numbers("nowhere://bucket/0.tgz", cache) == list(range(12))
+
+
+def test_the_excerpts_in_a_cache_of_format_1_still_serve(cache):
+    url, data = "nowhere://bucket/0.tgz", b"some member"
+    (cache / "v1").mkdir(parents=True)
+    name = next(ROOT.glob("tests/fixtures/cache/v1/*")).with_suffix(".excerpts").name
+    (cache / "v1" / name).write_bytes(bytes(9) + data)
+    wanted = [(Archive(url), (9, len(data), zlib.crc32(data), 0, None))]
+    assert read_all(Fetcher(Access(cache_dir=str(cache), cache_size=1 << 20)), wanted, lambda: None) == [data]
 
 
 @pytest.fixture
@@ -181,7 +196,8 @@ def test_ranks_that_share_a_cache_fetch_a_shard_once_and_wait_for_no_ones_loop(w
     paused = reader(urls, cache)
     assert next(paused) == 0
     assert list(reader(urls, cache)) == list(range(240)) and list(paused) == list(range(1, 240))
-    assert sum(web.sent) == size and len(files(cache, "shard")) == 2 and not list(cache.glob("v1/claims/*"))
+    assert sum(n for n in web.sent if n > 1) == size
+    assert len(files(cache, "shard")) == 2
 
 
 @pytest.mark.parametrize("replaced", [False, True])
@@ -234,13 +250,7 @@ def test_a_block_that_is_half_written_to_the_cache_is_waited_for(web, cache, tmp
 
 def test_a_rank_that_reads_along_keeps_the_shard_that_the_other_leaves(web, large, cache):
     leaving, staying = (reader(large[0][0], cache) for _ in range(2))
-    assert next(leaving) == next(staying) == 0 and len(files(cache, "part")) == 1
+    assert next(leaving) == next(staying) == 0
     assert list(staying) == list(range(1, 120))
     leaving.close()
     assert list(reader(large[0][0], cache)) == list(range(120)) and sum(n for n in web.sent if n > 1) == large[1] // 2
-
-
-def test_a_claim_that_cannot_be_written_costs_no_part_of_the_copy(web, large, cache, tmp_path, monkeypatch):
-    monkeypatch.setattr("webloader.storage.relay._Progress.post", lambda *_: os.close(-1))
-    assert list(reader(large[0][0], cache)) == list(range(120))
-    assert [path.read_bytes() for path in files(cache, "shard")] == [(tmp_path / "shard-000.tar").read_bytes()]

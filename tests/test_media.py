@@ -246,7 +246,7 @@ def test_pixels_that_are_not_square_are_made_so():
 
 def packets_of(stream, samples):
     frame = av.AudioFrame.from_ndarray(samples[None], "fltp", "mono")
-    frame.rate, frame.pts = stream.rate, 0
+    frame.rate, frame.pts = stream.codec_context.rate, 0
     return [*stream.encode(frame), *stream.encode()]
 
 

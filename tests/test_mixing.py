@@ -21,7 +21,6 @@ from test_resume import check_resume
 
 from webloader import Buckets, LoaderError, MultiWebLoader, Pack, SampleError, Source, StateError, WebLoader
 from webloader.order.shares import Shares, whole_weights
-from webloader.state.rules import CURRENT
 
 SIZES = {"a": [30, 20, 10], "b": [7, 6], "c": [25]}
 NUMBERS = {name: list(range(1000 * n, 1000 * n + sum(SIZES[name]))) for n, name in enumerate(SIZES)}
@@ -205,8 +204,8 @@ def irregular(count):
 
 @pytest.mark.parametrize("weights", [irregular(1000), irregular(80), [1, 3e-7, 2**-60], [1281167, 11060223, 400001]])
 def test_any_weights_keep_their_shares(weights):
-    whole = whole_weights(weights, CURRENT)
-    draws = Shares(whole, dict.fromkeys(range(len(whole)), 0), CURRENT).draw(20_000)
+    whole = whole_weights(weights)
+    draws = Shares(whole, dict.fromkeys(range(len(whole)), 0)).draw(20_000)
     for source, weight in enumerate(weights):
         assert np.ptp(np.cumsum([0, *((draws == source) - weight / sum(weights))])[:: 1 + len(weights) // 100]) <= 2
         assert whole[source] / sum(whole) == pytest.approx(weight / sum(weights), abs=1e-11)
@@ -218,7 +217,7 @@ def test_any_weights_keep_their_shares(weights):
     counts=st.lists(st.integers(0, 400), max_size=5),
 )
 def test_passing_over_draws_ends_where_making_them_does(weights, counts):
-    making = Shares(whole_weights(weights, CURRENT), dict.fromkeys(range(len(weights)), 0), CURRENT)
+    making = Shares(whole_weights(weights), dict.fromkeys(range(len(weights)), 0))
     passing = making.copy()
     for count in counts:
         made = np.bincount(making.draw(count), minlength=len(weights)).tolist()

@@ -135,11 +135,11 @@ def test_the_cache_keeps_what_was_fetched(manifest, web):
     web.requests.clear()
     assert stream(MultiWebLoader(manifest, cache_dir="cache", processes=1, **ALL)) == expected
     assert [path for path, _ in web.requests] == ["/data/train.json"]
-    for path in Path("cache/v1").glob("*.excerpts"):
+    for path in Path("cache/v2").glob("*.shard"):
         path.write_bytes(path.read_bytes()[:9000].replace(b"PNG", b"GNP"))
     assert stream(WebLoader(manifest, cache_dir="cache", **ALL)) == expected
     assert stream(WebLoader(manifest, cache_dir="small", cache_size=200_000, **ALL)) == expected
-    assert 0 < sum(path.stat().st_blocks * 512 for path in Path("small/v1").glob("*")) <= 250_000
+    assert 0 < sum(path.stat().st_blocks * 512 for path in Path("small/v2").glob("*.shard")) <= 250_000
 
 
 def test_a_server_with_no_ranges_and_a_command_are_read_whole(manifest, local, web):
@@ -206,3 +206,12 @@ def test_an_index_of_format_2_still_opens(web):
     found = list(ShardDataset(f"{web.url}/old/indexed-v2.json", decode=False))
     assert [sample | {"__url__": ""} for sample in found] == [sample | {"__url__": ""} for sample in expected]
     assert json.loads(Path("old/indexed-v2.json").read_text())["wids_version"] == 1
+
+
+def test_blocks_fetch_their_partners_in_runs_too(web):
+    for name in "bin", "txt":
+        shard = write_tar(f"{name}.tar", [(f"{n:03d}.{name}", b"%20d" % n) for n in range(400)])
+        facts("index", shard, "--offsets", "-o", f"{name}.json")
+    loader = WebLoader(Source(f"{web.url}/bin.json", join=f"{web.url}/txt.json"), fields="bin txt", shuffle=True)
+    assert sorted((int(data), int(text)) for data, text in loader) == [(n, n) for n in range(400)]
+    assert [path for path, _ in web.requests].count("/txt.tar") <= 3

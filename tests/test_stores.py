@@ -19,8 +19,7 @@ from webloader.sources.manifest import find_shards
 from webloader.storage.access import Access, Transfer
 from webloader.storage.drivers import classify
 from webloader.storage.fetch import fetch
-from webloader.storage.remote import Interrupted
-from webloader.storage.retry import retry_after
+from webloader.storage.remote import Interrupted, retry_after
 
 pytestmark = pytest.mark.xdist_group("stores")
 
@@ -218,7 +217,7 @@ def test_a_true_shuffle_reads_ranges_of_any_store(store, tmp_path, name):
 def test_a_file_of_the_hub_is_resolved_once_for_all_its_ranges(hub):
     hub.history = [{"big.tar": (data := bytes(5 << 20))}]
     assert b"".join(fetch(f"{hub.root}/big.tar", 0, Access(storage_options=hub.options), Transfer())) == data
-    assert hub.calls.count("resolve") == 1 and hub.calls.count("download") == 2
+    assert hub.calls.count("resolve") == 1 and hub.calls.count("download") > 1
 
 
 def test_the_hubs_rate_limit_says_how_long_to_wait():

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import ShardError
-from ..storage.access import CHUNK, Access
+from ..storage.access import CHUNK, Access, Unreadable
 from ..storage.buffers import Buffer
 from ..storage.compression import MAGIC_SIZE, detect, inflate
-from ..storage.files import File, FileBuffer
+from ..storage.files import File, FileBuffer, OpenFiles
 from .members import open_shard
 
 _HEADER_READ = 1 << 14  # holds the headers of many small members, and wastes little on a large one
@@ -28,11 +28,11 @@ class Extent(NamedTuple):
 
 
 class Extents:
-    """Holds one descriptor, however many shards there are."""
-
     def __init__(self, folder: Path) -> None:
         # It has no name, so not even a kill leaves it behind.
         self._scratch = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._files = OpenFiles()
+        self._files.limit = 1  # however many shards there are
 
     def of_shard(self, url: str, access: Access) -> Extent:
         with open_shard(url, access) as source:
@@ -48,25 +48,24 @@ class Extents:
 
     def read(self, extent: Extent) -> bytes:
         if extent.file is None:
-            return _read(self._scratch.fileno(), extent)
-        path = extent.file.path
-        descriptor = os.open(path, os.O_RDONLY)
+            self._scratch.seek(extent.offset)
+            return self._scratch.read(extent.size)
+        self._files.check_again()
         try:
-            data = _read(descriptor, extent)
-            if File.of(path, os.fstat(descriptor)) != extent.file:
-                raise ShardError(path, "it changed while it was being read. Run the command again.")
-            return data
-        finally:
-            os.close(descriptor)
+            return self._files.read(extent.file, extent.size, extent.offset)
+        except Unreadable as error:
+            raise ShardError(extent.file.path, str(error)) from None
 
     def close(self) -> None:
         self._scratch.close()
+        self._files.close()
 
     def _copy(self, chunks: Iterable[bytes]) -> Extent:
-        start = self._scratch.tell()
-        self._scratch.writelines(chunks)
-        self._scratch.flush()
-        return Extent(None, start, self._scratch.tell() - start)
+        start = end = self._scratch.seek(0, os.SEEK_END)
+        for chunk in chunks:  # which may come from this very file
+            self._scratch.seek(end)
+            end += self._scratch.write(chunk)
+        return Extent(None, start, end - start)
 
 
 class ExtentBuffer(Buffer):
@@ -88,9 +87,3 @@ def _chunks(source: Buffer) -> Iterator[bytes]:
     while chunk := source.read(offset, CHUNK):
         yield chunk
         offset += len(chunk)
-
-
-def _read(descriptor: int, extent: Extent) -> bytes:
-    """One call gives at most 2 GiB."""
-    data = os.pread(descriptor, min(extent.size, 1 << 30), extent.offset)
-    return data + _read(descriptor, extent.part(len(data), extent.size)) if 0 < len(data) < extent.size else data

@@ -13,6 +13,7 @@ from ..tar.fields import extension, is_image
 from .classes import Content, content, main_content
 
 Files = dict[str, Path]  # a sample's fields, and their paths within the folder
+Attached = Mapping[Path, Files]  # files that go into another's sample, whatever their stems
 
 _CLUTTER = {"__MACOSX", "Thumbs.db", "desktop.ini"}
 _MOST_FIELDS = 8
@@ -58,47 +59,43 @@ def field_of(role: str, path: Path) -> str:
 
 
 def named_after_others(paths: list[Path]) -> dict[Path, Files]:
-    """For a picture such as a.jpg, its a.jpg.txt and its a_mask.png. Among mixed formats, the former's field is txt."""
+    """For a picture such as a.jpg, its a_mask.png, and its a.jpg.txt if the formats vary and so make no one field."""
     pictures = {path for path in paths if content(path.suffix[1:].lower()) == Content.PICTURE}
     by_stem = {path.with_suffix(""): path for path in sorted(pictures, reverse=True)}
     found: defaultdict[Path, Files] = defaultdict(dict)
     notes = [path for path in paths if path.with_suffix("") in pictures and path not in pictures]
     is_mixed = len({_field(path.name.split(".")[-2:-1]) for path in notes}) > 1
-    for path in notes:
-        found[path.with_suffix("")][_field(path.name.split(".")[-1 if is_mixed else -2 :])] = path
+    for path in notes if is_mixed else ():
+        found[path.with_suffix("")][_field([path.suffix[1:]])] = path
     for path in paths:
         if (mask := _MASK(path.stem)) and (picture := by_stem.get(path.parent / mask[1])):
             found[picture][field_of(mask[2], path)] = path
     return found
 
 
-def class_samples(paths: list[Path], *, last_dot: bool) -> dict[str, Files]:
+def class_samples(paths: list[Path], attached: Attached, *, last_dot: bool) -> dict[str, Files]:
     """The samples in subfolders, less side files such as a class's notes."""
     pictures = {path for path in paths if is_image(path.suffix[1:].lower())}
-    samples = _group([path for path in paths if len(path.parts) > 1], pictures, last_dot=last_dot)
+    samples = _group([path for path in paths if len(path.parts) > 1], attached, pictures, last_dot=last_dot)
     contents = {key: max(map(content, files)) for key, files in samples.items()}
     least = main_content(Counter(contents.values()))
     return {key: files for key, files in samples.items() if contents[key] >= least}
 
 
-def flat_samples(paths: list[Path], described: Collection[Path], *, last_dot: bool) -> dict[str, Files]:
+def flat_samples(
+    paths: list[Path], attached: Attached, described: Collection[Path], *, last_dot: bool
+) -> dict[str, Files]:
     """The samples of a folder without classes. Among pairs, a note like README.md is none.
 
     Of the files that are `described` by a row, each is a sample.
     """
-    samples = _group(paths, described, last_dot=last_dot)
+    samples = _group(paths, attached, described, last_dot=last_dot)
     fields = {field for files in _pairs(samples) for field in files}
     return {
         key: files
         for key, files in samples.items()
         if not fields or not fields.isdisjoint(files) or max(map(content, files)) > Content.NOTE
     }
-
-
-def attach(samples: dict[str, Files], attached: Mapping[Path, Files]) -> None:
-    for files in samples.values():
-        for own, path in list(files.items()):
-            files |= {f"{own}.{name}" if name in files else name: more for name, more in attached.get(path, {}).items()}
 
 
 def incomplete(samples: dict[str, Files]) -> list[Path]:
@@ -120,7 +117,7 @@ def _pairs(samples: dict[str, Files]) -> list[Files]:
     return pairs if 2 * sum(map(len, pairs)) >= sum(map(len, samples.values())) else []
 
 
-def _group(paths: list[Path], apart: Collection[Path], *, last_dot: bool) -> dict[str, Files]:
+def _group(paths: list[Path], attached: Attached, apart: Collection[Path], *, last_dot: bool) -> dict[str, Files]:
     """Files that share a stem are one sample, but a.jpg and a.png are two if both are to be kept `apart`."""
     samples: dict[str, Files] = {}
     for stem, files in _by_stem(paths, apart, set() if last_dot else _compound_fields(paths)):
@@ -129,6 +126,8 @@ def _group(paths: list[Path], apart: Collection[Path], *, last_dot: bool) -> dic
         while key in samples:
             copies += 1
             key = f"{base}~{copies}"
+        for own, path in list(files.items()):
+            files |= {f"{own}.{name}" if name in files else name: more for name, more in attached.get(path, {}).items()}
         samples[key] = files
     return samples
 

@@ -14,7 +14,6 @@ from .classes import class_of, number_classes, read_classes
 from .destination import LEFT_OUT, RENAMED, Destination, Note, packing_options
 from .folder import (
     Files,
-    attach,
     class_samples,
     download_reports,
     empty_folders,
@@ -75,14 +74,12 @@ def pack(
         )
     _warn_of_layout(subfolders, by_class=by_class)
     destination.check_free(overwrite=overwrite)
-    last_dot = key == "last_dot"
-    samples = (
-        class_samples(paths, last_dot=last_dot) if by_class else flat_samples(paths, metadata.rows, last_dot=last_dot)
-    )
-    records = {
-        key: metadata.rows[path] for key, files in samples.items() for path in files.values() if path in metadata.rows
-    }
-    attach(samples, attached)
+    if by_class:
+        samples = class_samples(paths, attached, last_dot=key == "last_dot")
+    else:
+        samples = flat_samples(paths, attached, metadata.rows, last_dot=key == "last_dot")
+    rows = ((key, next(filter(None, map(metadata.rows.get, files.values())), None)) for key, files in samples.items())
+    records = {key: row for key, row in rows if row}
     if clash := next((samples[key]["json"] for key in records if "json" in samples[key]), None):
         raise ValueError(
             f"{folder / clash} would be the same member as its sample's row of metadata. Keep one of them."

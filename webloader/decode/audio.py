@@ -141,7 +141,8 @@ def _track(data: bytes, target: int | None, stretch: _Stretch) -> tuple[np.ndarr
 
         if (stream := container.streams.best("audio")) is None:
             raise ValueError("it has no sound track")
-        _check_length((container.duration or 0) * stream.rate // 10**6, stream.channels, stream.rate, target)
+        codec = stream.codec_context
+        _check_length((container.duration or 0) * codec.rate // 10**6, codec.channels, codec.rate, target)
         to_float, start = av.AudioResampler("flt"), (container.start_time or 0) / 1e6
         parts: list[np.ndarray] = []
         frames = rate = 0

@@ -81,7 +81,7 @@ class Options:
         streams = self.streams_for(position, world_size)
         schedule = replace(self.plan.schedule, streams=streams, resize_points=position.resize_points)
         drops_short = self.uneven_for(streams, world_size) == "drop"
-        if streams == 1 and self.mode.sorts and position.rules.one_stream_keeps_buckets:
+        if streams == 1 and self.mode.sorts:
             drops_short = False  # they come anywhere in the stream, which must not depend on the world size
         return replace(
             self.plan,
@@ -90,7 +90,6 @@ class Options:
             schedule=schedule,
             keeps_short=self.partial_batches and not drops_short,
             epoch=position.seeding_epoch,
-            rules=position.rules,
             streams_per_rank=schedule.streams_per_rank(world_size),
         )
 

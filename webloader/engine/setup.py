@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +10,9 @@ from ..index.summary import Index
 from ..order.plan import Plan
 from ..order.shares import phases
 from ..sources.plan import SourcePlan
+from ..state.compatibility import shard_names
 from ..state.formats import State, digest
 from ..state.positions import EpochPosition
-from ..state.rules import CURRENT, RULES, Rules
-from ..storage.urls import label, without_account
 from .options import Options
 
 
@@ -22,7 +20,7 @@ def setup_of(options: Options, sources: Sequence[SourcePlan]) -> dict[str, Any]:
     """Arguments that are not used are absent."""
     plan, recipe, mode = options.plan, options.recipe, options.mode
     setups = {now.name: _source_setup(now, given.counts) for now, given in zip(sources, plan.sources, strict=True)}
-    data = {"shards": "a mix", "sources": setups, "weights": _weights(sources, CURRENT)} if plan.is_mix else setups[""]
+    data = {"shards": "a mix", "sources": setups, "weights": _weights(sources)} if plan.is_mix else setups[""]
     if indexed := {source.name: _contents(source.index) for source in sources if source.index is not None}:
         data["indexed"] = indexed
         data["keys"] = {source.name: _keys(source.index) for source in sources if source.index is not None}
@@ -70,31 +68,6 @@ def with_saved_weights(sources: Sequence[SourcePlan], saved: State) -> tuple[Sou
     )
 
 
-def upgraded(states: Sequence[State], sources: Sequence[SourcePlan]) -> list[State]:
-    """States of versions 1 and 2 knew shards by their whole names, and had other whole numbers for weights."""
-    if all(state.position.rules.version > 2 for state in states):
-        return list(states)
-    names = {}
-    for urls in (urls for source in sources for urls in (source.urls, *(join.urls for join in source.joins))):
-        names[_described(list(map(label, urls)))] = _names(urls)
-        names[_described([label(without_account(url)) for url in urls])] = _names(urls)  # as version 1 listed Azure
-    former_weights, weights = _weights(sources, RULES[2]), _weights(sources, CURRENT)
-
-    def renamed(setup: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: names.get(value, value) if key in ("shards", "join") else value for key, value in setup.items()}
-
-    def upgrade(state: State) -> State:
-        setup = renamed(state.setup)
-        if "sources" in setup:
-            setup["sources"] = {name: renamed(source) for name, source in setup["sources"].items()}
-        if state.version < 3 and setup.get("weights") == former_weights:
-            setup["weights"] = weights
-        retired = {name: renamed(source) for name, source in state.position.retired.items()}
-        return state._replace(setup=setup, position=replace(state.position, retired=retired))
-
-    return list(map(upgrade, states))
-
-
 def common_to_ranks(
     options: Options, plan: Plan, start: EpochPosition, world_size: int, *, counted: bool
 ) -> dict[str, Any]:
@@ -116,7 +89,6 @@ def common_to_ranks(
         "batches": options.batches,
         **{name: setup.get(name) for name in names},
         "streams": plan.schedule.streams,
-        "rules": plan.rules.version,
         "counted": counted,
     }
 
@@ -131,7 +103,7 @@ def _source_setup(source: SourcePlan, counts: Sequence[int] | None) -> dict[str,
         "key": source.selection.last_dot and "last_dot",
     }
     return {
-        "shards": _names(source.urls),
+        "shards": shard_names(source.urls),
         "counts": None if counts is None else f"{sum(counts)} ({digest(counts)})",
         "every_member": source.selection.fields is None,
         **{name: value for name, value in optional.items() if value},
@@ -139,13 +111,13 @@ def _source_setup(source: SourcePlan, counts: Sequence[int] | None) -> dict[str,
 
 
 def _joins(source: SourcePlan) -> str | dict[str, str]:
-    named = {join.name: _names(join.urls) for join in source.joins}
+    named = {join.name: shard_names(join.urls) for join in source.joins}
     return named[""] if list(named) == [""] else named
 
 
-def _weights(sources: Sequence[SourcePlan], rules: Rules) -> dict[str, Any]:
+def _weights(sources: Sequence[SourcePlan]) -> dict[str, Any]:
     """By name a whole number, or with a schedule a list of starts and such numbers."""
-    steps = phases([source.weights for source in sources], rules)
+    steps = phases([source.weights for source in sources])
     schedules = {source.name: [[start, weights[n]] for start, weights in steps] for n, source in enumerate(sources)}
     return {name: schedule if len(steps) > 1 else schedule[0][1] for name, schedule in schedules.items()}
 
@@ -158,14 +130,3 @@ def _keys(index: Index) -> str | None:
     """None if a manifest of an earlier release does not tell."""
     keys = [summary.keys for summary in index.summaries if summary.samples]
     return None if None in keys else digest(keys)
-
-
-def _names(urls: Iterable[str]) -> str:
-    """Below their common folder and without their queries, so that a state outlives a move and a signature."""
-    names = [label(url) for url in urls]
-    folder = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 (these are URLs too)
-    return _described([name[folder:] for name in names])
-
-
-def _described(names: list[str]) -> str:
-    return f"{len(names)} from {names[0][-200:]} ({digest(names)})"

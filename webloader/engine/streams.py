@@ -119,8 +119,7 @@ class StreamSteps:
     def fill_with_padding(self, step: Step) -> None:
         """For a turn after the stream's end."""
         step.size = step.padding = self._mode.batch_size or 1
-        task = step.index - self.known + 1 if self._plan.rules.vary_padding else 0
-        self._mode.fill(step, self._padding.outputs(task))
+        self._mode.fill(step, self._padding.outputs(step.index - self.known + 1))
 
     def _peek(self) -> Step | None:
         while self._next is None and self._steps is not None:

@@ -75,9 +75,6 @@ class Parts:
         remote = {}
         for shard, number in sections:
             place = (summary := self._summary(shard)).place
-            if not isinstance(place, str | bytes):
-                found.append(place.head(shard) if number is None else place.section(shard, number))
-                continue
             if number is None:
                 offset, size, checksum = 0, summary.head_size, summary.head_checksum
             else:
@@ -94,8 +91,8 @@ class Parts:
             found[at] = data
         return found
 
-    def _opened(self, shard: int, data: bytes | Head | Unreadable) -> Part:
-        head = data if isinstance(data, Head) else decode_head(_bytes(data))
+    def _opened(self, shard: int, data: bytes | Unreadable) -> Part:
+        head = decode_head(_bytes(data))
         if head.has_doubtful_points and not scheme(self._index.urls[shard]):
             raise ValueError(DOUBTFUL)
         if head.samples != self._index.counts[shard]:

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import json
 import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..errors import raise_if_shortage
+from ..legacy.index import converted
 from ..storage.access import Access
 from ..storage.drafts import write_whole
-from ..storage.files import File, probe
+from ..storage.files import File, locked, probe
 from ..storage.urls import scheme
 from ..workers.inline import InlinePool
 from ..workers.processes import ProcessPool
-from .format1 import FirstFormat
 from .format2 import PREFIX_SIZE, decode_head, head_size
 from .shards import index_shard
 from .summary import Index, Summary
@@ -54,14 +53,12 @@ class IndexStore:
         if known is not None and None not in found:
             return known
         found = [own if own and _has_probe_of(own, file) else None for own, file in zip(found, files, strict=True)]
-        if not any(found) and None not in files and (whole := self._of_first_format(files, manifest)):  # type: ignore[arg-type]
-            return Index(urls, whole)
         lacking = {url: file for url, file, summary in zip(urls, files, found, strict=True) if summary is None}
         if stale := [url for url in lacking if url in given]:
             log.warning(
                 "The index of %s is stale, as are %d more: its size, time or bytes differ.", stale[0], len(stale) - 1
             )
-        made = self._cached_or_built(lacking)
+        made = self._cached_or_built(lacking, manifest)
         return Index(urls, [summary or made[url] for url, summary in zip(urls, found, strict=True)])
 
     def replacement(self, url: str, damaged: Summary, progress: Callable[[], None]) -> Summary:
@@ -71,9 +68,12 @@ class IndexStore:
         return cached if cached and cached.place != damaged.place else self.build(url, file, progress)
 
     def build(self, url: str, file: File | None, progress: Callable[[], None]) -> Summary:
-        """A command's output has no identity, so its part is not stored."""
         stamp = str(file.modified) if file else ""
         part = index_shard(url, stamp, self._access, progress, last_dot=self._last_dot, portable=False)
+        return self._kept(url, file, part)
+
+    def _kept(self, url: str, file: File | None, part: bytes) -> Summary:
+        """A command's output has no identity, so its part is not stored."""
         try:
             if file:
                 write_whole(path := self._path(file), part, self._access, _PRIVATE)
@@ -125,25 +125,18 @@ class IndexStore:
             raise_if_shortage(error)
         return None
 
-    def _cached_or_built(self, files: Mapping[str, File | None]) -> dict[str, Summary]:
+    def _cached_or_built(self, files: Mapping[str, File | None], manifest: str | None) -> dict[str, Summary]:
         found = {url: summary for url, file in files.items() if (summary := self._cached(file))}
         if len(found) < len(files):
-            with self._turn(list(files.values())):
+            with ExitStack() as stack:
+                # The lock only saves work. Where it does not reach other nodes, each writes the same parts, whole.
+                with suppress(OSError):
+                    self._folder.mkdir(0o700, parents=True, exist_ok=True)
+                    stack.enter_context(locked(self._folder / f"{hashed_name(list(files.values()))}.lock"))
                 found |= {url: made for url in files.keys() - found.keys() if (made := self._cached(files[url]))}
                 lacking = {url: file for url, file in files.items() if url not in found}
-                found |= zip(lacking, self._built(lacking), strict=True)
+                found |= zip(lacking, self._converted(lacking, manifest) or self._built(lacking), strict=True)
         return found
-
-    @contextmanager
-    def _turn(self, files: Sequence[File | None]) -> Iterator[None]:
-        """The lock only saves work. Where it does not reach other nodes, each writes the same parts, whole."""
-        with ExitStack() as stack:
-            with suppress(OSError):
-                self._folder.mkdir(0o700, parents=True, exist_ok=True)
-                lock = stack.enter_context(open(self._folder / f"{hashed_name(files)}.lock", "a"))
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # closing is not enough if the process has forked
-            yield
 
     def _built(self, files: Mapping[str, File | None]) -> Iterator[Summary]:
         worth_processes = sum(file.size for file in files.values() if file) > _WORTH_PROCESSES
@@ -161,22 +154,19 @@ class IndexStore:
         url, file = task
         return list(self.build(url, file and File(*file), partial(progress, 0)))
 
-    def _of_first_format(self, files: Sequence[File], manifest: str | None) -> list[Summary] | None:
-        """One that an earlier release left beside the manifest, or in the cache."""
-        name = hashed_name([[os.path.normpath(file.path) for file in files], self._last_dot])
+    def _converted(self, files: Mapping[str, Any], manifest: str | None) -> list[Summary]:
+        """From an index that an earlier release left beside the manifest, or in the cache."""
+        name = hashed_name([[file and os.path.normpath(file.path) for file in files.values()], self._last_dot])
         paths = [Path(self._access.folder, manifest).with_suffix(".index")] if manifest and not self._last_dot else []
-        for path in [*paths, self._folder.with_name("index-v1") / f"{name}.index"]:
+        for path in [*paths, self._folder.with_name("index-v1") / f"{name}.index"] if all(files.values()) else ():
             try:
-                whole = FirstFormat(str(path), files)
+                parts = converted(path, list(files.values()), last_dot=self._last_dot)
+                return [self._kept(url, file, part) for (url, file), part in zip(files.items(), parts, strict=True)]
             except ValueError as error:
                 log.warning("The index %s is not used, since %s.", path, error)
             except OSError as error:
                 raise_if_shortage(error)
-            else:
-                heads = map(whole.head, range(len(files)))
-                facts = ((h.samples, h.size, h.archive_size, h.stamp, self._last_dot, h.damage) for h in heads)
-                return [Summary(whole, 0, 0, *own) for own in facts]
-        return None
+        return []
 
 
 def _has_probe_of(summary: Summary, file: File | None) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,14 +12,11 @@ from ..storage.excerpts import checksum
 from ..storage.urls import label
 from .format2 import decode_head, head_size
 
-if TYPE_CHECKING:
-    from .format1 import FirstFormat
-
 
 class Summary(NamedTuple):
     """Of one shard's part. A manifest that was made with `--offsets` has one for each shard."""
 
-    place: str | bytes | FirstFormat  # a path or URL, or with nowhere to store it the part itself
+    place: str | bytes  # a path or URL, or with nowhere to store it the part itself
     head_size: int
     head_checksum: int
     samples: int

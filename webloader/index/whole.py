@@ -8,8 +8,10 @@ from io import BytesIO
 
 from ..errors import ShardError
 from ..storage.access import CHUNK, Transfer, Unreadable
+from ..storage.cached import CachedPlace
 from ..storage.compression import Corrupt, decompressed
-from ..storage.excerpts import Fetcher, read_all
+from ..storage.excerpts import Fetcher
+from ..storage.fetch import place_of, read_range
 from ..storage.files import Archive
 from ..storage.readahead import Chunks, ReadAhead
 from ..storage.seeking import LEAST_SPACING
@@ -62,9 +64,10 @@ class WholeShards:
             yield from decompressed(stored)[1]
 
     def _ignores_ranges(self, archive: Archive) -> bool:
-        server, cache = server_of(archive.url), self._fetcher.cache
-        if id(server) not in self._asked and not (cache and cache.path(archive.url).exists()):
-            (answer,) = read_all(self._fetcher, [(Archive(archive.url), (1, 1, -1, 0, None))], self._progress)
-            if server.answered or not isinstance(answer, Unreadable):
+        server, place = server_of(archive.url), self._fetcher.place(archive.url)
+        if id(server) not in self._asked and not (isinstance(place, CachedPlace) and place.entry.path.exists()):
+            with suppress(Unreadable):
+                read_range(place_of(archive.url, self._fetcher.access), 1, 2, self._progress)
+            if server.answered:
                 self._asked.add(id(server))
         return server.ignores_ranges

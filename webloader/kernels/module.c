@@ -1,6 +1,6 @@
 /* The kernels as Python functions, which _native.pyi describes. Their long loops run without the GIL. */
+/* No format here has a "#": built on Python 3.13 or later, those fail on the earlier ones that a wheel also serves. */
 #define Py_LIMITED_API 0x030B0000
-#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <sys/uio.h>
@@ -205,8 +205,10 @@ static bool read_kinds(PyObject *kinds, Walk *walk) {
         kind->count = count > MOST_MEMBERS ? 0 : (int)count; /* which no sample matches */
         int width = 0, wanted;
         for (int place = 0; place < kind->count; place++, width += wanted) {
-            const char *suffix;
-            if (!PyArg_ParseTuple(PyTuple_GetItem(members, place), "y#p", &suffix, &size, &wanted)) return false;
+            PyObject *name;
+            char *suffix;
+            if (!PyArg_ParseTuple(PyTuple_GetItem(members, place), "Sp", &name, &wanted)) return false;
+            if (PyBytes_AsStringAndSize(name, &suffix, &size)) return false;
             kind->suffixes[place] = (Text){(const uint8_t *)suffix, size};
             kind->wanted[place] = wanted;
         }
@@ -230,8 +232,11 @@ static PyObject *samples_as_tuple(const Samples *samples, int width) {
     }
     PyObject *result = NULL;
     if (made) {
-        result = Py_BuildValue("OOy#y#y#y#", keys, members, samples->kinds, rows * number, samples->ends, rows * number,
-                               samples->offsets, cells * number, samples->sizes, cells * number);
+        result = Py_BuildValue("OONNNN", keys, members,
+                               PyBytes_FromStringAndSize((const char *)samples->kinds, rows * number),
+                               PyBytes_FromStringAndSize((const char *)samples->ends, rows * number),
+                               PyBytes_FromStringAndSize((const char *)samples->offsets, cells * number),
+                               PyBytes_FromStringAndSize((const char *)samples->sizes, cells * number));
     }
     Py_XDECREF(keys), Py_XDECREF(members);
     return result;

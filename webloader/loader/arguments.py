@@ -29,7 +29,6 @@ from ..sources.joins import find_joins, named_joins
 from ..sources.manifest import find_shards
 from ..sources.plan import Partners, SourcePlan
 from ..sources.source import Source
-from ..state.rules import CURRENT
 from ..storage.access import Access
 from ..storage.urls import label, scheme
 from ..tar.fields import LABELS, Field, Selection, extension, is_misspelling, misspelt_extension, parse_fields
@@ -319,7 +318,7 @@ def source_plans(
         )
         plans.append(plan)
         first_shard += len(shards.urls)
-    for start, weights in phases([plan.weights for plan in plans], CURRENT):
+    for start, weights in phases([plan.weights for plan in plans]):
         if not any(weights):
             raise ValueError(f"From sample {start:,} on, every source has weight 0. End the run with batches instead.")
     return tuple(plans)

@@ -17,11 +17,12 @@ from ..common.meter import Traffic, total
 from ..engine.counting import length, with_counted_step
 from ..engine.epoch import Epoch
 from ..engine.options import Options
-from ..engine.setup import setup_of, upgraded, with_saved_members, with_saved_weights
+from ..engine.setup import setup_of, with_saved_members, with_saved_weights
 from ..engine.stats import Stats, Tally, WorkerFigures
 from ..engine.turns import RankTurns
 from ..engine.workers import Cancelled, CancelToken, WorkerGroup, local_processes
 from ..errors import LoaderError, StateError
+from ..legacy.states import migrated
 from ..order.plan import Plan
 from ..ranks.discovery import check_is_alone, find_rank
 from ..sources.indexes import indexed
@@ -129,8 +130,13 @@ class Run:
     def load(self, documents: Mapping[str, Any] | Sequence[Mapping[str, Any]], *, ended: bool = False) -> None:
         """`ended` says that a trainer has ended the states' epoch, though the loader may have had more."""
         before = self.options, self._sources
+        several = formats.verified(documents)
+        if all(document["version"] == formats.VERSION for document in several):
+            states = list(map(formats.decode, several))
+        else:
+            states = migrated(several, self.options.plan.sources)
         try:
-            self._load(formats.decode_all(documents), ended)
+            self._load(states, ended)
         except BaseException:
             self.options, self._sources = before
             raise
@@ -141,7 +147,7 @@ class Run:
             states = [state._replace(position=replace(state.position, finished=True)) for state in states]
         self._take_choices_of(states[0])
         sources, options = self._indexed_sources(), self.options
-        states, by_size = upgraded(states, sources), self._weighed_by_size
+        by_size = self._weighed_by_size
         if "weights" in options.left_open:
             goes_on = options.goes_on_from(states[0].position) or not all(s.position.finished for s in states)
             saved = with_saved_weights(sources, states[0]) if goes_on and states[0].position.begun else None

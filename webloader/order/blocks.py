@@ -11,7 +11,7 @@ from ..sources.plan import SourcePlan
 from ..state.unread import NUMBER, Listed, Piece, Stretch, Unread, Window, share_of_pass
 from ..tar.table import Table
 from .block_layout import BlockLayout, block_length
-from .context import ReaderContext
+from .context import Prepared, ReaderContext
 from .numbered import NumberedOrder
 from .prefetch import BlockWindow
 from .seeds import permutation
@@ -93,24 +93,26 @@ class PieceOrder(NumberedOrder):
         """Windows have whole blocks, and are about equal, so that the last is mixed as well as the others."""
         pass_number, start, stop = stretch
         windows = -(-stretch.length // self._window)
-        end = start + max(-(-stretch.length // windows), self._layout.length)
-        end = stop if end >= stop else self._layout.block_start(pass_number, end)
+        end = start + max(-(-stretch.length // windows), 1 if self._source.expand else self._layout.length)
+        if end >= stop:
+            end = stop
+        elif (block_start := self._layout.block_start(pass_number, end)) > start:  # or a block's items would not fit
+            end = block_start
         return Window(pass_number, start, end, 0, end - start), Stretch(pass_number, end, stop)
 
 
 class BlockOrder(PieceOrder):
     """`share` is the source's part of the window and the memory."""
 
-    windows_held = 1
-
     def __init__(
         self, source: SourcePlan, context: ReaderContext, position: Unread | None, window: int, size: int, share: float
     ) -> None:
         assert source.index is not None
         plan, index = context.plan, source.index
-        mean = max(index.archive_size // max(len(index), 1), 1)
+        stored = sum(own.archive_size for own in (index, *(partners.index for partners in source.partners)) if own)
+        mean = max(stored // max(len(index), 1), 1)
         memory, window = int(plan.max_memory * share), math.ceil(window * share)
-        fitting = max(int(memory * plan.window_share) // mean // self.windows_held, 1)
+        fitting = max(int(memory * plan.window_share) // self._footprint(mean, source, context, position), 1)
         if fitting < min(window, len(index) // plan.schedule.streams):
             context.warning = (
                 f"max_memory closes the shuffle window at {fitting:,} of {window:,} samples, so the shuffle is weaker. "
@@ -123,6 +125,13 @@ class BlockOrder(PieceOrder):
         self._most_held = self._window + ahead - self._group * length  # before another group is started
         self._windows: deque[BlockWindow] = deque()
         self._beyond = self.position  # the last of those
+
+    def _footprint(self, mean: int, source: SourcePlan, context: ReaderContext, position: Unread | None) -> int:
+        """The memory that a stored sample of so many bytes takes."""
+        return mean
+
+    def _prepared(self, drawn: Table) -> Prepared:
+        return self._samples.prepared(drawn, is_joined=True)
 
     def _next_rows(self, piece: Piece, count: int) -> Table:
         if not self._windows:

@@ -6,16 +6,18 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from ..state.rules import Rules
 from ..tar.piece import Piece
 
 
-def deal(order: Sequence[int], counts: Sequence[int] | None, stream: int, streams: int, rules: Rules) -> list[Piece]:
+def deal(
+    order: Sequence[int], counts: Sequence[int] | None, stream: int, streams: int, residues: Sequence[int] = ()
+) -> list[Piece]:
+    """`residues` may say which samples the stream reads of each shard that is left over."""
     if counts is not None:
         return _equal_run(order, counts, stream, streams)
     whole = len(order) - len(order) % streams
-    split = _every_residue if rules.all_streams_read_leftovers else _equal_stretch
-    shared = split(order[whole:], stream, streams)
+    given = [Piece(shard, 0, None, streams, range(r, r + 1)) for shard, r in zip(order[whole:], residues, strict=False)]
+    shared = given or _equal_stretch(order[whole:], stream, streams)
     return [Piece(shard) for shard in order[stream:whole:streams]] + shared
 
 
@@ -27,12 +29,6 @@ def _equal_stretch(shards: Sequence[int], stream: int, streams: int) -> list[Pie
     start, stop = stream * len(shards), (stream + 1) * len(shards)
     places = range(start // streams, -(-stop // streams))
     return [Piece(shards[n], 0, None, streams, range(start - n * streams, stop - n * streams), stride) for n in places]
-
-
-def _every_residue(shards: Sequence[int], stream: int, streams: int) -> list[Piece]:
-    """The deal of version 1 states, in which every stream reads every shard that is left over."""
-    residues = [(stream - n) % streams for n in range(len(shards))]
-    return [Piece(shard, 0, None, streams, range(r, r + 1)) for shard, r in zip(shards, residues, strict=True)]
 
 
 def share(total: int, rank: int, world_size: int) -> range:

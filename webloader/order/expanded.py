@@ -6,15 +6,16 @@ import numpy as np
 
 from ..sources.plan import SourcePlan
 from ..state.unread import NUMBER, Expanded, Listed, Piece, Unread
-from ..tar.table import Table
+from ..tar.table import OVERHEAD, Table
 from .blocks import BlockOrder
 from .context import Prepared, ReaderContext
+from .indexed import IndexedSamples
 from .seeds import permutation
+
+_PROBED = 8
 
 
 class ExpandedBlockOrder(BlockOrder):
-    windows_held = 2  # the one that is being taken is whole until its end, and the next is on its way
-
     def __init__(
         self, source: SourcePlan, context: ReaderContext, position: Unread | None, window: int, size: int, share: float
     ) -> None:
@@ -22,6 +23,13 @@ class ExpandedBlockOrder(BlockOrder):
         self._table: Table | None = None  # of the first piece
         self._rows = np.arange(0)  # those that remain, in their order
         self._key_sum = 0  # of the others
+
+    def _footprint(self, mean: int, source: SourcePlan, context: ReaderContext, position: Unread | None) -> int:
+        """A window is whole until its end, and the next is on its way. A few samples tell how many items one has."""
+        if not source.index or (position and position.window):
+            return 2 * mean
+        samples, numbers = IndexedSamples(source, context), np.unique(np.arange(_PROBED) * len(source.index) // _PROBED)
+        return 2 * (mean + OVERHEAD * len(samples.prepared(samples.table(numbers)).table) // len(numbers))
 
     def _prepared(self, drawn: Table) -> Prepared:
         return Prepared(drawn)
@@ -47,7 +55,7 @@ class ExpandedBlockOrder(BlockOrder):
     def _load(self, piece: Piece) -> Table:
         if not self._windows:
             self._open_next()
-        table, filtered, unmatched = self._samples.prepared(self._next_rows(piece, self._windows[0].remaining))
+        table, filtered, unmatched = super()._prepared(self._next_rows(piece, self._windows[0].remaining))
         if isinstance(piece, Listed):
             first = piece.pass_number * len(self._index) * self._source.items
             self._rows = table.rows_numbered(np.frombuffer(piece.numbers, NUMBER) + first)

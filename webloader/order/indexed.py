@@ -64,12 +64,13 @@ class IndexedSamples:
         return fetch
 
     def finish(self, fetch: TableFetch) -> Table:
-        return fetch.finish_or_lose(raise_on_error=self._context.plan.raise_on_error)
+        """With their partners' members, which lie in runs too."""
+        return self._joined(fetch.finish_or_lose(raise_on_error=self._context.plan.raise_on_error))
 
-    def prepared(self, table: Table) -> Prepared:
+    def prepared(self, table: Table, *, is_joined: bool = False) -> Prepared:
         if self._source.selection.fields is None and (passes := self._stored(table) // len(self.index)).any():
             table = table.in_passes(passes.tolist())
-        return self._context.prepared(table, self._source, self._joined if self._partners else None)
+        return self._context.prepared(table, self._source, None if is_joined else self._joined)
 
     def read_ahead(self, table: Table) -> None:
         """From a cold disk, a worker would wait for each member in turn."""
@@ -130,7 +131,6 @@ class IndexedSamples:
         return np.asarray(table.numbers // self._source.items)
 
     def _joined(self, table: Table) -> Table:
-        shards = self.index.shards(self._stored(table) % len(self.index))
-        for partners in self._partners:
-            table = partners.joined(table, shards)
+        for partners in self._partners if table else ():
+            table = partners.joined(table, self.index.shards(self._stored(table) % len(self.index)))
         return table

@@ -22,7 +22,7 @@ class Mix:
         self.names, self.drawn = tuple(source.name for source in plan.sources), position.drawn
         self._phases = [  # the streams take turns, so each reaches a change after its own part of those samples
             (len(range(plan.stream, start, plan.schedule.streams)), weights)
-            for start, weights in phases([source.weights for source in plan.sources], plan.rules)
+            for start, weights in phases([source.weights for source in plan.sources])
         ]
         # Half of the window goes by weight and half evenly, so that a light source is still shuffled.
         by_weight = np.mean([[weight / sum(weights) for weight in weights] for _, weights in self._phases], 0).tolist()
@@ -38,9 +38,7 @@ class Mix:
         weights = next(weights for start, weights in reversed(self._phases) if start <= self.drawn)
         weights = weights if any(weights[source] for source in served) else [1] * len(weights)
         self._resting = [source for source in served if not weights[source]]
-        self._shares = Shares(
-            weights, {n: count for n, count in served.items() if weights[n]}, self._context.plan.rules
-        )
+        self._shares = Shares(weights, {n: count for n, count in served.items() if weights[n]})
         self._next_change = next((start for start, _ in self._phases if start > self.drawn), sys.maxsize)
 
     @property

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from ..decode.members import Codecs
 from ..sources.exclusion import Exclusion
 from ..sources.plan import SourcePlan
-from ..state.rules import CURRENT, Rules
 from ..state.schedule import BatchSchedule
 from ..storage.access import Access
 from .shuffles import Shuffle
@@ -38,7 +37,6 @@ class Plan:
     reports_joins: bool = False  # whether keys that do not fit are only reported, as `webloader check` does
     keeps_short: bool = True  # whether a batch that is not full is delivered
     epoch: int = 0
-    rules: Rules = CURRENT
     streams_per_rank: int = 1
     stream: int = 0
     is_padding: bool = False  # whether its samples only serve as padding

@@ -15,13 +15,12 @@ from fractions import Fraction
 import numpy as np
 
 from ..state.positions import SOURCE
-from ..state.rules import Rules
 
 _LONGEST_CYCLE = 1 << 40  # it decides the order; a share is then wrong by one sample in a trillion at most
 _LONGEST_SKIP = 1 << 20  # at a time, which keeps its products within 64 bits
 
 
-def whole_weights(weights: Sequence[float], rules: Rules) -> list[int]:
+def whole_weights(weights: Sequence[float]) -> list[int]:
     """Simple ratios keep their lowest terms, which makes the cycle short."""
     total = sum(weights)
     shares = [Fraction(weight / total) if total else Fraction(0) for weight in weights]
@@ -29,27 +28,27 @@ def whole_weights(weights: Sequence[float], rules: Rules) -> list[int]:
     cycle = 1
     for share, ratio in zip(shares, simple, strict=True):
         cycle = math.lcm(cycle, ratio.denominator)
-        if rules.exact_shares and (cycle > _LONGEST_CYCLE or abs(ratio - share) * _LONGEST_CYCLE > 1):
+        if cycle > _LONGEST_CYCLE or abs(ratio - share) * _LONGEST_CYCLE > 1:
             return [max(round(share * _LONGEST_CYCLE), int(share > 0)) for share in shares]
     return [int(ratio * cycle) for ratio in simple]
 
 
-def phases(schedules: Sequence[Sequence[tuple[int, float]]], rules: Rules) -> list[tuple[int, list[int]]]:
+def phases(schedules: Sequence[Sequence[tuple[int, float]]]) -> list[tuple[int, list[int]]]:
     """Each number of samples at which a weight changes, with all the sources' whole weights from there on."""
     starts = sorted({start for schedule in schedules for start, _ in schedule})
     weights = ([max(step for step in schedule if step[0] <= start)[1] for schedule in schedules] for start in starts)
-    return [(start, whole_weights(own, rules)) for start, own in zip(starts, weights, strict=True)]
+    return [(start, whole_weights(own)) for start, own in zip(starts, weights, strict=True)]
 
 
 class Shares:
     """`served` has the sources that take part, each with its samples in this cycle."""
 
-    def __init__(self, weights: Sequence[int], served: dict[int, int], rules: Rules) -> None:
-        self.weights, self.served, self._rules = weights, served, rules
+    def __init__(self, weights: Sequence[int], served: dict[int, int]) -> None:
+        self.weights, self.served = weights, served
         self._cycle = sum(weights[source] for source in served)
 
     def copy(self) -> Shares:
-        return Shares(self.weights, dict(self.served), self._rules)
+        return Shares(self.weights, dict(self.served))
 
     def draw(self, count: int) -> np.ndarray:
         """The sources of the next draws."""
@@ -60,7 +59,7 @@ class Shares:
         while len(draws) < count:
             now = sum(served.values())
             unreleased = sorted((self._release(source, done), source) for source, done in served.items())
-            released: list[tuple[float, int]] = []
+            released: list[tuple[int, int]] = []
             for draw in range(now, min(now + count - len(draws), self._cycle)):
                 while unreleased and unreleased[0][0] <= draw:
                     _, source = heapq.heappop(unreleased)
@@ -82,21 +81,15 @@ class Shares:
         if cycles:
             self.served.update(dict.fromkeys(before, 0))
         while (now := sum(self.served.values())) < target:
-            end = min(target, now + _LONGEST_SKIP)
-            if self._rules.exact_shares:
-                self._advance(now, end)
-            else:
-                self.draw(end - now)
+            self._advance(now, min(target, now + _LONGEST_SKIP))
         return {source: cycles * self.weights[source] + self.served[source] - done for source, done in before.items()}
 
     def _release(self, source: int, sample: int) -> int:
         return sample * self._cycle // self.weights[source]
 
-    def _due(self, source: int, sample: int) -> float:
+    def _due(self, source: int, sample: int) -> int:
         """A number that sorts as that time does."""
-        if self._rules.exact_shares:
-            return ((sample + 1) << 84) // self.weights[source]
-        return (sample + 1) / self.weights[source]
+        return ((sample + 1) << 84) // self.weights[source]
 
     def _advance(self, now: int, end: int) -> None:
         """Every sample that is due by `end` has been drawn by then, so their number is one division for each source.
@@ -106,7 +99,7 @@ class Shares:
         due = {source: max(end * self.weights[source] // self._cycle, done) for source, done in self.served.items()}
         early = sorted((self._release(source, count), source) for source, count in due.items())
         free_draws = self._free_draws(due, now, max(early[0][0], now), end) if sum(due.values()) < end else []
-        released: list[tuple[float, int]] = []
+        released: list[tuple[int, int]] = []
         for draw in free_draws:
             while early and early[0][0] <= draw:
                 _, source = heapq.heappop(early)

@@ -45,10 +45,11 @@ class WindowOrder:
     def __init__(
         self, source: SourcePlan, context: ReaderContext, position: WindowPosition | None, shuffle: int, share: float
     ) -> None:
-        position = position or WindowPosition(share=share)
+        position = position or WindowPosition()
         self._source, self._context, self._shuffles = source, context, shuffle > 0
         self._plan = plan = context.plan
-        self._share = share = position.share
+        share = position.share or share
+        self._blank = WindowPosition(share=share, residues=position.residues, walk=position.walk)
         self._name: tuple[str, ...] = (source.name,) if source.name else ()
         self._raise_on_error = plan.raise_on_error
 
@@ -65,8 +66,7 @@ class WindowOrder:
             plan.access,
             replace(
                 source.selection,
-                keep_last_sample=plan.rules.keep_last_sample and not plan.raise_on_error,
-                wildcards_fail_early=plan.rules.wildcards_fail_early,
+                **{"keep_last_sample": not plan.raise_on_error, "wildcards_fail_early": True, **position.walk},
             ),
             context.files,
             max_held=memory // 8 // min(self._width, at_once),
@@ -90,12 +90,12 @@ class WindowOrder:
     @property
     def position(self) -> WindowPosition:
         if window := self._draining or self._filling:
-            return WindowPosition(self._taken, *window.start[1:-1], self._key_sum)
-        return WindowPosition(pass_number=self._pass_number, share=self._share)
+            return window.start._replace(taken=self._taken, key_sum=self._key_sum)
+        return self._blank._replace(pass_number=self._pass_number)
 
     @property
     def pass_number(self) -> int:
-        return self.position.pass_number
+        return window.start.pass_number if (window := self._draining or self._filling) else self._pass_number
 
     @property
     def ended(self) -> bool:
@@ -169,7 +169,7 @@ class WindowOrder:
             return None
         cursors = to_msgpack([(number, *reader.cursor) for number, reader in self._open_now])
         self._windows += 1
-        return _Window(WindowPosition(0, self._pass_number, self._windows - 1, self._opened, cursors, self._share))
+        return _Window(WindowPosition(0, self._pass_number, self._windows - 1, self._opened, cursors, *self._blank[5:]))
 
     def _fill(self, window: _Window) -> None:
         """Take one run of samples from the shard whose turn it is."""
@@ -231,7 +231,7 @@ class WindowOrder:
         plan, count = self._plan, len(self._source.urls)
         identity: Identity = ("shards", plan.seed, plan.epoch, self._pass_number, *self._name)
         order = permutation(count, identity).tolist() if plan.shardshuffle else range(count)
-        return deal(order, self._source.counts, plan.stream, plan.schedule.streams, plan.rules)
+        return deal(order, self._source.counts, plan.stream, plan.schedule.streams, self._blank.residues)
 
     def close(self) -> None:
         for reader in [reader for _, reader in self._open_now] + list(self._ahead):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..errors import StateError
-from .formats import State
+from ..storage.urls import label
+from .formats import State, digest
 
 Setup = Mapping[str, Any]
 
@@ -112,3 +114,14 @@ def unknown_sources() -> StateError:
         "A source cannot leave the mix here, since it is unknown which samples it gave to the task in progress. "
         "Give it a weight of 0 from here on, or change the sources between epochs. A pipeline can keep each __key__."
     )
+
+
+def shard_names(urls: Iterable[str]) -> str:
+    """Below their common folder and without their queries, so that a state outlives a move and a signature."""
+    names = [label(url) for url in urls]
+    folder = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 (these are URLs too)
+    return described([name[folder:] for name in names])
+
+
+def described(names: list[str]) -> str:
+    return f"{len(names)} from {names[0][-200:]} ({digest(names)})"

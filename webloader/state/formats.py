@@ -1,4 +1,4 @@
-"""The stored forms of a state: plain JSON with a version and a checksum. Each released version stays readable."""
+"""The stored form of a state: plain JSON with a version and a checksum."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ import hashlib
 import json
 import zlib
 from base64 import b64decode, b64encode
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ..common.codec import from_msgpack, to_msgpack
 from ..errors import StateError
 from .positions import BegunTask, Dealt, EpochPosition, PendingPosition, ReaderPosition, StreamPosition, WindowPosition
-from .rules import CURRENT, RULES
 from .schedule import ResizePoint
 from .unread import Listed, Unread
+
+VERSION = 4
 
 Json = Mapping[str, Any]
 
@@ -26,7 +28,6 @@ class State(NamedTuple):
     rank: int
     world_size: int
     position: EpochPosition
-    version: int = CURRENT.version  # of the format that it was read from
 
 
 def digest(value: Any) -> str:
@@ -40,7 +41,6 @@ def encode(state: State) -> dict[str, Any]:
         "slot": position.turn,
         "places": [_encode_stream(number, stream) for number, stream in position.positions.items()],
         "stops": [{"slots": point.next_turns, "batch_size": point.batch_size} for point in position.resize_points],
-        "rules": position.rules.version,
         "replayable": position.replayable,
         "retired": position.retired,
         "order_epoch": position.order_epoch,
@@ -50,7 +50,7 @@ def encode(state: State) -> dict[str, Any]:
         "longest": position.longest,
     }
     document = {
-        "version": CURRENT.version,
+        "version": VERSION,
         "rank": state.rank,
         "world_size": state.world_size,
         "epoch": position.epoch,
@@ -63,21 +63,27 @@ def encode(state: State) -> dict[str, Any]:
     return {**document, "checksum": digest(document)}
 
 
-def decode_all(documents: Any) -> list[State]:
-    """One rank's state, or a list of several ranks'."""
-    return list(map(decode, documents if isinstance(documents, list | tuple) and documents else [documents]))
+def verified(documents: Any) -> list[Json]:
+    """One rank's state, or a list of several ranks', once each has met its checksum."""
+    several = list(documents) if isinstance(documents, list | tuple) and documents else [documents]
+    for document in several:
+        if not isinstance(document, Mapping) or not {"version", "checksum"} <= document.keys():
+            raise StateError(f"This {type(document).__name__} is not a loader's state. Pass what state_dict() gave.")
+        if document["version"] not in range(1, VERSION + 1):
+            raise StateError(
+                f"The state has format version {document['version']!r:.20}, and this webloader reads up to "
+                f"{VERSION}. Upgrade it."
+            )
+        with refusing_damage():
+            if digest({name: value for name, value in document.items() if name != "checksum"}) != document["checksum"]:
+                raise ValueError("wrong checksum")
+    return several
 
 
-def decode(document: Any) -> State:
-    if not isinstance(document, Mapping) or not {"version", "checksum"} <= document.keys():
-        raise StateError(f"This {type(document).__name__} is not a loader's state. Pass what state_dict() gave.")
-    if document["version"] not in list(RULES):
-        raise StateError(
-            f"The state has format version {document['version']!r:.20}, and this webloader reads up to "
-            f"{CURRENT.version}. Upgrade it."
-        )
+@contextmanager
+def refusing_damage() -> Iterator[None]:
     try:
-        return _checked(document)
+        yield
     except (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError, zlib.error):
         raise StateError(
             "The state is damaged: its checksum or its form is wrong. Use an earlier checkpoint. "
@@ -85,15 +91,17 @@ def decode(document: Any) -> State:
         ) from None
 
 
-def _checked(document: Json) -> State:
-    if digest({name: value for name, value in document.items() if name != "checksum"}) != document["checksum"]:
-        raise ValueError("wrong checksum")
-    if document["version"] >= 3:
-        document = {**json.loads(document["position"]), **document, "setup": json.loads(document["setup"])}
-    position = _decode_1(document) if document["version"] == 1 else _decode_position(document)
-    if not 0 <= document["rank"] < document["world_size"] or (position.begun and (position.streams or 0) <= 0):
+def decode(document: Json) -> State:
+    with refusing_damage():
+        return parse({**json.loads(document["position"]), **document, "setup": json.loads(document["setup"])})
+
+
+def parse(fields: Json) -> State:
+    """From a document whose `setup` and `position` are unpacked."""
+    position = _decode_position(fields)
+    if not 0 <= fields["rank"] < fields["world_size"] or (position.begun and (position.streams or 0) <= 0):
         raise ValueError("impossible ranks or streams")
-    return State(dict(document["setup"]), document["rank"], document["world_size"], position, document["version"])
+    return State(dict(fields["setup"]), fields["rank"], fields["world_size"], position)
 
 
 def _encode_stream(number: int, stream: StreamPosition) -> Json:
@@ -148,7 +156,7 @@ def _encode_window(window: WindowPosition) -> Json:
         "cursors": from_msgpack(window.cursors),
         "share": window.share,
         "key_sum": window.key_sum,
-    }
+    } | ({"residues": window.residues, "walk": window.walk} if window.residues or window.walk else {})
 
 
 def _decode_position(document: Json) -> EpochPosition:
@@ -160,14 +168,13 @@ def _decode_position(document: Json) -> EpochPosition:
         turn=document["slot"],
         positions={stream["stream"]: _decode_stream(stream) for stream in document["places"]},
         resize_points=tuple(ResizePoint(tuple(point["slots"]), point["batch_size"]) for point in document["stops"]),
-        rules=RULES[document["rules"]],
         replayable=document["replayable"],
         retired=document["retired"],
-        order_epoch=document.get("order_epoch"),
-        first_turn=document.get("first_turn", 0),
-        dealt=Dealt(*document["dealt"]) if document.get("dealt") else None,
-        whole_until=document.get("whole_until", 0),
-        longest=document.get("longest", 0),
+        order_epoch=document["order_epoch"],
+        first_turn=document["first_turn"],
+        dealt=document["dealt"] and Dealt(*document["dealt"]),
+        whole_until=document["whole_until"],
+        longest=document["longest"],
     )
 
 
@@ -177,36 +184,28 @@ def _decode_stream(stream: Json) -> StreamPosition:
         sources=_decode_sources(stream["sources"]),
         served=stream["served"],
         pending=stream["held"] and _decode_pending(stream["held"]),
-        begun=tuple(BegunTask(*task) for task in stream.get("begun", ())),
-        drawn=stream.get("drawn", 0),
+        begun=tuple(BegunTask(*task) for task in stream["begun"]),
+        drawn=stream["drawn"],
     )
-    consumed = stream["consumed_by_source"]
-    if isinstance(consumed, Mapping):  # up to version 3
-        consumed = [
-            (None if name == "null" and name not in reader.sources else name, n) for name, n in consumed.items()
-        ]
     return StreamPosition(
         batch=stream["batch"],
         reader=to_msgpack(reader),
         task=stream["task"],
         consumed=stream["consumed"],
-        output_sources=to_msgpack(consumed),
+        output_sources=to_msgpack(stream["consumed_by_source"]),
         total=stream["total"],
     )
 
 
 def _decode_pending(pending: Json) -> PendingPosition:
     sources, waiting = b64decode(pending["sources"]), b64decode(pending["waiting"])
-    position = PendingPosition(pending["names"], sources, waiting, dict(pending.get("key_sums", {})))
-    if "numbers" not in pending:
-        return position
     numbers, sources_after = _decode_numbers(pending["numbers"]), _decode_sources(pending["sources_after"])
-    return position._replace(numbers=numbers, sources_after=sources_after)
+    return PendingPosition(pending["names"], sources, waiting, dict(pending["key_sums"]), numbers, sources_after)
 
 
 def _decode_sources(sources: Json) -> dict[str, Any]:
     def decoded(at: Json) -> Any:
-        return _decode_unread(at) if "pieces" in at else _decode_window(at, at["share"])
+        return _decode_unread(at) if "pieces" in at else _decode_window(at)
 
     return {name: at if isinstance(at, int) else decoded(at) for name, at in sources.items()}
 
@@ -220,19 +219,7 @@ def _decode_numbers(text: str) -> bytes:
     return zlib.decompress(b64decode(text))
 
 
-def _decode_window(window: Json, share: float) -> WindowPosition:
+def _decode_window(window: Json) -> WindowPosition:
     numbers = window["taken"], window["lap"], window["window"], window["opened"]
-    return WindowPosition(*numbers, to_msgpack(window["cursors"]), share, window.get("key_sum"))
-
-
-def _decode_1(document: Json) -> EpochPosition:
-    """Each rank had a stream of its own, and their number could change between epochs."""
-    epoch, step, rank, world_size = (document[name] for name in ("epoch", "step", "rank", "world_size"))
-    if not step:
-        return EpochPosition(epoch, finished=document["finished"], rules=RULES[1])
-    positions = {}
-    for source in document["sources"]:
-        reader = ReaderPosition(source["position"]["task"], {"": _decode_window(source["position"], 1)})
-        positions[rank] = StreamPosition(step, to_msgpack(reader), source["task"], source["consumed"])
-    turn = step * world_size + rank
-    return EpochPosition(epoch, world_size, step, document["finished"], turn, positions, rules=RULES[1])
+    optional = {name: window[name] for name in ("key_sum", "residues", "walk") if name in window}
+    return WindowPosition(*numbers, to_msgpack(window["cursors"]), window["share"], **optional)

@@ -20,7 +20,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..common.codec import from_msgpack, to_msgpack
-from .rules import CURRENT, Rules
 from .schedule import ResizePoint
 from .unread import NUMBER, Unread
 
@@ -36,8 +35,11 @@ class WindowPosition(NamedTuple):
     window: int = 0  # within the pass
     opened: int = 0  # how many of the pass's pieces
     cursors: bytes = NOTHING  # each a piece's number, then its Cursor; encoded once, since many tasks carry them
-    share: float = 1  # of `shuffle` and `max_memory`, which its source has
+    share: float | None = None  # of `shuffle` and `max_memory`, which its source has; None leaves it to the mix
     key_sum: int | None = None  # of the samples taken, by which a resume knows that it has the same
+    # What is fixed for this order, where it is not the usual:
+    residues: Sequence[int] = ()  # for each shard that the deal leaves over, which of its samples the stream reads
+    walk: Mapping[str, Any] = {}  # fields of the source's Selection
 
 
 class PendingPosition(NamedTuple):
@@ -139,7 +141,6 @@ class EpochPosition:
     turn: int | None = None  # this rank's next, once the epoch has begun
     positions: Mapping[int, StreamPosition] = field(default_factory=dict)  # a stream that is absent is at its start
     resize_points: tuple[ResizePoint, ...] = ()
-    rules: Rules = CURRENT
     replayable: bool = True  # whether reading a stream from its start would give what was consumed
     retired: Mapping[str, Any] = field(default_factory=dict)  # the setups of sources that were left out of the mix
     maybe_finished: bool = False  # it comes from another rank that had ended, so this one may have too

@@ -123,11 +123,10 @@ def _all_finished(states: Sequence[State], *, alone: bool, resized: bool) -> boo
 
 
 def _between_epochs(saved: EpochPosition, streams: int | None, *, own: bool, finished: bool) -> EpochPosition:
-    if streams is None and (saved.rules.streams_outlive_epoch or not finished):
-        streams = saved.streams
+    streams = streams or saved.streams
     if own:  # other ranks may go on, and later need to know where this one ended
         return replace(saved, streams=streams)
-    return EpochPosition(saved.epoch, streams, saved.step if finished else 0, finished, rules=saved.rules)
+    return EpochPosition(saved.epoch, streams, saved.step if finished else 0, finished)
 
 
 def _next_turns(states: Sequence[State], position: EpochPosition) -> list[int]:

@@ -55,7 +55,6 @@ class Transfer:
     """What a fetching thread has learnt of its shard, and what the reader wants of that thread."""
 
     size: int | None = None
-    version: str = ""
     source: tuple[str, Meter] | None = None  # its URL, and where to show an outage
     trouble: str = ""
     heard: float = field(default_factory=time.monotonic)

@@ -6,10 +6,13 @@ import os
 import selectors
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 
 from .access import CHUNK, TICK, Access, Transfer, Unreadable
+from .places import Place, Range
+from .readahead import Chunks
+from .urls import PIPE as PREFIX
 from .urls import scrub
 
 _STDERR_KEPT = 2000
@@ -17,7 +20,20 @@ _STDERR_KEPT = 2000
 _GUARD = "read _; kill -9 0"
 
 
-def run_command(command: str, access: Access, transfer: Transfer) -> Iterator[bytes]:
+class Command(Place):
+    def read(self, part: Range) -> Chunks:
+        part.end, position = None, 0
+        with closing(_run(self.url.removeprefix(PREFIX), self.access, part.transfer)) as chunks:
+            for chunk in chunks:
+                position += len(chunk)
+                if (new := position - part.offset) > 0:
+                    part.offset = position
+                    yield chunk[-new:]
+        if not part.transfer.stop.is_set():
+            self.size = position
+
+
+def _run(command: str, access: Access, transfer: Transfer) -> Chunks:
     with ExitStack() as stack:
         guard = stack.enter_context(Popen(_GUARD, shell=True, stdin=PIPE, process_group=0))
         process = stack.enter_context(

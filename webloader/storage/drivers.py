@@ -7,8 +7,8 @@ from typing import Any
 
 from ..errors import missing_extra
 from .access import Access, NotFound, Unreadable
-from .remote import Interrupted, changed, raise_any_shortage
-from .retry import retry_after
+from .places import Changed
+from .remote import Interrupted, raise_any_shortage, retry_after
 from .server import MOST_REQUESTS
 from .urls import scheme, scrub
 
@@ -51,7 +51,7 @@ def classify(error: Exception) -> Exception:
     if isinstance(error, Unreadable | Interrupted):
         return error
     if name == "FileExpired":
-        return changed()
+        return Changed()
     if isinstance(error, FileNotFoundError) or status == 404:
         return NotFound("not found. Check the URL.")
     if "requester pays" in str(error).lower():

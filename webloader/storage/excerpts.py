@@ -6,22 +6,24 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from functools import lru_cache, partial
 from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
+from ..legacy import cache as legacy
 from .access import Access, Transfer, Unreadable
 from .buffers import ChunkBuffer
+from .cached import CachedPlace
 from .compression import Corrupt
-from .excerpt_cache import ExcerptCache
-from .fetch import fetch_range, remote_object, unreadable_file
+from .fetch import fetch_range, place_of
 from .files import Archive
+from .places import Changed, Place, unreadable_file
 from .readahead import Chunks, ReadAhead, Silent
 from .seeking import SeekPoint, inflate_from
 from .server import MOST_REQUESTS, server_of
-from .urls import scheme
+from .urls import can_seek, scheme
 
 TINY = 8  # bytes; so little is its own checksum
 
@@ -50,15 +52,16 @@ class Fetcher:
 
     def __init__(self, access: Access) -> None:
         self.access = access
-        self.cache = ExcerptCache(access) if access.cache_dir else None
-        self.remote = lru_cache(_OBJECTS_KEPT)(partial(remote_object, access=access))  # each is held to one version
+        self._remote = lru_cache(_OBJECTS_KEPT)(partial(CachedPlace if access.cache_dir else place_of, access=access))
         self.cores = threading.Semaphore(min(os.cpu_count() or 1, _MOST_INFLATING))
         self.held: dict[Archive, bytes] = {}  # inflated whole, since they cannot be entered
 
+    def place(self, url: str) -> Place:
+        """A remote one is kept, which holds it to one version."""
+        return self._remote(url) if can_seek(url) else place_of(url, self.access)
+
     def stored(self, archive: Archive, start: int, end: int | None, transfer: Transfer) -> Chunks:
-        is_remote = scheme(archive.url) not in ("", "pipe")
-        where = self.remote(archive.url) if is_remote else archive.url
-        with closing(fetch_range(where, start, end, self.access, transfer)) as chunks:
+        with closing(fetch_range(self.place(archive.url), start, end, transfer)) as chunks:
             for chunk in chunks:
                 _check_size(archive, transfer)
                 yield chunk
@@ -183,44 +186,32 @@ class _Request:
 
     def _work(self) -> Chunks:
         """It yields only signs of life."""
-        cache, run = self._fetcher.cache if self._is_remote else None, self._run
         if self._held is not None:
-            self._accept(run, [self._held[offset : offset + size] for (offset, size, *_), _ in run])
-        elif cache:
-            yield from self._through(cache)
+            self._accept(self._run, [self._held[offset : offset + size] for (offset, size, *_), _ in self._run])
         else:
             with nullcontext() if self._is_remote else self._fetcher.cores:
-                yield from self._download(run) if not self._transfer.stop.is_set() else ()
+                yield from self._fetch() if not self._transfer.stop.is_set() else ()
         self.done = True
 
-    def _through(self, cache: ExcerptCache) -> Chunks:
-        with ExitStack() as stack:
-            if run := self._not_in(cache, self._run):
-                # By the whole run's start, which unlike that of its missing part is the same while another writes it.
-                stack.enter_context(cache.turn_to_fetch(self.url, self._run[0][0][0], self._transfer))
-            if not (run := run and self._not_in(cache, run)):
-                self._fetcher.access.meter.add("cache_hits")
-            elif not self._transfer.stop.is_set():
-                yield from self._download(run)
-                fetched = ((excerpt[0], self._results[number]) for excerpt, number in run)
-                cache.write(self.url, [(offset, data) for offset, data in fetched if isinstance(data, bytes)])
+    def _fetch(self) -> Chunks:
+        """A copy in the cache may be outdated, and a seek point misplaced. If so, a second try does without them."""
+        place, point = self._fetcher.place(self.url), SeekPoint()
+        if self._archive.compression:
+            point = SeekPoint(*min((excerpt[4] for excerpt, _ in self._run), key=lambda point: point[0]))
+        if isinstance(place, CachedPlace):
+            self._accept(self._run, legacy.excerpts(place.entry.path, [own[:2] for own, _ in self._run]), final=False)
+        if (point.doubtful or isinstance(place, CachedPlace)) and self._lacking():
+            with suppress(Mismatch, Changed):
+                yield from self._download(point, self._lacking(), final=False)
+            if self._lacking() and not self._transfer.stop.is_set():
+                place.judge(sound=False)
+        if run := self._lacking():
+            yield from self._download(SeekPoint() if point.doubtful else point, run, final=True)
 
-    def _not_in(self, cache: ExcerptCache, run: list[tuple[Excerpt, int]]) -> list[tuple[Excerpt, int]]:
-        self._accept(run, cache.read(self.url, [excerpt[:2] for excerpt, _ in run]), final=False)
-        return [(excerpt, number) for excerpt, number in run if self._results[number] is None]
+    def _lacking(self) -> list[tuple[Excerpt, int]]:
+        return [(excerpt, number) for excerpt, number in self._run if self._results[number] is None]
 
-    def _download(self, run: list[tuple[Excerpt, int]]) -> Chunks:
-        if self._archive.compression is None:
-            yield from self._download_from(SeekPoint(), run)
-            return
-        point = SeekPoint(*min((excerpt[4] for excerpt, _ in run), key=lambda point: point[0]))
-        if point.doubtful:
-            with suppress(Mismatch):
-                yield from self._download_from(point, run)
-            run, point = [own for own in run if not isinstance(self._results[own[1]], bytes)], SeekPoint()
-        yield from self._download_from(point, run) if run else ()
-
-    def _download_from(self, point: SeekPoint, run: list[tuple[Excerpt, int]]) -> Chunks:
+    def _download(self, point: SeekPoint, run: list[tuple[Excerpt, int]], *, final: bool) -> Chunks:
         if kind := self._archive.compression:
             start, end, position = point.bit // 8, max(excerpt[3] for excerpt, _ in run), point.offset
         else:
@@ -237,7 +228,7 @@ class _Request:
             except Corrupt as error:
                 raise Mismatch(f"its {kind} data is damaged") from error
             finally:
-                self._accept(run, found, final=not point.doubtful)
+                self._accept(run, found, final=final)
             for _ in stored:  # the little that is left, which keeps the connection fit for the next request
                 yield b""
         yield b""

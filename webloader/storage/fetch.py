@@ -3,37 +3,36 @@
 from __future__ import annotations
 
 import os
-import stat
 from collections.abc import Callable
 from contextlib import closing
-from io import FileIO
 
-from ..errors import raise_if_shortage
-from .access import CHUNK, Access, NotFound, Transfer, Unreadable
-from .command import run_command
+from .access import CHUNK, Access, Transfer
+from .command import Command
 from .hub import HubObject
+from .places import LocalFile, Place, Range, unreadable_file
 from .ranges import Download
 from .readahead import Chunks, ReadAhead
-from .remote import Range, RemoteObject
-from .retry import read_range
 from .stores import store_object
-from .urls import PIPE, is_web, scheme
+from .urls import can_seek, is_web, scheme
 from .web import WebObject
 
 
+def place_of(url: str, access: Access) -> Place:
+    if kind := {"": LocalFile, "pipe": Command, "hf": HubObject}.get(scheme(url)):
+        return kind(url, access)
+    return WebObject(url, access) if is_web(url) else store_object(url, access)
+
+
 def fetch(url: str, start: int, access: Access, transfer: Transfer) -> Chunks:
-    """Yield the bytes from `start` on. A command always starts from the beginning: see `can_seek`."""
-    transfer.source = url, access.meter
-    if scheme(url) == "pipe":
-        yield from run_command(url.removeprefix(PIPE), access, transfer)
-    elif scheme(url):
-        yield from Download(remote_object(url, access), start, transfer).chunks()
-    else:
-        try:
-            with FileIO(os.path.join(access.folder, url)) as file:
-                yield from read_file(file, start, transfer)
-        except OSError as error:
-            raise unreadable_file(error) from None
+    return stream(place_of(url, access), start, transfer)
+
+
+def stream(place: Place, start: int, transfer: Transfer) -> Chunks:
+    """Yield the bytes from `start` on. Of a remote object, several adjacent ranges are on their way at a time."""
+    transfer.source = place.url, place.access.meter
+    return (
+        Download(place, start, transfer).chunks() if can_seek(place.url) else fetch_range(place, start, None, transfer)
+    )
 
 
 def fetch_ahead(url: str, ahead: int, access: Access, progress: Callable[[], None]) -> Chunks:
@@ -43,16 +42,12 @@ def fetch_ahead(url: str, ahead: int, access: Access, progress: Callable[[], Non
         yield from thread.chunks(progress)
 
 
-def fetch_range(where: str | RemoteObject, start: int, end: int | None, access: Access, transfer: Transfer) -> Chunks:
+def fetch_range(place: Place, start: int, end: int | None, transfer: Transfer) -> Chunks:
     """Yield the bytes from `start` to `end`, with one request if nothing fails."""
-    if isinstance(where, str):
-        chunks = fetch(where, start, access, transfer) if end is None else _read_range(where, start, end, transfer)
-    else:
-        transfer.source = where.url, access.meter
-        chunks = read_range(where, Range(start, end, transfer))
-    with closing(chunks):
-        for chunk in chunks:
-            transfer.size = transfer.size if isinstance(where, str) else where.stated_size
+    transfer.source = place.url, place.access.meter
+    with closing(place.read(Range(start, end, transfer))) as chunks:
+        for chunk in filter(None, chunks):
+            transfer.size = place.stated_size
             transfer.alive()
             yield chunk if end is None else chunk[: end - start]
             start += len(chunk)
@@ -60,53 +55,20 @@ def fetch_range(where: str | RemoteObject, start: int, end: int | None, access: 
                 return
 
 
-def _read_range(path: str, start: int, end: int, transfer: Transfer) -> Chunks:
-    try:
-        with FileIO(path) as file:
-            transfer.size = os.fstat(file.fileno()).st_size
-            for offset in range(start, min(end, transfer.size), CHUNK):
-                yield os.pread(file.fileno(), min(end - offset, CHUNK), offset)
-    except OSError as error:
-        raise unreadable_file(error) from None
-
-
-def unreadable_file(error: OSError) -> Unreadable:
-    raise_if_shortage(error)
-    kind = NotFound if isinstance(error, FileNotFoundError) else Unreadable
-    return kind(f"{error.strerror}. Check the path and its permissions.")
+def read_range(place: Place, start: int, end: int, waiting: Callable[[], None]) -> bytes:
+    """It keeps to the timeout, and calls `waiting` again and again meanwhile."""
+    transfer = Transfer()
+    with closing(ReadAhead(fetch_range(place, start, end, transfer), CHUNK, transfer, place.access.timeout)) as ahead:
+        return b"".join(ahead.chunks(waiting))
 
 
 def identify(url: str, access: Access, waiting: Callable[[], None]) -> tuple[int | None, str]:
     """A shard's size, and its time or ETag. That is empty if the server gives neither."""
-    if not scheme(url):
-        try:
-            status = os.stat(os.path.join(access.folder, url))
-        except OSError as error:
-            raise unreadable_file(error) from None
-        return status.st_size, str(status.st_mtime_ns)
-    remote, transfer = remote_object(url, access), Transfer()
-    with closing(ReadAhead(fetch_range(remote, 0, 1, access, transfer), CHUNK, transfer, access.timeout)) as ahead:
-        while ahead.take(waiting):
-            pass
-    return remote.stated_size, remote.version
-
-
-def remote_object(url: str, access: Access) -> RemoteObject:
-    if scheme(url) == "hf":
-        return HubObject(url, access)
-    return WebObject(url, access) if is_web(url) else store_object(url, access)
-
-
-def can_seek(url: str) -> bool:
-    """Whether a shard that is read as a stream can be entered in the middle."""
-    return scheme(url) not in ("", "pipe")
-
-
-def read_file(file: FileIO, start: int, transfer: Transfer) -> Chunks:
-    status = os.fstat(file.fileno())
-    if stat.S_ISREG(status.st_mode):
-        transfer.size = status.st_size
-        file.seek(start)
-    while chunk := file.read(CHUNK):
-        transfer.alive()
-        yield chunk
+    if scheme(url):
+        read_range(place := place_of(url, access), 0, 1, waiting)
+        return place.stated_size, place.version
+    try:
+        status = os.stat(os.path.join(access.folder, url))
+    except OSError as error:
+        raise unreadable_file(error) from None
+    return status.st_size, str(status.st_mtime_ns)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import resource
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import cycle
 from typing import NamedTuple
 
@@ -142,6 +143,19 @@ class OpenFiles:
                 raise
             self.limit = max(len(self._open) // 2, 1)  # which leaves some to the rest of the process
             self._add(file)
+
+
+@contextmanager
+def locked(path: os.PathLike[str]) -> Iterator[int]:
+    """The descriptor of a private file, which is made if need be, while no other thread or process has it."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptor
+    finally:
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if the process has forked
+        os.close(descriptor)
 
 
 def file_changed() -> Unreadable:

@@ -10,9 +10,10 @@ import threading
 from collections import deque
 
 from .access import CHUNK, Transfer
+from .cache import BLOCK
+from .places import Place, Range
 from .readahead import Chunks, ReadAhead
-from .remote import Range, RemoteObject
-from .retry import read_range
+from .server import server_of
 
 MOST_REQUESTED = 64 * CHUNK
 _AT_ONCE_AHEAD = 2  # so that the wait for one answer overlaps the body of another
@@ -22,7 +23,7 @@ _FIRST_RANGE = 2 * CHUNK  # short, since nothing else can be requested before it
 
 
 class Download:
-    def __init__(self, remote: RemoteObject, start: int, transfer: Transfer) -> None:
+    def __init__(self, remote: Place, start: int, transfer: Transfer) -> None:
         self._remote, self._transfer = remote, transfer
         self._start = self._offset = start
         self._room = max(transfer.room, CHUNK)
@@ -36,7 +37,7 @@ class Download:
                 part, ahead = self._requested[0]
                 part.transfer.awaited = self._transfer.awaited
                 chunk = ahead.take(self._waiting)
-                self._transfer.size, self._transfer.version = self._remote.stated_size, self._remote.version
+                self._transfer.size = self._remote.stated_size
                 self._behind |= self._transfer.awaited.is_set()
                 self._offset += len(chunk)
                 if chunk:
@@ -71,13 +72,13 @@ class Download:
 
     def _begin(self, start: int) -> None:
         remote, transfer = self._remote, Transfer(awaited=threading.Event())
-        part = Range(start, start + self._length(start), transfer)
-        ahead = ReadAhead(read_range(remote, part), self._room + 1, transfer, remote.access.timeout, self._gives_up)
+        part = Range(start, (start + self._length(start)) // BLOCK * BLOCK, transfer)
+        ahead = ReadAhead(remote.read(part), self._room + 1, transfer, remote.access.timeout, self._gives_up)
         self._requested.append((part, ahead))
 
     def _gives_up(self) -> bool:
         """Whether to drop a connection that sends more than was asked for, now that the room is used up."""
-        remote, server = self._remote, self._remote.server
+        remote, server = self._remote, server_of(self._remote.url)
         can_resume = remote.serves_ranges or (remote.size is not None and not server.ignores_ranges)
         return can_resume or server.crowded
 

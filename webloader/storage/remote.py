@@ -1,16 +1,30 @@
-"""What the readers of HTTP and of object stores have in common."""
+"""What HTTP and object stores have in common: a range goes on from the byte where it stopped."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+import logging
+import random
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from email.utils import mktime_tz, parsedate_tz
 
 from ..errors import raise_if_shortage
-from .access import Access, Transfer, Unreadable
+from .access import DEFAULT_TIMEOUT, Access, Unreadable
+from .places import Changed, Place, Range
 from .readahead import Chunks
 from .server import server_of
-from .urls import scrub
+from .urls import label, scrub
+
+log = logging.getLogger("webloader")
+
+_FIRST_PAUSE = 0.02
+_LONGEST_PAUSE = 10.0
+_QUIET_FAILURES = 2  # servers drop idle connections all the time, which is not worth a warning
+_TRIES_AT_A_STRANGER = 6  # a server that has never answered is more likely a typo than an outage
+
+_jitter = random.Random()  # the global generator belongs to the user
 
 
 class Interrupted(Exception):
@@ -22,38 +36,54 @@ class Interrupted(Exception):
         self.pause = pause
 
 
-@dataclass
-class Range:
-    """The bytes from `offset` to `end` that are still to come. With no `end`, they are all the rest."""
-
-    offset: int
-    end: int | None
-    transfer: Transfer
-    failures: int = 0  # since the last new byte
-
-
-class RemoteObject:
-    """One object, whose ranges may be read by several threads at once."""
+class RemoteObject(Place):
+    """It never gives up on a failure that may pass. Whoever waits for the bytes decides that."""
 
     def __init__(self, url: str, access: Access) -> None:
-        self.url, self.access, self.server = url, access, server_of(url)
-        self.size: int | None = None
-        self.stated_size: int | None = None  # unlike one found by reaching the end, it does not depend on timing
-        self.serves_ranges = False
+        super().__init__(url, access)
+        self.server = server_of(url)
         self._marks: dict[str, object] = {}
 
-    @property
-    def version(self) -> str:
-        """The best mark of it that the server has given."""
-        return str(next(iter(self._marks.values()), ""))
-
-    def read(self, part: Range) -> Chunks:
+    def attempt(self, part: Range) -> Chunks:
         """Make one try at `part`, whose offset the caller advances. Raise `Interrupted` or `Unreadable`."""
         raise NotImplementedError
 
-    def missing(self, part: Range) -> float:
-        end = min((end for end in (part.end, self.size) if end is not None), default=math.inf)
-        return max(end - part.offset, 0)
+    def read(self, part: Range) -> Chunks:
+        while self.missing(part) and not part.transfer.stop.is_set():
+            before = part.offset
+            try:
+                yield from self._read_once(part)
+            except Interrupted as failure:
+                part.failures += 1
+                self.access.meter.add("retries")
+                part.transfer.trouble = str(failure)
+                pause = self._pause(part, failure)
+                if part.offset == before:
+                    self.server.refused(pause)
+                part.transfer.stop.wait(pause)
+
+    def _read_once(self, part: Range) -> Chunks:
+        with self.server.turn(part.transfer), closing(self.attempt(part)) as chunks:
+            if part.transfer.stop.is_set():
+                return
+            for chunk in chunks:
+                part.offset += len(chunk)
+                self.access.meter.add("fetched", len(chunk))
+                part.failures, part.transfer.trouble = 0, ""
+                yield chunk
+        if self.missing(part):
+            raise Interrupted(f"the body ended at byte {part.offset}")
+
+    def _pause(self, part: Range, failure: Interrupted) -> float:
+        """How long to wait before the next try, if there is to be one."""
+        if failure.pause is not None:
+            self.server.answered = True
+        if part.failures >= _TRIES_AT_A_STRANGER and not self.server.answered:
+            raise Unreadable(f"the server cannot be reached ({failure}). Check the address and the proxy.")
+        if part.failures > _QUIET_FAILURES and not part.transfer.stop.is_set():
+            log.warning("%s: %s; trying again from byte %d", label(self.url), failure, part.offset)
+        backoff = min(_FIRST_PAUSE * 2.0 ** min(part.failures - 1, 16), _LONGEST_PAUSE, self.access.timeout / 10)
+        return max(backoff * _jitter.uniform(0.5, 1), min(failure.pause or 0, DEFAULT_TIMEOUT))
 
     def met(self, size: int | None, **marks: object) -> None:
         """Hold an answer against the earlier ones. Of its marks of version, the first that was seen before decides."""
@@ -61,14 +91,30 @@ class RemoteObject:
         marks = {kind: mark for kind, mark in marks.items() if mark}
         same = next((mark == self._marks[kind] for kind, mark in marks.items() if kind in self._marks), True)
         if not same or (size is not None and self.size not in (None, size)):
-            raise changed()
+            raise Changed()
         self._marks = marks | self._marks
+        self.version = str(next(iter(self._marks.values()), ""))
         if size is not None:
             self.size = self.stated_size = size
 
 
-def changed() -> Unreadable:
-    return Unreadable("the object changed while it was being read. Start again once it is stable.")
+def retry_after(headers: Mapping[str, str]) -> float:
+    """In seconds. A date is measured against the server's own, since the two clocks may differ."""
+    value = headers.get("Retry-After", "").strip()
+    if value.isdecimal():
+        return float(value)
+    if used_up := re.search(r"\br=0;\s*t=(\d{1,9})", headers.get("RateLimit", "")):  # as the Hub has it
+        return float(used_up[1])
+    then, now = _timestamp(value), _timestamp(headers.get("Date", ""))
+    return 0.0 if then is None else max(then - (now or time.time()), 0.0)
+
+
+def _timestamp(date: str) -> float | None:
+    try:
+        parsed = parsedate_tz(date)
+        return None if parsed is None else mktime_tz(parsed)
+    except (ValueError, OverflowError):
+        return None
 
 
 def raise_any_shortage(error: BaseException) -> None:

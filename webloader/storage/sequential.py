@@ -8,12 +8,12 @@ from contextlib import closing
 
 from .access import Access, Transfer
 from .buffers import ChunkBuffer
-from .cache_entry import CacheEntry
+from .cached import CachedPlace
 from .compression import decompressed
-from .fetch import can_seek, fetch
+from .fetch import place_of, stream
 from .ranges import MOST_REQUESTED
 from .readahead import Chunks, ReadAhead
-from .urls import scheme
+from .urls import can_seek, scheme
 
 
 class SequentialBuffer(ChunkBuffer):
@@ -27,12 +27,15 @@ class SequentialBuffer(ChunkBuffer):
         self._progress = progress
         room = min(ahead // 2, MOST_REQUESTED) if can_seek(url) else 0
         self._transfer = transfer = Transfer(room=room, awaited=threading.Event())
-        self._cache = CacheEntry(url, access) if access.cache_dir and scheme(url) else None
-        stored = self._cache.read(start, transfer) if self._cache else fetch(url, start, access, transfer)
-        self._ahead = ReadAhead(self._archive(stored, start, offset - start), ahead - room, transfer, access.timeout)
+        self._place = (
+            CachedPlace(url, access, whole=True) if access.cache_dir and scheme(url) else place_of(url, access)
+        )
+        self._ahead = ReadAhead(self._archive(start, offset - start), ahead - room, transfer, access.timeout)
 
-    def _archive(self, stored: Chunks, start: int, surplus: int) -> Chunks:
-        with closing(stored):
+    def _archive(self, start: int, surplus: int) -> Chunks:
+        if isinstance(self._place, CachedPlace):
+            self._place.drop_if_outdated(self._transfer.alive)
+        with closing(stream(self._place, start, self._transfer)) as stored:
             self.plain, chunks = (True, stored) if start else decompressed(stored)
             for chunk in chunks:
                 yield chunk[surplus:]  # after a resume, all open shards get to their places at once
@@ -53,12 +56,7 @@ class SequentialBuffer(ChunkBuffer):
         self._progress()
 
     def judge(self, *, sound: bool) -> None:
-        if self._cache and sound:
-            self._cache.publish()
-        elif self._cache:
-            self._cache.evict()
+        self._place.judge(sound=sound)
 
     def close(self) -> None:
         self._ahead.close()
-        if self._cache:
-            self._cache.abandon()

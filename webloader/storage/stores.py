@@ -8,8 +8,9 @@ from ..errors import ShardError
 from . import hub
 from .access import CHUNK, Access, Unreadable
 from .drivers import classify, connect, driver_of
+from .places import Changed, Range
 from .readahead import Chunks
-from .remote import Range, RemoteObject, changed
+from .remote import RemoteObject
 from .urls import is_shard, label, scheme
 
 _VERSION_KEYS = ("ETag", "etag", "LastModified", "last_modified", "mtime")
@@ -62,7 +63,7 @@ class StoreObject(RemoteObject):
         super().__init__(url, access)
         self._block = CHUNK
 
-    def read(self, part: Range) -> Chunks:
+    def attempt(self, part: Range) -> Chunks:
         try:
             store, path = connect(self.url, self.access)  # drivers that are not thread-safe keep one for each thread
             if self.size is None:
@@ -139,7 +140,7 @@ class GcsObject(StoreObject):
         try:
             block: bytes = store.cat_file(path, start=start, end=end, generation=self._generation)
         except FileNotFoundError:
-            raise changed() from None
+            raise Changed() from None
         return block
 
 

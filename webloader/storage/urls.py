@@ -36,6 +36,11 @@ def is_web(url: str) -> bool:
     return scheme(url) in ("http", "https")
 
 
+def can_seek(url: str) -> bool:
+    """Whether a shard that is read as a stream can be entered in the middle."""
+    return scheme(url) not in ("", "pipe")
+
+
 def origin(url: str) -> tuple[str, str]:
     """The scheme, and the host with its port. Secrets that were given for one origin never go to another."""
     try:
@@ -68,11 +73,6 @@ def without_secrets(url: str) -> str:
     kept = [pair for pair in query.split("&") if pair.partition("=")[0].lower() in _HARMLESS_PARAMETERS]
     path = path if _AZURE_ACCOUNT.match(path) else _CREDENTIALS.sub("", path)
     return f"{path}?{'&'.join(kept)}" if kept else path
-
-
-def without_account(url: str) -> str:
-    """`abfs://container@account/path` as `abfs://container/path`. Other URLs stay as they are."""
-    return _AZURE_ACCOUNT.sub(r"\1", url)
 
 
 def signature_expiry(url: str) -> datetime | None:

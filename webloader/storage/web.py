@@ -17,9 +17,9 @@ from urllib3.exceptions import HTTPError
 from .access import CHUNK, Access, NotFound, Unreadable
 from .compression import inflate
 from .connections import Target, close_idle, get, release, skip_body
+from .places import Changed, Range
 from .readahead import Chunks
-from .remote import Interrupted, Range, RemoteObject, causes, changed, raise_any_shortage
-from .retry import retry_after
+from .remote import Interrupted, RemoteObject, causes, raise_any_shortage, retry_after
 from .urls import signature_expiry
 
 _FIRST_SILENCE = 20.0  # after this, a new connection is a better bet than more waiting
@@ -43,7 +43,7 @@ class WebObject(RemoteObject):
         headers = {} if self.access.is_stranger(self.url) else self.access.storage_options.get("headers", {})
         return Target(self.url, headers)
 
-    def read(self, part: Range) -> Chunks:
+    def attempt(self, part: Range) -> Chunks:
         redirected = self._redirected
         target, before, silence = redirected or self.target(), part.offset, self._silence
         self.access.meter.add("requests")
@@ -87,7 +87,7 @@ class WebObject(RemoteObject):
         if self._coding is None:  # nothing has been read: it is empty, or shorter than when a state was saved
             self.met(size)
         elif self.size is not None or size not in (None, part.offset):
-            raise changed()
+            raise Changed()
         self.size = min(part.offset, part.offset if size is None else size)
 
     def _content(self, response: BaseHTTPResponse, part: Range) -> Chunks:
@@ -145,7 +145,7 @@ class WebObject(RemoteObject):
         chunked = "chunked" in response.headers.get("Transfer-Encoding", "").lower()
         if response.status != 206 and (chunked or position == self._closed_at):
             if position < part.offset:
-                raise changed()
+                raise Changed()
             self.size = position
         elif position == part.offset:
             self._closed_at = position

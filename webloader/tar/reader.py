@@ -19,7 +19,7 @@ from ..storage.access import CHUNK, Access, Unreadable
 from ..storage.buffers import Buffer
 from ..storage.compression import MAGIC_SIZE, detect
 from ..storage.files import File, FileBuffer, OpenFiles
-from ..storage.urls import label, scheme
+from ..storage.urls import can_seek, label, scheme
 from .fields import Selection
 from .grouping import Grouper, NeedsHistory, Run
 from .piece import Piece
@@ -80,7 +80,6 @@ def open_buffer(url: str, cursor: Cursor, reading: Reading, progress: Callable[[
     """Nothing is raised before the first read, so a failure keeps its place in the order."""
     if file := plain_file(url, reading.access, reading.files):
         return FileBuffer(file, reading.files, progress, reading.read_ahead)
-    from ..storage.fetch import can_seek
     from ..storage.sequential import SequentialBuffer
 
     ahead = reading.read_ahead if scheme(url) else min(reading.read_ahead, _LOCAL_AHEAD)
