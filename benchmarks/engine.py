@@ -35,8 +35,7 @@ def reader_rate(workload, suffix=".tar", **options):
         return samples / (time.perf_counter() - started)
 
     with closing(ProcessPool(1, 60, None, 0)) as pool:
-        pool.begin(epoch)
-        _warm_up, timed = pool.in_order([None, None], 1)
+        _warm_up, timed = pool.map_in_order(epoch, [None, None], 1)
         return timed
 
 

@@ -9,11 +9,11 @@ import pytest
 from answers import MB, NOISE, TAR, numbers, ranged, whole
 from helpers import labels
 from servers import Scripted, serving
-from webloader.storage.remote import retry_after
 
 from webloader import ShardError, WebLoader
 from webloader.storage.access import Access, Transfer
 from webloader.storage.fetch import fetch
+from webloader.storage.remote import retry_after
 
 GZIP = gzip.compress(TAR)
 DATE, LATER = "Mon, 05 Jan 2026 10:00:00 GMT", "Mon, 05 Jan 2026 10:00:07 GMT"

@@ -209,11 +209,12 @@ def test_an_index_beside_a_manifest_is_used_after_a_move(tmp_path, cache):
     assert sorted(labels(WebLoader(tmp_path / "b/train.json", **ALL))) == list(range(13)) and not cache.exists()
 
 
-def test_an_index_of_format_1_still_opens(tmp_path, cache):
+def test_an_index_of_format_1_still_opens(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr(store, "index_shard", None)  # it is converted, with no shard walked
     for name in "1.tar", "indexed-v1.json", "indexed-v1.index":
         os.utime(shutil.copy(ROOT / "tests/fixtures" / name, tmp_path), (1, 1))
     expected = by_tarfile(tmp_path / "1.tar")
-    assert list(ShardDataset(tmp_path / "indexed-v1.json", decode=False)) == expected and not cache.exists()
+    assert list(ShardDataset(tmp_path / "indexed-v1.json", decode=False)) == expected and cache.exists()
 
 
 def test_a_dataset_gives_any_sample_by_number_or_key(shards):

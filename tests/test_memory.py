@@ -12,8 +12,7 @@ import numpy as np
 import psutil
 import pytest
 from helpers import arenas, eventually, frozen, labels, make_shards, noise, run, script, stream, workers
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from hypothesis.extra import numpy as arrays
 
 from webloader import MultiWebLoader, WebLoader

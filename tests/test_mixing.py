@@ -15,8 +15,7 @@ from helpers import (
     record,
     write_tar,
 )
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from test_resume import check_resume
 
 from webloader import Buckets, LoaderError, MultiWebLoader, Pack, SampleError, Source, StateError, WebLoader

@@ -5,8 +5,7 @@ import random
 import numpy as np
 import pytest
 from helpers import labels, make_manifest, make_shards, stream
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from webloader import MultiWebLoader, RandomResizedCrop, WebLoader
 

@@ -6,8 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from helpers import document
-from hypothesis import Phase, example, given, settings
-from hypothesis import strategies as st
+from hypothesis import Phase, example, given, settings, strategies as st
 from jobs import BATCHING, BLOCKS, PLAIN, WEIGHTS, in_turn, jobs, launch, names, numbers, oracle, picky, run, values
 
 pytestmark = pytest.mark.filterwarnings(

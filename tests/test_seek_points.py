@@ -17,8 +17,7 @@ from pathlib import Path
 import pytest
 from commands import facts
 from helpers import ROOT, by_tarfile, encoded, labels, picture, run, tar_bytes
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from zlib_ng import gzip_ng
 
 from webloader import SampleError, ShardDataset, ShardError, TarWriter, WebLoader

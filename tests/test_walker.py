@@ -6,8 +6,7 @@ from unittest import mock
 
 import pytest
 from helpers import entry, tar_bytes
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from walking import groups, in_memory, with_checksums
 
 from webloader import kernels

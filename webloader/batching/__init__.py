@@ -1,1 +1,1 @@
-"""How samples become batches. Each way is one `BatchingMode`."""
+"""How samples become batches."""

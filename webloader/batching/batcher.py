@@ -17,8 +17,9 @@ from ..errors import LoaderError, ShardError
 from ..order.context import ReaderContext
 from ..order.mix import Mix
 from ..state.positions import PendingPosition, ReaderPosition
-from ..tar.table import Table
+from ..tar.table import EMPTY, Table
 from .pending import PendingSamples
+from .records import Task
 
 NO_SAMPLES = np.arange(0)
 
@@ -41,8 +42,40 @@ class Batcher:
         self.pending = PendingSamples(self.mix, context)
         self.begun = deque(position.begun)
         self._idle_since: int | None = None  # the pass since which `exclude` has left no sample
+        self.next_number, self._from_start = position.task, position.task == 0
+        self._halted = False  # by an error that is to be raised
         if position.pending:
             self._draw_again(position.pending, position.sources)
+
+    def next_task(self) -> Task:
+        context, mix, number = self.context, self.mix, self.next_number
+        begun = self.begun[0] if self.begun else None
+        table, before = (EMPTY, b"") if self._halted else self.cut(number)
+        context.named_members.look_at(table)
+        has_ended = mix.ended and not self.pending and not self.begun
+        last = not table and (self._halted or (has_ended and not context.halted))
+        self._halted = self._halted or context.halted
+        if not self._halted:
+            context.check_stream([self._from_start and (last or passes > 0) for passes in mix.pass_numbers])
+        if not last:
+            self.next_number += 1
+        task = Task(self.plan.stream, number, self.plan.is_padding, table, size=len(table), last=last)
+        if begun:
+            task.identity, task.skipped = begun.identity, begun.skipped
+        task.before, task.after = before, self.position(self.next_number)
+        task.pass_numbers, task.pass_number = mix.pass_numbers, mix.pass_number
+        task.errors, task.counts, task.warning = context.errors, dict(context.counts), context.warning
+        context.clear_notes()
+        return task
+
+    def skip_to(self, number: int) -> None:
+        """Go on to a later task, or to the end. Those between are another rank's, or were consumed."""
+        if number > self.next_number and self.jump(self.next_number, number):
+            self.next_number = number
+            self.context.clear_notes()
+        while self.next_number < number and not (skipped := self.next_task()).last:
+            if self._halted:
+                raise skipped.errors[0]
 
     def choose(self, task: int) -> np.ndarray:
         """The numbers of a task's samples among the pending ones. After a resume, those are a task in progress."""
@@ -62,7 +95,7 @@ class Batcher:
         if not self.plan.exclude:
             return table
         kept = table[~self.plan.exclude.rows(table)]
-        self.context.filtered += len(table) - len(kept)
+        self.context.counts["filtered"] += len(table) - len(kept)
         if kept:
             self._idle_since = None
         elif self._idle_since is None:
@@ -80,10 +113,6 @@ class Batcher:
         sources, pending = self.pending.position()
         return to_msgpack((task, sources, self.mix.served, pending, tuple(self.begun), self.mix.drawn))
 
-    @property
-    def ended(self) -> bool:
-        return self.mix.ended and not self.pending and not self.begun
-
     def _draw_again(self, pending: PendingPosition, before: Mapping[str, Any]) -> None:
         """What happens on the way was reported the first time, unless a shard has been lost since."""
         context = self.context
@@ -95,6 +124,36 @@ class Batcher:
             lost += [error for error in context.errors if isinstance(error, ShardError)]
             context.clear_notes()
         context.errors, context.replaying = lost, False
+
+
+class FixedBatcher(Batcher):
+    """`batch_size` samples in their order. No sample ever waits, so it takes them straight from the mix."""
+
+    def cut(self, task: int) -> tuple[Table, bytes]:
+        size = self._size(task)
+        table = self._take(size)
+        if len(table) < size and not self.plan.keeps_short and not self.context.halted:
+            self.context.counts["dropped"] = len(table)
+            return EMPTY, b""
+        return table, b""
+
+    def _take(self, count: int) -> Table:
+        parts = []
+        while count:
+            taken, _ = self.mix.take(count)
+            parts.append(self.without_excluded(taken))
+            count = 0 if len(taken) < count else count - len(parts[-1])
+        return Table.joined(parts)
+
+    def jump(self, task: int, later: int) -> bool:
+        if not self.plan.seekable:
+            return False
+        if self.plan.schedule.resize_points:
+            return self.mix.jump(sum(map(self._size, range(task, later))))
+        return self.mix.jump((later - task) * self.plan.task_size)
+
+    def _size(self, task: int) -> int:
+        return self.plan.schedule.size(self.plan.stream, task) or 0
 
 
 class SortingBatcher(Batcher):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,14 @@ from ..decode.collate import is_tensor
 from ..decode.sample import Sample
 from ..order.context import ReaderContext
 from ..state.positions import ReaderPosition
-from .batcher import LONGEST_WAIT, NO_SAMPLES, Batcher, SortingBatcher
-from .records import Task
-from .whole_tasks import SortedBatches
+from .batcher import LONGEST_WAIT, NO_SAMPLES, SortingBatcher
+from .mode import Batching, BatchingMode
 
 SHORTEST_WAIT = 1 << 14  # samples that a bucket waits to fill, at the least; it decides the order
 
 
 @dataclass(frozen=True)
-class Buckets:
+class Buckets(Batching):
     """Batches of `batch_size` whose samples share one value of `by(sample)`."""
 
     by: Callable[[Any], Hashable]
@@ -31,18 +31,9 @@ class Buckets:
     def __post_init__(self) -> None:
         checks.function("by", self.by)
 
-
-class BucketBatches(SortedBatches):
-    @property
-    def setup(self) -> str:
-        return "Buckets"
-
-    def batcher(self, context: ReaderContext, position: ReaderPosition) -> Batcher:
-        return _BucketBatcher(context, position, self.argument)
-
-    def _rows_wanted(self, task: Task) -> int:
-        """A short bucket is padded with its own samples."""
-        return max(super()._rows_wanted(task), (self.batch_size or 0) if self.pads else 0)
+    def _mode(self, plain: BatchingMode) -> BatchingMode:
+        batcher = partial(_BucketBatcher, buckets=self)
+        return replace(plain, setup="Buckets", batcher=batcher, whole_tasks=True, sorts=True)
 
 
 class _BucketBatcher(SortingBatcher):
@@ -75,7 +66,7 @@ class _BucketBatcher(SortingBatcher):
                 numbers = self._take(oldest[1])
                 if self.plan.keeps_short:
                     return numbers
-                self.context.dropped += len(self.pending.remove(numbers))
+                self.context.counts["dropped"] += len(self.pending.remove(numbers))
             elif self.mix.ended or self.context.interrupted:
                 break
             else:

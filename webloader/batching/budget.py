@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..common import checks
-from ..decode.recipe import Recipe
 from ..decode.sample import Sample
 from ..order import seeds
 from ..order.context import ReaderContext
 from ..state.positions import ReaderPosition
-from .batcher import LONGEST_WAIT, NO_SAMPLES, Batcher, SortingBatcher
-from .records import Part, Step
-from .whole_tasks import SortedBatches
+from .batcher import LONGEST_WAIT, NO_SAMPLES, SortingBatcher
+from .mode import Batching, BatchingMode
 
 _Measured = list[tuple[float, int]]  # each sample's length and number
 
 
 @dataclass(frozen=True)
-class Budget:
+class Budget(Batching):
     """Batches of similar `length(sample)`, whose rows times their longest is at most `total`."""
 
     total: float
@@ -34,26 +33,10 @@ class Budget:
             raise ValueError(f"total={self.total!r} must be a number above zero.")
         checks.function("length", self.length)
 
-
-class BudgetBatches(SortedBatches):
-    def check(self, recipe: Recipe, *, partial_batches: bool) -> None:
+    def _mode(self, plain: BatchingMode) -> BatchingMode:
         """It needs no `batch_size`. One that is given is the most rows in a batch."""
-        if not partial_batches:
-            raise ValueError(
-                "partial_batches=False does not go with Budget, whose batches differ in size. Leave it out."
-            )
-
-    @property
-    def setup(self) -> str:
-        return f"Budget({float(self.argument.total):g})"
-
-    def batcher(self, context: ReaderContext, position: ReaderPosition) -> Batcher:
-        return _BudgetBatcher(context, position, self.argument)
-
-    def fill(self, step: Step, source: Part) -> None:
-        """Only a batch as it was cut is sure to be within the budget."""
-        step.size = step.padding = source.stop
-        step.padding_parts = [source]
+        setup, batcher = f"Budget({float(self.total):g})", partial(_BudgetBatcher, budget=self)
+        return replace(plain, setup=setup, batcher=batcher, whole_tasks=True, sorts=True, sizes_vary=True)
 
 
 class _BudgetBatcher(SortingBatcher):

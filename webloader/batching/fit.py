@@ -6,7 +6,8 @@ import copy
 import operator
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -25,14 +26,13 @@ from ..tar.fields import LABELS
 from ..workers.parcels import unwrap, wrap
 from ..workers.pickling import dumps
 from .batcher import Batcher
+from .mode import Batching, BatchingMode, OutputFormat, WorkerContext
 from .names import decode_names, encode_names
 from .records import Outputs, Part, Task
-from .regrouped import RegroupedRows
-from .worker import WorkerContext
 
 
 @dataclass(frozen=True)
-class Fit:
+class Fit(Batching):
     """Batches of `batch_size` rows of `total` positions, which whole samples share. `buffer` are arranged at a time."""
 
     total: int
@@ -50,36 +50,29 @@ class Fit:
         if not isinstance(fill, Mapping) or not all(hasattr(value, "__float__") for value in fill.values()):
             raise TypeError(f'fill={self.fill!r} must give a number for each field, as in {{"input_ids": 0}}.')
 
+    def _mode(self, plain: BatchingMode) -> BatchingMode:
+        setup, batcher = f"Fit({self.total}, buffer={self.buffer})", partial(_FitBatcher, buffer=self.buffer)
+        return replace(plain, setup=setup, batcher=batcher, format=_FittedFormat(self))
 
-class FittedRows(RegroupedRows):
+
+class _FittedFormat(OutputFormat):
     """The outputs are rows of samples. Each task is arranged by itself, so nothing is carried to the next."""
 
-    countable = False
-    stacks = False
-    collates = True
+    packs = collates = True
 
-    def check(self, recipe: Recipe, *, partial_batches: bool) -> None:
-        super().check(recipe, partial_batches=partial_batches)
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+
+    def check(self, recipe: Recipe) -> None:
         if recipe.collate is None and recipe.fields is not None and recipe.names is None:
             raise ValueError('Fit needs collate, or items that are dicts, as from fields={"input_ids": "npy"}.')
-        if recipe.collate is not None and self.argument.fill:
+        if recipe.collate is not None and self._fit.fill:
             raise ValueError("Fit's fill has no effect with collate, which lays out the rows itself. Leave it out.")
 
-    @property
-    def setup(self) -> str:
-        return f"Fit({self.argument.total}, buffer={self.argument.buffer})"
-
-    @property
-    def one_row_each(self) -> bool:
-        return False
-
-    def batcher(self, context: ReaderContext, position: ReaderPosition) -> Batcher:
-        return _FitBatcher(context, position, self.argument.buffer)
-
-    def outputs(self, made: Rows, task: Task, worker: WorkerContext) -> Outputs:
-        samples = self._checked(made, task, worker, lambda row: self._measured(row, worker.recipe), None)
+    def make(self, made: Rows, task: Task, worker: WorkerContext) -> Outputs:
+        samples = worker.converted(made, task, lambda row: self._measured(row, worker.recipe), None)
         exclude = worker.recipe.exclude or ()
-        arranged = fitting.best_fit([length for length, _ in samples], self.argument.total)
+        arranged = fitting.best_fit([length for length, _ in samples], self._fit.total)
         kept = [[number for number in row if made.names[number] not in exclude] for row in arranged]
         names = [made.names[number] for row in kept for number in row]
         rows: Any = [[samples[number] for number in row] for row in kept]
@@ -99,7 +92,7 @@ class FittedRows(RegroupedRows):
         return outputs  # its rows are without them already
 
     def _measured(self, row: Any, recipe: Recipe) -> tuple[int, Any]:
-        item, fit = batches.as_item(recipe, row), self.argument
+        item, fit = batches.as_item(recipe, row), self._fit
         if fit.length is not None:
             length = operator.index(fit.length(item))
         else:
@@ -131,7 +124,7 @@ class FittedRows(RegroupedRows):
         return worker.batch(self._item(rows, names, worker), len(rows), layouts, keys, new)
 
     def _item(self, rows: Sequence[fitting.Row], names: Sequence[Name], worker: WorkerContext) -> Any:
-        recipe, fit = worker.recipe, self.argument
+        recipe, fit = worker.recipe, self._fit
         try:
             if recipe.collate is not None:
                 batch = recipe.collate([[item for _, item in row] for row in rows])

@@ -13,14 +13,10 @@ from ..decode import batches, packing
 from ..decode.recipe import Recipe
 from ..decode.rows import Rows
 from ..decode.sample import Name
-from ..order.context import ReaderContext
-from ..state.positions import ReaderPosition
-from ..tar.table import Layout
 from .batcher import PROBE, Batcher
+from .mode import Batching, BatchingMode, OutputFormat, WorkerContext
 from .names import decode_names, encode_names
 from .records import Outputs, Part, Task
-from .regrouped import RegroupedRows, output_sources
-from .worker import WorkerContext
 
 # These decide the order.
 _MOST_DOCUMENTS = 256  # in a task
@@ -28,7 +24,7 @@ _TASK_BYTES = 1 << 21  # about
 
 
 @dataclass(frozen=True)
-class Pack:
+class Pack(Batching):
     """Batches of `(tokens, positions)`: documents, each followed by `separator`, joined and cut into rows."""
 
     length: int
@@ -38,56 +34,42 @@ class Pack:
         object.__setattr__(self, "length", checks.whole("length", self.length))
         object.__setattr__(self, "separator", checks.whole_or_none("separator", self.separator, -(1 << 63)))
 
+    def _mode(self, plain: BatchingMode) -> BatchingMode:
+        setup = f"Pack({self.length}, {self.separator})"
+        return replace(plain, setup=setup, batcher=_PackBatcher, format=_TokenFormat(self))
 
-class PackedTokens(RegroupedRows):
+
+class _TokenFormat(OutputFormat):
     """The outputs are tokens."""
 
-    countable = False
-    stacks = False
+    packs, fields = True, "tokens positions"
 
-    def check(self, recipe: Recipe, *, partial_batches: bool) -> None:
-        super().check(recipe, partial_batches=partial_batches)
+    def __init__(self, pack: Pack) -> None:
+        self._separator = pack.separator
+        self.row_length = self.row_tokens = pack.length
+
+    def check(self, recipe: Recipe) -> None:
         if len(recipe.fields or ()) != 1:
             raise ValueError('Pack takes one field, as in fields="txt" with a tokenizer in transforms.')
 
-    @property
-    def setup(self) -> str:
-        return f"Pack({self.argument.length}, {self.argument.separator})"
-
-    @property
-    def batch_fields(self) -> str:
-        return "tokens positions"
-
-    @property
-    def one_row_each(self) -> bool:
-        return False
-
-    def batcher(self, context: ReaderContext, position: ReaderPosition) -> Batcher:
-        return _PackBatcher(context, position)
-
-    def outputs(self, made: Rows, task: Task, worker: WorkerContext) -> Outputs:
+    def make(self, made: Rows, task: Task, worker: WorkerContext) -> Outputs:
         assert worker.recipe.fields
-        arrays = self._checked(made, task, worker, lambda row: packing.as_tokens(*row), str(worker.recipe.fields[0]))
+        arrays = worker.converted(made, task, lambda row: packing.as_tokens(*row), str(worker.recipe.fields[0]))
         if not arrays:
             return Outputs()
         layouts, keys = zip(*made.names, strict=True)
-        return self._tokens(packing.joined(arrays, self.argument.separator, worker.allocate), layouts, keys, worker)
-
-    def _ends(self, outputs: Outputs) -> Sequence[int]:
-        ends: list[int] = outputs.parcel[1].tolist()
-        return ends
-
-    def _tokens(
-        self, documents: packing.Documents, layouts: Sequence[Layout], keys: Sequence[bytes], worker: WorkerContext
-    ) -> Outputs:
-        tokens, ends = documents
+        tokens, ends = packing.joined(arrays, self._separator, worker.allocate)
         return Outputs(
             len(tokens),
             parcel=[tokens, ends],
             names=encode_names(layouts, keys),
-            output_sources=output_sources(layouts, np.diff(ends, prepend=0).tolist(), worker),
+            output_sources=worker.output_sources(layouts, np.diff(ends, prepend=0).tolist()),
             footprint=tokens.nbytes,
         )
+
+    def _ends(self, outputs: Outputs) -> Sequence[int]:
+        ends: list[int] = outputs.parcel[1].tolist()
+        return ends
 
     def join(self, parts: Sequence[Part], padding_parts: Sequence[Part], worker: WorkerContext) -> Outputs:
         pieces: list[packing.Documents] = []
@@ -110,13 +92,6 @@ class PackedTokens(RegroupedRows):
         rows = list(zip(*packing.cut(pieces, self.row_length, np.empty), strict=True))
         recipe = replace(worker.recipe, names=None, tensor_batches=True, planar=False)
         return batches.finish(recipe, rows, names, worker.allocate)
-
-    @property
-    def row_length(self) -> int:
-        return int(self.argument.length)
-
-    def tokens_in(self, rows: int) -> int:
-        return rows * self.row_length
 
 
 class _PackBatcher(Batcher):

@@ -62,9 +62,7 @@ class Task:
     pass_number: int = 0  # of the mix as a whole
     last: bool = False
     errors: Sequence[LoaderError] = ()  # the parent adds the worker's
-    filtered: int = 0
-    unmatched: int = 0
-    dropped: int = 0
+    counts: Mapping[str, int] = field(default_factory=dict)  # by their names in `Stats`
     warning: str | None = None
     seconds: float = 0.0
 
@@ -73,20 +71,13 @@ class Task:
     reply: Outputs | Exception | None = None
 
     def for_worker(self) -> list[Any]:
-        return [
-            self.stream,
-            self.number,
-            self.is_padding,
-            self.samples,
-            list(self.excluded),
-            self.singly,
-            list(self.identity),
-        ]
+        suspects = list(self.excluded), self.singly
+        return [self.stream, self.number, self.is_padding, self.samples, *suspects, list(self.identity)]
 
     def for_parent(self) -> list[Any]:
         place = self.size, self.skipped, self.before, self.after, self.pass_numbers, self.pass_number, self.last
-        notes = self.errors, self.filtered, self.unmatched, self.dropped, self.warning
-        return [*self.for_worker(), *place, *notes, self.seconds]
+        notes = self.errors, self.counts, self.warning, self.seconds
+        return [*self.for_worker(), *place, *notes]
 
     @property
     def outputs(self) -> Outputs:

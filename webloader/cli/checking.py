@@ -96,8 +96,7 @@ def examine_on_ray(job: CheckJob, urls: tuple[str, ...], address: str, processes
     tasks = list(zip_longest(shards.urls, shards.counts or ()))
     workers = on_every_core(address, len(tasks), processes)
     with closing(workers.pool(DEFAULT_TIMEOUT, None, 0)) as pool:
-        pool.begin(job)
-        for own in progress(pool.in_order(tasks, 4 * workers.count), "Checking", len(tasks)):
+        for own in progress(pool.map_in_order(job, tasks, 4 * workers.count), "Checking", len(tasks)):
             found.samples += own.samples
             found.errors += own.errors
             found.notes += [note for note in own.notes if note not in found.notes]

@@ -103,8 +103,7 @@ def _results(job: ShardJob, shards: list[str], processes: int | None, ray: str |
         count = min(processes or default_processes(), len(shards))
         pool = ProcessPool(count, job.access.timeout, None, 0)
     with closing(pool):
-        pool.begin(job)
-        yield from progress(pool.in_order(shards, 4 * count), "Reading", len(shards))
+        yield from progress(pool.map_in_order(job, shards, 4 * count), "Reading", len(shards))
 
 
 def _done(shards: list[str], results: Iterator[Any]) -> tuple[list[Listed], int]:

@@ -31,8 +31,7 @@ def shrunk(samples: Iterable[Sample], side: int, unchanged: Note) -> Generator[S
     """The same samples in the same order. A picture that cannot be shrunk keeps its bytes, and is noted."""
     processes = default_processes()
     with closing(ProcessPool(processes, DEFAULT_TIMEOUT, None, 0)) as pool:
-        pool.begin(partial(_shrink_task, side))
-        for results, problems in pool.in_order(_tasks(samples), 3 * processes):
+        for results, problems in pool.map_in_order(partial(_shrink_task, side), _tasks(samples), 3 * processes):
             for problem in problems:
                 unchanged.add(problem)
             yield from results

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ..batching.mode import BatchingMode
 from ..order.plan import Plan
@@ -10,25 +10,31 @@ from ..state.positions import Dealt, EpochPosition
 from .options import Options
 
 
+@dataclass(frozen=True)
 class Counts:
     """They are exact if each stored sample is one row, and else an estimate."""
 
-    def __init__(self, plan: Plan, totals: list[int], passes: int) -> None:
-        self._plan, self._schedule, self._totals, self._passes = plan, plan.schedule, totals, passes
+    plan: Plan
+    totals: list[int]
+    dealt: Dealt | None  # of such streams only the longest and the shortest matter, so they stand for all
 
     @classmethod
-    def of(cls, plan: Plan, mode: BatchingMode) -> Counts | None:
-        if plan.passes is None or not mode.countable or any(source.counts is None for source in plan.sources):
+    def of(cls, plan: Plan, mode: BatchingMode, position: EpochPosition) -> Counts | None:
+        """After a change of the mix, the turns that were consumed may hold samples that the counts do not."""
+        if plan.passes is None or not mode.countable or (position.retired and not position.dealt):
             return None
-        return cls(plan, [sum(source.counts or ()) for source in plan.sources], plan.passes)
+        if any(source.counts is None for source in plan.sources):
+            return None
+        return cls(plan, [sum(source.counts or ()) for source in plan.sources], position.dealt)
 
     def empty_streams(self) -> list[int]:
-        streams = range(self._schedule.streams)
-        return [] if self._samples(streams[-1]) else [stream for stream in streams if not self._samples(stream)]
+        """After a new deal near an epoch's end, some may have nothing left. Those pad."""
+        streams = range(self.plan.schedule.streams)
+        return [] if self.dealt or self._samples(streams[-1]) else [n for n in streams if not self._samples(n)]
 
     def steps(self, uneven: str, turn: int, rank: int, world_size: int) -> int:
         """How many a rank takes, if rank 0's next turn is `turn`."""
-        schedule, streams = self._schedule, self._schedule.streams
+        schedule, streams = self.plan.schedule, self.plan.schedule.streams
         if uneven == "allow":
             stride, own = schedule.ranks_per_stream(world_size), schedule.streams_of(turn + rank, world_size)
             return sum(len(range(first // streams, self._batches(stream), stride)) for stream, first in own.items())
@@ -41,19 +47,22 @@ class Counts:
 
     def _extremes(self) -> list[int]:
         """The first stream is the longest and the last the shortest, unless the batch size has changed."""
-        streams = self._schedule.streams
-        return list(map(self._batches, range(streams) if self._schedule.resize_points else (0, streams - 1)))
+        streams = self.plan.schedule.streams
+        return list(map(self._batches, range(streams) if self.plan.schedule.resize_points else (0, streams - 1)))
 
     def _samples(self, stream: int) -> int:
-        return self._plan.shuffle.samples(self._totals, self._passes, stream, self._schedule.streams)
+        if self.dealt:
+            return self.dealt.fewest if stream else self.dealt.most
+        return self.plan.shuffle.samples(self.totals, self.plan.passes or 0, stream, self.plan.schedule.streams)
 
     def _batches(self, stream: int) -> int:
-        return self._schedule.batches(stream, self._samples(stream), short=self._plan.keeps_short)
+        earlier = self.dealt.batch if self.dealt else 0
+        return earlier + self.plan.schedule.batches(stream, self._samples(stream), short=self.plan.keeps_short)
 
 
 def length(options: Options, plan: Plan, rank: int, world_size: int) -> int:
     """Of a finite loader. It is exact, or else the user's own `batches`, unless the counts speak against that."""
-    counts, batches = Counts.of(plan, options.mode), options.batches
+    counts, batches = Counts.of(plan, options.mode, EpochPosition()), options.batches
     uneven = options.uneven_for(plan.schedule.streams, world_size)
     steps = counts.steps(uneven, 0, rank, world_size) if counts else None
     follows_from_counts = options.mode.exact and not plan.filters and (not plan.exclude or uneven in ("pad", "short"))
@@ -73,41 +82,14 @@ def length(options: Options, plan: Plan, rank: int, world_size: int) -> int:
     )
 
 
-class DealtCounts(Counts):
-    """Of streams that were dealt again. Only the longest and the shortest matter, so they stand for all."""
-
-    def __init__(self, plan: Plan, dealt: Dealt) -> None:
-        super().__init__(plan, [], 0)
-        self._dealt = dealt
-
-    def empty_streams(self) -> list[int]:
-        return []  # near an epoch's end some may have nothing left, and pad
-
-    def _batches(self, stream: int) -> int:
-        samples = self._dealt.fewest if stream else self._dealt.most
-        return self._dealt.batch + self._schedule.batches(stream, samples, short=self._plan.keeps_short)
-
-
-def counts_from(position: EpochPosition, plan: Plan, mode: BatchingMode) -> Counts | None:
-    """After a change of the mix, the turns that were consumed may hold samples that the counts do not."""
-    counts = Counts.of(plan, mode)
-    if counts and position.dealt:
-        return DealtCounts(plan, position.dealt)
-    return None if position.retired else counts
-
-
 def with_counted_step(
     options: Options, plan: Plan, position: EpochPosition, rank: int, world_size: int
 ) -> EpochPosition:
     """On a size that does not divide the batches consumed, keep the steps taken and left adding up to the length."""
-    exact = options.uneven != "allow" and options.mode.exact and not plan.filters
-    counts = (
-        counts_from(position, plan, options.mode)
-        if exact and not position.resize_points and not position.first_turn
-        else None
-    )
-    if counts is None or position.turn is None or position.finished:
+    is_exact = options.uneven != "allow" and options.mode.exact and not plan.filters
+    is_plain = not (position.resize_points or position.first_turn or position.finished)
+    if not (is_exact and is_plain and (counts := Counts.of(plan, options.mode, position))) or position.turn is None:
         return position
-    whole = (Counts.of(plan, options.mode) or counts).steps(options.uneven, 0, rank, world_size)
+    whole = replace(counts, dealt=None).steps(options.uneven, 0, rank, world_size)
     left = counts.steps(options.uneven, position.turn - rank, rank, world_size)
     return replace(position, step=max(whole - left, 0))

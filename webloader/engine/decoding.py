@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from ..batching.mode import BatchingMode
+from ..batching.mode import BatchingMode, WorkerContext
 from ..batching.records import Outputs, Part, Step, Task
-from ..batching.worker import WorkerContext
 from ..decode import pipelines
 from ..decode.collate import Allocate
 from ..decode.columns import Mark
@@ -63,7 +62,9 @@ class DecodeJob:
         for place, (kind, *request) in enumerate(requests):
             started = time.perf_counter()
             own_mark = partial(_mark_after, mark, place * ROWS_A_REQUEST) if place else mark
-            worker = WorkerContext(self.recipe, self._members, allocate, own_mark, self.is_mix, self.own_process)
+            worker = WorkerContext(
+                self.mode, self.recipe, self._members, allocate, own_mark, self.is_mix, self.own_process
+            )
             try:
                 outputs = self._decode(Task(*request), worker) if kind == _DECODE else self._join(worker, *request)
                 replies.append(list(outputs._replace(seconds=time.perf_counter() - started)))
@@ -92,14 +93,19 @@ class DecodeJob:
             is_ordinary = not (task.is_padding or task.excluded or task.singly or outputs.errors)
             if self.recipe.pipeline and is_ordinary and pipelines.is_due(task.number):
                 pipelines.check_independence(partial(self._trial, identity, table, worker.mark), len(table))
-        return self.mode.with_holes(outputs, self.recipe.exclude) if self.recipe.exclude and outputs.size else outputs
+        return (
+            self.mode.format.with_holes(outputs, self.recipe.exclude)
+            if self.recipe.exclude and outputs.size
+            else outputs
+        )
 
     def _outputs(self, task: Task, table: Table, worker: WorkerContext) -> Outputs:
         builder = self._padding_builder if task.is_padding else self._builder
-        allocate = worker.allocate if self.mode.stacks and not task.is_padding else None
+        stacks = self.mode.batched and not self.mode.format.packs and not task.is_padding
+        allocate = worker.allocate if stacks else None
         made = builder.build(table, task.excluded, worker.mark, allocate, singly=task.singly)
         worker.mark(-1)
-        outputs = self.mode.outputs(made, task, worker) if made.rows else Outputs()
+        outputs = self.mode.format.make(made, task, worker) if made.rows else Outputs()
         lost_before = table.layouts.tolist().count(None) if table.faulty else 0
         good = len(table) - lost_before - len(task.excluded) - len(made.errors)
         filtered = max(good - len(made.rows), 0) if self.recipe.pipeline else made.excused
@@ -122,7 +128,7 @@ class DecodeJob:
         return {source: source in giving or None in giving for source in present}
 
     def _join(self, worker: WorkerContext, stream: int, index: int, parts: list[Any], padding: list[Any]) -> Outputs:
-        join = partial(self.mode.join, _parts(parts), _parts(padding), worker)
+        join = partial(self.mode.format.join, _parts(parts), _parts(padding), worker)
         return self._seeded((stream, "step", index), join) if self.recipe.has_batch_functions else join()
 
     def _seeded(self, identity: Identity, work: Callable[[], T]) -> T:

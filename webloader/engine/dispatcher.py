@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from ..batching.mode import BatchingMode
 from ..batching.records import Outputs, Step, Task
+from ..batching.steps import lone_sample
 from ..errors import LoaderError, WorkerError
 from ..order.plan import Plan
 from ..workers.pool import STRIKES, Crash, Pool, Ticket
 from .crashes import Work, isolate_crash, nobody_to_blame, reader_crash
 from .decoding import request_for
+from .error_policy import ErrorPolicy
 from .flow import FlowLimits
+from .options import Options
 from .reading import ReadRequest
 
 _REQUESTS = 2  # that the reader has for a queue, so that it never waits for the next
@@ -52,9 +55,20 @@ class TaskQueue:
 
 
 class Dispatcher:
-    def __init__(self, reader: Pool, decoders: Pool, plan: Plan, mode: BatchingMode, limits: FlowLimits) -> None:
-        self._reader, self._decoders, self._plan, self._mode = reader, decoders, plan, mode
-        self.limits = limits
+    """What all of an order's streams share. The pools may be touched only while `working`."""
+
+    def __init__(
+        self,
+        pools: tuple[Pool, Pool],
+        working: Callable[[], AbstractContextManager[None]],
+        limits: FlowLimits,
+        options: Options,
+        plan: Plan,
+        error_policy: ErrorPolicy,
+    ) -> None:
+        (self._reader, self._decoders), self._working, self.limits = pools, working, limits
+        self.options, self.plan, self.mode = options, plan, options.mode
+        self.error_policy, self.tally = error_policy, error_policy.tally
         self._queues: deque[TaskQueue] = deque()  # in the order of their next turns
         self._messages: list[tuple[Ticket, list[Work]]] = []  # at the workers
         self._to_join: deque[Step] = deque()
@@ -77,8 +91,9 @@ class Dispatcher:
         """Have a queue worked on before it is asked for."""
         self._queues.append(queue)
 
-    def pop(self, queue: TaskQueue) -> Task:
-        """A queue's next task, which must be ready."""
+    def next_task(self, queue: TaskQueue) -> Task:
+        """Wait until it is decoded."""
+        self._work_until(queue.ready, queue)
         task = queue.sent.popleft()
         outputs = task.outputs
         if queue in self._queues:
@@ -87,22 +102,34 @@ class Dispatcher:
                 self._queues.append(queue)
         self.limits.saw_outputs(outputs.footprint, outputs.seconds)
         task.errors = [*task.crashes, *outputs.errors, *task.errors]
-        task.filtered += outputs.filtered
+        self.tally.read += task.seconds
+        self.tally.decode += outputs.seconds
         return task
 
-    def join(self, step: Step) -> None:
+    def start_join(self, step: Step) -> None:
         """Have a worker make a step's batch. Where tasks are quick, the request shares a message with the next."""
-        step.sent = True
-        self._to_join.append(step)
+        if step.reply is None and not self.mode.batched:
+            step.reply, step.parts, step.padding_parts = lone_sample(step), [], []
+        elif step.reply is None:
+            step.sent = True
+            self._to_join.append(step)
 
-    def advance(self, ready: Callable[[], bool], first: TaskQueue | None) -> bool:
-        """Keep the workers busy, with `first` before the others, and wait a moment if what is wanted is not ready."""
-        starved = self._dispatch(first)
-        if starved or not ready():
-            self._decoders.wait([self._reader], block=not ready())
-            self._collect()
-            self._dispatch(first)
-        return ready()
+    def wait_for_join(self, step: Step) -> None:
+        if step.sent:
+            self._work_until(lambda: step.reply is not None, None)
+            self.tally.decode += step.outputs.seconds
+
+    def _work_until(self, ready: Callable[[], bool], first: TaskQueue | None) -> None:
+        """Keep the workers busy, with `first` before the others."""
+        with self.tally.timing("wait"):
+            while True:
+                with self._working():
+                    if self._dispatch(first) or not ready():
+                        self._decoders.wait([self._reader], block=not ready())
+                        self._collect()
+                        self._dispatch(first)
+                    if ready():
+                        return
 
     def _dispatch(self, first: TaskQueue | None) -> bool:
         """Share the workers between the queues whose turns come next. Return whether one waits for the reader."""
@@ -130,7 +157,7 @@ class Dispatcher:
             try:
                 replies = _result(queue.requests.popleft())
             except Crash as crash:
-                replies = [reader_crash(crash, self._plan)]
+                replies = [reader_crash(crash, self.plan)]
             for reply in replies:
                 self._receive(queue, reply)
         return bool(queue.waiting)
@@ -185,7 +212,7 @@ class Dispatcher:
             try:
                 replies = _result(ticket)
             except Crash as crash:
-                has_pipeline, raise_on_error = self._mode.has_pipeline, self._plan.raise_on_error
+                has_pipeline, raise_on_error = self.mode.has_pipeline, self.plan.raise_on_error
                 for work in isolate_crash(message, crash, has_pipeline=has_pipeline, raise_on_error=raise_on_error):
                     self._start([work])
                 continue

@@ -30,7 +30,7 @@ class ErrorPolicy:
     def __init__(
         self, plan: Plan, max_errors: float | None, tally: Tally, *, fresh: bool, sharers: int, mode: BatchingMode
     ) -> None:
-        self._plan, self._max_errors, self._tally = plan, max_errors, tally
+        self._plan, self._max_errors, self.tally = plan, max_errors, tally
         self._sees_all = fresh and sharers == 1
         self._idle_passes = plan.idle_passes * sharers
         self._one_pass_proves = self._sees_all and plan.schedule.streams == 1 and not mode.sorts
@@ -97,7 +97,7 @@ class ErrorPolicy:
 
     def _gives_nothing(self, name: str) -> LoaderError:
         urls = set(map(label, self._plan.sources[self._numbers[name]].urls))
-        errors = (error for error in self._tally.skipped if getattr(error, "url", None) in urls)
+        errors = (error for error in self.tally.skipped if getattr(error, "url", None) in urls)
         return nothing_to_give(next(errors, None), name)
 
     def _list(self, error: LoaderError) -> None:
@@ -111,7 +111,7 @@ class ErrorPolicy:
             if len(self._distinct) > self._max_errors:
                 raise restated(error, f"more than max_errors={self._max_errors} errors. The last: {{}}")
         log.warning("skipped %s", error)
-        self._tally.skipped.append(error)
+        self.tally.skipped.append(error)
 
     def _samples_lost(self, error: LoaderError) -> int:
         """A shard that gave nothing counts for its samples if they are known. Any other loss counts for one."""
@@ -133,7 +133,7 @@ class ErrorPolicy:
     def end_iteration(self) -> None:
         """An explicit fraction is of the whole data, and waits for `conclude`."""
         if self._lost and is_default(self._max_errors):
-            self._check_fraction(self._tally.skipped[-1], 0)
+            self._check_fraction(self.tally.skipped[-1], 0)
 
     def conclude(self) -> None:
         """Called when all of the rank's streams have ended."""
@@ -146,9 +146,9 @@ class ErrorPolicy:
                 raise self._gives_nothing(name)
             warnings.warn(f"On this rank: {self._gives_nothing(name)}", RuntimeWarning, stacklevel=2)
         if self._lost:
-            self._check_fraction(self._tally.skipped[-1], 0)
-        if self._tally.filtered and not self._had_data:
-            left_out = f"All {self._tally.filtered:,} samples were left out by select, subset or pipeline."
+            self._check_fraction(self.tally.skipped[-1], 0)
+        if self.tally.counts["filtered"] and not self._had_data:
+            left_out = f"All {self.tally.counts['filtered']:,} samples were left out by select, subset or pipeline."
             if self._has_pipeline and not self._plan.filters:
                 raise LoaderError(f"{left_out} {ACROSS_SAMPLES}")
             warnings.warn(left_out, RuntimeWarning, stacklevel=2)

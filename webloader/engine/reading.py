@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ..batching.batcher import Batcher
 from ..batching.mode import BatchingMode
 from ..batching.records import Task
 from ..decode.collate import Allocate
@@ -15,9 +16,7 @@ from ..order.context import ReaderContext
 from ..order.plan import Plan
 from ..state.positions import ReaderPosition
 from ..storage.files import OpenFiles
-from ..tar.table import Table
 from ..workers.parcels import wrap
-from .tasks import StreamTasks
 
 
 class ReadRequest(NamedTuple):
@@ -32,10 +31,11 @@ class ReadRequest(NamedTuple):
 
 
 class ReadJob:
-    def __init__(self, plan: Plan, mode: BatchingMode, *, own_process: bool) -> None:
-        self._plan, self._mode, self._own_process = plan, mode, own_process
+    def __init__(self, plan: Plan, mode: BatchingMode, *, own_process: bool, carries: bool = False) -> None:
+        """`carries` says that the workers are on other machines, so that tasks must bring local members along."""
+        self._plan, self._mode, self._own_process, self._carries = plan, mode, own_process, carries
         self._files: OpenFiles | None = None
-        self._streams: dict[tuple[int, bool], StreamTasks] = {}
+        self._streams: dict[tuple[int, bool], Batcher] = {}
 
     def __call__(self, request: list[Any], allocate: Allocate, progress: Callable[[int], None]) -> list[Any]:
         """Tasks as lists, and last the error that ended the stream, if one did."""
@@ -52,8 +52,12 @@ class ReadJob:
         stream = self._stream(request, progress)
         for count in range(request.tasks):
             stream.skip_to(request.first + count * request.stride)
-            task = stream.cut()
-            task.samples = self._for_workers(task.samples, stream.context)
+            task = stream.next_task()
+            if self._carries:
+                from ..tar.carrying import with_local_members  # which brings the network's code
+
+                members = stream.context.members
+                task.samples = with_local_members(task.samples, members.files, members.fetcher, stream.context.progress)
             if self._own_process:
                 task.samples = wrap(task.samples.to_buffers(), allocate)
             now = time.perf_counter()
@@ -62,32 +66,20 @@ class ReadJob:
             if task.last:
                 return
 
-    def _for_workers(self, table: Table, context: ReaderContext) -> Table:
-        return table
-
-    def _stream(self, request: ReadRequest, progress: Callable[[int], None]) -> StreamTasks:
+    def _stream(self, request: ReadRequest, progress: Callable[[int], None]) -> Batcher:
         self._files = self._files or OpenFiles(own_process=self._own_process)
         self._files.check_again()
         key = request.stream, request.is_padding
         if key in self._streams and request.is_padding and self._streams[key].next_number > request.first:
-            self._streams.pop(key).close()  # padding goes back to earlier tasks
+            self._streams.pop(key).mix.close()  # padding goes back to earlier tasks
         if key not in self._streams:
             plan = replace(self._plan.for_padding() if request.is_padding else self._plan, stream=request.stream)
             context = ReaderContext(plan, self._files, progress)
-            self._streams[key] = StreamTasks(self._mode, context, ReaderPosition.decode(request.position))
+            self._streams[key] = self._mode.batcher(context, ReaderPosition.decode(request.position))
         return self._streams[key]
 
     def close(self) -> None:
         for stream in self._streams.values():
-            stream.close()
+            stream.mix.close()
         if self._files:
             self._files.close()
-
-
-class CarryingReadJob(ReadJob):
-    """For workers on other machines."""
-
-    def _for_workers(self, table: Table, context: ReaderContext) -> Table:
-        from ..tar.carrying import with_local_members  # which brings the network's code
-
-        return with_local_members(table, context.files, context.members.fetcher, context.progress)

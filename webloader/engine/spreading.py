@@ -14,7 +14,8 @@ from typing import Any
 from ..batching.records import Part, Step, outputs_between
 from ..errors import LoaderError, SampleError, ShardError
 from ..state.positions import StreamPosition
-from .streams import Engine, StreamSteps
+from .dispatcher import Dispatcher
+from .streams import StreamSteps
 
 LOOK_AHEAD = 3  # batches: the two that may be spread, and one more, which shows that another stream is longer
 
@@ -25,13 +26,13 @@ class SpreadSteps:
     """Takes the place of a `StreamSteps`. The batches before number `whole_until` were delivered whole."""
 
     def __init__(
-        self, engine: Engine, number: int, position: StreamPosition, first: int, stride: int, whole_until: int
+        self, dispatcher: Dispatcher, number: int, position: StreamPosition, first: int, stride: int, whole_until: int
     ) -> None:
-        self._mode, self._number, self._whole_until = engine.mode, number, whole_until
+        self._mode, self._number, self._whole_until = dispatcher.mode, number, whole_until
         # A batch that lies further back than this can have no row left to give.
-        earliest = first - engine.mode.batch_size - 2 if engine.mode.batch_size else 0
+        earliest = first - dispatcher.mode.batch_size - 2 if dispatcher.mode.batch_size else 0
         self._next = max(position.batch, earliest)
-        self._stream = StreamSteps(engine, number, position, first, stride, all_from=self._next)
+        self._stream = StreamSteps(dispatcher, number, position, first, stride, all_from=self._next)
         self._seen: deque[tuple[StreamPosition, Step]] = deque()  # each with the position before it
         self._before = position
         self._failure: LoaderError | None = None
@@ -83,7 +84,7 @@ class SpreadSteps:
         return self._stream.take(index)
 
     def _piece(self, index: int, tail: list[tuple[StreamPosition, Step]], any_has: AnyHas) -> Step:
-        (before, first), row_length = tail[0], self._mode.row_length
+        (before, first), row_length = tail[0], self._mode.format.row_length
         rows = sum(step.size - step.padding for _, step in tail)
         parts = [part for _, step in tail for part in _real_parts(step, row_length)]
 

@@ -13,6 +13,7 @@ from .. import kernels
 from ..common.meter import Traffic
 from ..errors import LoaderError
 
+_COUNTS = "samples", "batches", "padded", "dropped", "dropped_tokens", "filtered", "unmatched"
 _LOSSES_KEPT = 100_000  # the latest, so that an endless iteration stays within bounds
 
 
@@ -25,13 +26,7 @@ class WorkerFigures(NamedTuple):
 
 @dataclass
 class Tally:
-    samples: int = 0
-    batches: int = 0
-    padded: int = 0
-    dropped: int = 0
-    dropped_tokens: int = 0
-    filtered: int = 0
-    unmatched: int = 0
+    counts: Counter[str] = field(default_factory=Counter)  # by their names in `Stats`
     sources: Counter[str] = field(default_factory=Counter)
     passes: dict[int, Sequence[int]] = field(default_factory=dict)  # by stream and source
     skipped: deque[LoaderError] = field(default_factory=lambda: deque(maxlen=_LOSSES_KEPT))
@@ -75,22 +70,13 @@ class Tally:
         passes = [min((of_stream[n] for of_stream in streams), default=0) for n in range(len(names))]
         sources = {name: {"samples": self.sources[name], "passes": passes[n]} for n, name in enumerate(names) if name}
         return Stats(
-            samples=self.samples,
-            batches=self.batches,
+            **{name: self.counts[name] for name in _COUNTS},
+            **{name: getattr(traffic, name) for name in Traffic._fields[:-1]},
             skipped=list(self.skipped),
-            padded=self.padded,
-            dropped=self.dropped,
             restarts=workers.restarts,
             processes=workers.size,
             seconds=seconds,
-            filtered=self.filtered,
-            dropped_tokens=self.dropped_tokens,
             sources=sources,
-            unmatched=self.unmatched,
-            fetched=traffic.fetched,
-            requests=traffic.requests,
-            retries=traffic.retries,
-            cache_hits=traffic.cache_hits,
             ready=workers.ready,
             kernels=kernels.instructions,
             _outage=traffic.outage,

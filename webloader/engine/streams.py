@@ -2,60 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from ..batching.mode import BatchingMode, Steps
 from ..batching.records import Part, Step, Task, total_size
+from ..batching.steps import Steps, fill, regrouped_steps, seek, whole_task_steps
 from ..errors import LoaderError, SampleError, ShardError
 from ..order.context import nothing_to_give
 from ..order.plan import IDLE_PASSES, Plan
 from ..ranks.agreement import named
 from ..state.positions import START, StreamPosition
 from .dispatcher import Dispatcher, TaskQueue
-from .error_policy import ErrorPolicy
-from .stats import Tally
 
 _PADDING_TASKS = 8  # that stand in, by turns, for batches with no good row
 _PADDING_PATIENCE = 1000  # bad samples, after which a stream is taken to have no good one
-
-
-@dataclass(frozen=True)
-class Engine:
-    """What all of an iteration's streams share."""
-
-    plan: Plan
-    mode: BatchingMode
-    dispatcher: Dispatcher
-    work_until: Callable[[Callable[[], bool], TaskQueue | None], None]
-    error_policy: ErrorPolicy
-    tally: Tally
-    warn: Callable[[str], None]
-
-    def next_task(self, queue: TaskQueue) -> Task:
-        """Wait until it is decoded."""
-        self._wait(queue.ready, queue)
-        task = self.dispatcher.pop(queue)
-        self.tally.read += task.seconds
-        self.tally.decode += task.outputs.seconds
-        return task
-
-    def start_join(self, step: Step) -> None:
-        if step.reply is not None:
-            return
-        if (outputs := self.mode.join_here(step)) is None:
-            self.dispatcher.join(step)
-        else:
-            step.reply, step.parts, step.padding_parts = outputs, [], []
-
-    def wait_for_join(self, step: Step) -> None:
-        if step.sent:
-            self._wait(lambda: step.reply is not None, None)
-            self.tally.decode += step.outputs.seconds
-
-    def _wait(self, ready: Callable[[], bool], queue: TaskQueue | None) -> None:
-        with self.tally.timing("wait"):
-            self.work_until(ready, queue)
 
 
 class StreamSteps:
@@ -66,14 +25,14 @@ class StreamSteps:
 
     def __init__(
         self,
-        engine: Engine,
+        dispatcher: Dispatcher,
         number: int,
         position: StreamPosition,
         first: int,
         stride: int,
         all_from: int | None = None,
     ) -> None:
-        self._engine, self._plan, self._mode = engine, engine.plan, engine.mode
+        self._dispatcher, self._plan, self._mode = dispatcher, dispatcher.plan, dispatcher.mode
         self._number, self._first, self._stride = number, first, stride
         self._all_from = all_from
         self.known = position.batch if position.total is None else position.total  # batches that it is known to have
@@ -82,12 +41,12 @@ class StreamSteps:
         self._steps = None if self._end else self._open(position)
         self._next: Step | None = None
         self._failure: LoaderError | None = None
-        self._padding = _PaddingSource(engine, number)
+        self._padding = _PaddingSource(dispatcher, number)
 
     def close(self) -> None:
         """Its generator refers to it, and holds outputs that lie in shared memory."""
         self._steps = self._next = self._failure = None
-        self._padding = _PaddingSource(self._engine, self._number)
+        self._padding = _PaddingSource(self._dispatcher, self._number)
 
     def has_more(self) -> bool:
         """Whether a batch is still to come. An error counts as one, and waits for its turn."""
@@ -109,17 +68,17 @@ class StreamSteps:
         if step is None:
             assert self._end is not None
             return Step(self._number, index, self._end._replace(batch=index + 1, total=self.known), ended=True)
-        missing = self._mode.missing_rows(step)
-        step.size += missing
-        step.padding += missing
-        if step.reply is None and total_size(step.parts) < step.size * self._mode.row_length:
-            self._mode.fill(step, self._padding.outputs(0 if step.parts else index % _PADDING_TASKS))
+        if self._mode.pads and not self._mode.sorts:  # in a sorted batch, other samples would not be similar
+            missing = (self._mode.batch_size or 1) - step.size
+            step.size, step.padding = step.size + missing, step.padding + missing
+        if step.reply is None and total_size(step.parts) < step.size * self._mode.format.row_length:
+            fill(self._mode, step, self._padding.outputs(0 if step.parts else index % _PADDING_TASKS))
         return step
 
     def fill_with_padding(self, step: Step) -> None:
         """For a turn after the stream's end."""
         step.size = step.padding = self._mode.batch_size or 1
-        self._mode.fill(step, self._padding.outputs(step.index - self.known + 1))
+        fill(self._mode, step, self._padding.outputs(step.index - self.known + 1))
 
     def _peek(self) -> Step | None:
         while self._next is None and self._steps is not None:
@@ -139,13 +98,13 @@ class StreamSteps:
         self.known = max(self.known, step.index + (not dropped))
         if not self._is_own(step.index):
             return self._all_from is not None and step.index >= self._all_from and not dropped
-        tally = self._engine.tally
+        tally = self._dispatcher.tally
         if dropped:
-            tally.dropped += step.size
-            tally.dropped_tokens += self._mode.tokens_in(step.size)
+            tally.counts["dropped"] += step.size
+            tally.counts["dropped_tokens"] += step.size * self._mode.format.row_tokens
         if step.spare_tokens:
-            tally.dropped += 1  # the row that is not full
-            tally.dropped_tokens += step.spare_tokens
+            tally.counts["dropped"] += 1  # the row that is not full
+            tally.counts["dropped_tokens"] += step.spare_tokens
         return not dropped
 
     def _is_own(self, index: int) -> bool:
@@ -155,38 +114,39 @@ class StreamSteps:
 
     def _open(self, position: StreamPosition) -> Steps:
         wanted = (self._first, self._stride) if self._all_from is None else (self._all_from, 1)
-        start, first_task, stride = self._mode.seek(position, *wanted)
+        start, first_task, stride = seek(self._mode, position, *wanted)
         queue = TaskQueue(self._number, False, start.reader, first_task, stride)
-        self._engine.dispatcher.add(queue)
-        tasks = self._engine.error_policy.apply(self._tasks(queue))
-        return self._mode.steps(tasks, self._number, start, self._plan.schedule)
+        self._dispatcher.add(queue)
+        tasks = self._dispatcher.error_policy.apply(self._tasks(queue))
+        if self._mode.whole_tasks:
+            return whole_task_steps(self._mode, tasks, self._number, start)
+        return regrouped_steps(self._mode, tasks, self._number, start, self._plan.schedule)
 
     def _tasks(self, queue: TaskQueue) -> Iterator[Task]:
-        engine, tally = self._engine, self._engine.tally
+        dispatcher, tally = self._dispatcher, self._dispatcher.tally
         wanted, last = queue.next, False
         while not last:
-            task = engine.next_task(queue)
+            task = dispatcher.next_task(queue)
             last = task.last
             if last and task.number != wanted:  # what was left at the end is another rank's to report
                 task.errors = ()
             elif queue.stride == self._stride or task.number % self._stride == self._first % self._stride:
                 # Where ranks that share a stream all decode every task, they take turns at counting.
-                tally.filtered += task.filtered
-                tally.unmatched += task.unmatched
-                tally.dropped += task.dropped
+                tally.counts.update(task.counts)
+                tally.counts["filtered"] += task.outputs.filtered
             wanted += queue.stride
             tally.passes[self._number] = task.pass_numbers
-            self.had_rows = self.had_rows or task.dropped > 0 or (task.number > 0 and self._mode.exact)
+            self.had_rows = self.had_rows or bool(task.counts.get("dropped")) or (task.number > 0 and self._mode.exact)
             if task.warning:
-                engine.warn(task.warning)
+                dispatcher.options.warn_once(task.warning)
             yield task
 
 
 class _PaddingSource:
     """A stream's first tasks, read again in stored order."""
 
-    def __init__(self, engine: Engine, stream: int) -> None:
-        self._engine, self._stream = engine, stream
+    def __init__(self, dispatcher: Dispatcher, stream: int) -> None:
+        self._dispatcher, self._stream = dispatcher, stream
         self._queue: TaskQueue | None = None
         self._latest: dict[int, Part] = {}  # by the number that was asked for
 
@@ -197,14 +157,14 @@ class _PaddingSource:
         return self._latest[number]
 
     def _read(self, number: int) -> Part:
-        plan = self._engine.plan
+        plan = self._dispatcher.plan
         if self._queue is None or self._queue.upcoming > number:
             self._queue = TaskQueue(self._stream, True, START, number)
         most_passes = 1 if plan.schedule.streams == 1 else IDLE_PASSES
         errors: list[LoaderError] = []
         first_pass = None
         while len(errors) < _PADDING_PATIENCE:
-            task = self._engine.next_task(self._queue)
+            task = self._dispatcher.next_task(self._queue)
             if task.number >= number and task.outputs.size:
                 return Part(task.outputs, 0, task.outputs.size)
             errors += task.errors

@@ -12,24 +12,24 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..batching.mode import BatchingMode
+from ..batching.batcher import Batcher
 from ..common.meter import Meters
 from ..errors import Shortage, WorkerError, forked
 from ..order.plan import Plan
 from ..storage.access import Access
 from ..workers.arena import Arena
 from ..workers.cores import default_processes
-from ..workers.inline import InlinePool
 from ..workers.launchers import Launcher
 from ..workers.pickling import dumps
-from ..workers.pool import Pool, RemoteWorkers
+from ..workers.pool import InlinePool, Pool, RemoteWorkers
 from ..workers.processes import ProcessPool
 from ..workers.settings import Settings, WithSettings, settings_for
 from .decoding import DecodeJob
-from .dispatcher import Dispatcher, TaskQueue
+from .dispatcher import Dispatcher
+from .error_policy import ErrorPolicy
 from .flow import FlowLimits, depth
 from .options import Options
-from .reading import CarryingReadJob, ReadJob
+from .reading import ReadJob
 from .stats import WorkerFigures
 
 _HELD_BY_THE_CONSUMER = 8  # slots for batches past the pool: looked ahead at, being copied, in use
@@ -86,21 +86,22 @@ class WorkerGroup:
             self._token.cancelled, self._token = True, CancelToken()
             return self._token
 
-    def begin(self, token: CancelToken, options: Options, plan: Plan, mode: BatchingMode) -> Dispatcher:
-        """Give the reader and the decode workers their jobs for one epoch."""
-        own_process = self.size > 0
+    def begin(self, token: CancelToken, options: Options, plan: Plan, error_policy: ErrorPolicy) -> Dispatcher:
+        """Give the reader and the decode workers their jobs for one order."""
+        own_process, mode = self.size > 0, options.mode
         with self._working(token):
             if own_process:
                 self._functions, self._settings = _checksum(options.functions()), self._settings_for(options)
-            reader, decoders = self._pools = self._pools or self._start()
-            reader.begin(
-                self._with_settings((CarryingReadJob if self._remote else ReadJob)(plan, mode, own_process=own_process))
-            )
+            reader, decoders = pools = self._pools = self._pools or self._start()
+            reader.begin(self._with_settings(ReadJob(plan, mode, own_process=own_process, carries=bool(self._remote))))
             identity, access = (plan.seed, plan.epoch), _access_for_decoding(plan)
-            job = DecodeJob(options.recipe, mode.for_workers(), identity, plan.is_mix, own_process, access)
+            for_workers = replace(mode, argument=None, batcher=Batcher)  # without the reader's functions
+            job = DecodeJob(options.recipe, for_workers, identity, plan.is_mix, own_process, access)
             decoders.begin(job if self._remote else self._with_settings(job))  # another machine has its own
-            limits = FlowLimits(self.size, self._queue_size, plan.max_memory, mode.copies_in_flight)
-            self._dispatcher = weakref.ref(dispatcher := Dispatcher(reader, decoders, plan, mode, limits))
+            copies = 1 if mode.whole_tasks else 3  # regrouped outputs travel as a parcel, and again as a batch
+            limits = FlowLimits(self.size, self._queue_size, plan.max_memory, copies)
+            dispatcher = Dispatcher(pools, partial(self._working, token), limits, options, plan, error_policy)
+            self._dispatcher = weakref.ref(dispatcher)
             return dispatcher
 
     def can_go_on(self, token: CancelToken, options: Options) -> bool:
@@ -116,14 +117,6 @@ class WorkerGroup:
 
     def _with_settings(self, job: Any) -> Any:
         return WithSettings(job, self._settings) if self._settings else job
-
-    def until(
-        self, token: CancelToken, dispatcher: Dispatcher, ready: Callable[[], bool], first: TaskQueue | None
-    ) -> None:
-        while True:
-            with self._working(token):
-                if dispatcher.advance(ready, first):
-                    return
 
     def release(self, token: CancelToken, *, finished: bool) -> None:
         """Close the shards and cancel the tasks. Workers stay for the next epoch if this one was finished."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, Self
 
 from ..common import checks
@@ -17,8 +18,7 @@ from ..device.transfer import Mover
 from ..errors import WorkerError
 from ..storage.access import DEFAULT_TIMEOUT
 from ..workers.arena import Arena
-from ..workers.inline import InlinePool
-from ..workers.pool import TICK, Crash, Pool
+from ..workers.pool import TICK, Crash, Pool, Ticket
 from ..workers.processes import ProcessPool
 from .background import Background, Channel, Producer
 
@@ -29,9 +29,9 @@ _SLOTS = 64
 
 
 @dataclass
-class _Batch:
+class PendingBatch:
     samples: list[Any]
-    chunks: int  # that are still to come
+    tickets: deque[Ticket]  # of its chunks that are still to come
 
 
 class AsyncDataLoader(Background):
@@ -107,44 +107,42 @@ def _batches(
         requests = stack.enter_context(closing(Channel(request, 1)))
         if arena := Arena.create(_SLOTS) if workers else None:
             stack.callback(arena.close)
-        pool: Pool = ProcessPool(workers, timeout, arena, _SLOTS) if workers else InlinePool()
-        stack.callback(pool.close)
-        pool.begin(_run)
-        pending: deque[_Batch] = deque()
+        pool = stack.enter_context(closing(ProcessPool(workers, timeout, arena, _SLOTS))) if workers else None
+        if pool:
+            pool.begin(_run)
+        pending: deque[PendingBatch] = deque()
         end: Exception | None = None
         while (pending or end is None) and not stop.is_set():
             # Going past the current batch keeps the workers busy while its last chunk runs.
-            room = not pending or (pending[-1].chunks and len(pool) - pending[0].chunks < 2 * workers)
+            later = sum(len(batch.tickets) for batch in islice(pending, 1, None))
+            room = not pending or (pending[-1].tickets and later < 2 * workers)
             if end is None and room and requests.ready(0 if pending else TICK):
                 try:
                     pending.append(_submit(pool, next(requests), chunk_size))
                 except Exception as error:
                     end = error
-            elif pending and not pending[0].chunks:
-                yield collate(pending.popleft().samples)
-            elif pending and pool.ready():
-                pending[0].samples += _result(pool)
-                pending[0].chunks -= 1
-            else:
+            elif pending and not pending[0].tickets:
+                samples = pending.popleft().samples
+                yield collate(samples if pool else [job() if callable(job) else job for job in samples])
+            elif pending and pending[0].tickets[0].done:
+                pending[0].samples += _result(pending[0].tickets.popleft())
+            elif pool:
                 pool.wait(block=bool(pending))
         if not (end is None or isinstance(end, StopIteration)):
             raise end
 
 
-def _submit(pool: Pool, jobs: list[Any], chunk_size: int) -> _Batch:
-    if not any(map(callable, jobs)):
-        return _Batch(jobs, 0)
-    starts = range(0, len(jobs), chunk_size)
+def _submit(pool: Pool | None, jobs: list[Any], chunk_size: int) -> PendingBatch:
+    if pool is None or not any(map(callable, jobs)):
+        return PendingBatch(jobs, deque())
     try:
-        for start in starts:
-            pool.submit(jobs[start : start + chunk_size])
+        return PendingBatch([], deque(pool.start(jobs[at : at + chunk_size]) for at in range(0, len(jobs), chunk_size)))
     except Exception as error:
         raise WorkerError(f"A job cannot be sent to a worker: {error}. Use num_workers=0 for such jobs.") from None
-    return _Batch([], len(starts))
 
 
-def _result(pool: Pool) -> Any:
+def _result(ticket: Ticket) -> Any:
     try:
-        return pool.pop()
+        return ticket.get()
     except Crash as crash:
         raise WorkerError(f"{crash} Debug the job with num_workers=0.") from None

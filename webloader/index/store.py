@@ -19,7 +19,7 @@ from ..storage.access import Access
 from ..storage.drafts import write_whole
 from ..storage.files import File, locked, probe
 from ..storage.urls import scheme
-from ..workers.inline import InlinePool
+from ..workers.pool import InlinePool
 from ..workers.processes import ProcessPool
 from .format2 import PREFIX_SIZE, decode_head, head_size
 from .shards import index_shard
@@ -142,9 +142,8 @@ class IndexStore:
         worth_processes = sum(file.size for file in files.values() if file) > _WORTH_PROCESSES
         count = min(self._processes, len(files)) * worth_processes
         with closing(ProcessPool(count, self._access.timeout, None, 0) if count > 1 else InlinePool()) as pool:
-            pool.begin(self._job)
             tasks = ([url, file and list(file)] for url, file in files.items())
-            for done, summary in enumerate(pool.in_order(tasks, 2 * count + 1), 1):
+            for done, summary in enumerate(pool.map_in_order(self._job, tasks, 2 * count or 1), 1):
                 if sys.stderr and sys.stderr.isatty():
                     end = "\n" * (done == len(files))
                     print(f"\rIndexing shards: {done:,} of {len(files):,}", end=end, file=sys.stderr, flush=True)

@@ -49,7 +49,7 @@ class _Dormant:
     def _wake(self, trainer: Any) -> None:
         from .hooks import Hooks
 
-        self._hooks = self._hooks or Hooks()
+        self._hooks = self._hooks or Hooks(CHECKPOINT_KEY)
         self._hooks.attach(trainer)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:

@@ -12,11 +12,11 @@ from typing import Any
 
 from ..loader.dataloader_compat import LoaderWrapper
 from ..loader.loaders import WebLoader, run_of
-from . import CHECKPOINT_KEY
 
 
 class Hooks:
-    def __init__(self) -> None:
+    def __init__(self, key: str) -> None:
+        self._key = key  # of our part of a checkpoint
         self._epoch, self._begun = 0, False  # the training epoch, and whether it has had a batch
         self._saved: dict[str, Any] | None = None  # our part of the checkpoint that is being resumed
         # While attached, the strategy's own `process_dataloader`, if it had one.
@@ -57,14 +57,14 @@ class Hooks:
         if states := [adapter.state_dict() for adapter in _training_adapters(trainer)]:
             ranks = _gathered(trainer, states)
             ended = self._begun and (trainer.is_last_batch or all(state["finished"] for state in states))
-            checkpoint[CHECKPOINT_KEY] = {
+            checkpoint[self._key] = {
                 "epoch": self._epoch + ended,
                 "begun": self._begun and not ended,
                 "states": [list(of_loader) for of_loader in zip(*ranks, strict=True)],
             }
 
     def load(self, trainer: Any, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint[CHECKPOINT_KEY]
+        saved = checkpoint[self._key]
         self._epoch, self._begun, self._saved = saved["epoch"], saved["begun"], {**saved, "states": [*saved["states"]]}
         _set_epoch_progress(checkpoint["loops"]["fit_loop"], self._epoch, self._begun)
         for adapter in _training_adapters(trainer):  # `estimated_stepping_batches` may have asked for them already

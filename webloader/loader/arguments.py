@@ -20,9 +20,8 @@ from ..device.convert import NAMED
 from ..device.fields import Converters
 from ..device.normalize import is_normalize
 from ..device.transfer import async_gpu_transfer, sync_gpu_transfer
-from ..order.plan import Plan
+from ..order.plan import Blocks, Plan, Shuffle
 from ..order.shares import phases
-from ..order.shuffles import Blocks, BlockShuffle, Shuffle, TrueShuffle, WindowShuffle
 from ..sources.exclusion import Exclusion
 from ..sources.indexes import check_indexed
 from ..sources.joins import find_joins, named_joins
@@ -193,13 +192,14 @@ def pipe_stage(stage: Any) -> Stage:
 
 def shuffle(value: Any) -> Shuffle:
     if value is True or isinstance(value, Blocks):
-        return BlockShuffle(Blocks() if value is True else value)
+        blocks = Blocks() if value is True else value
+        return Shuffle("blocks", blocks.window, blocks.size)
     if value is Blocks or (isinstance(value, str) and value != "all"):
         raise ValueError(
             f"shuffle={value!r} must be True, a number of samples to shuffle at a time, such as 10_000, "
             '"all" or Blocks().'
         )
-    return TrueShuffle() if value == "all" else WindowShuffle(checks.whole("shuffle", value or 0, 0))
+    return Shuffle("all") if value == "all" else Shuffle("window", checks.whole("shuffle", value or 0, 0))
 
 
 def shardshuffle(value: Any, order: Shuffle, *, default: bool) -> bool:

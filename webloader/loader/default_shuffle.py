@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from ..engine.options import Options
-from ..order.shuffles import Blocks, BlockShuffle, Shuffle, WindowShuffle
+from ..order.plan import Blocks, Shuffle
 from ..sources.indexes import why_not_entered, why_not_indexed
 from ..sources.plan import SourcePlan
 
-BLOCKS, WINDOW = BlockShuffle(Blocks()), WindowShuffle(Blocks().window)
+BLOCKS, WINDOW = Shuffle("blocks", Blocks.window, Blocks.size), Shuffle("window", Blocks.window)
 
 
 def settled(options: Options, indexed: Callable[[], Sequence[SourcePlan]]) -> Options:
@@ -19,7 +19,7 @@ def settled(options: Options, indexed: Callable[[], Sequence[SourcePlan]]) -> Op
     plan = options.plan
     obstacle = why_not_indexed(plan.sources, plan.access) or why_not_entered(indexed(), plan.access, plan.max_memory)
     if obstacle:
-        options.warn_once(f"shuffle=True shuffles in a window of {WINDOW.size:,} samples here, since {obstacle}")
+        options.warn_once(f"shuffle=True shuffles in a window of {WINDOW.window:,} samples here, since {obstacle}")
     return _with(options, WINDOW if obstacle else BLOCKS)
 
 

@@ -77,7 +77,7 @@ class Delivery:
                 self._check_drift()
             if self._in_stages:
                 self._advance(*self._in_stages.popleft(), options, tally)
-            tally.batches += 1
+            tally.counts["batches"] += 1
             given = time.perf_counter()
             tally.inside += given - asked
             yield item
@@ -97,8 +97,8 @@ class Delivery:
     def _advance(self, step: Step, last: bool, options: Options, tally: Tally) -> None:
         self.previous = self.position
         self.position = LoopPosition(self.previous.start, self.previous.steps + 1, last, step)
-        tally.samples += step.size - step.padding
-        tally.padded += step.padding
+        tally.counts["samples"] += step.size - step.padding
+        tally.counts["padded"] += step.padding
         if step.outputs.sources:
             tally.sources.update(step.outputs.sources)
             if "" in step.outputs.sources:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Literal, Self
 
-from ..batching.choice import Batching, choose_mode
+from ..batching.mode import Batching, choose_mode
 from ..batching.names import origins
 from ..common import checks
 from ..decode.functions import Function, Stage
@@ -19,8 +19,7 @@ from ..decode.recipe import Recipe
 from ..device.fields import Converters
 from ..engine.options import Options
 from ..engine.stats import Stats
-from ..order.plan import Plan
-from ..order.shuffles import Blocks, DealtShuffle
+from ..order.plan import Blocks, Plan, Shuffle
 from ..sources.source import Source
 from ..state.schedule import BatchSchedule
 from ..storage.access import DEFAULT_CACHE_SIZE, DEFAULT_TIMEOUT
@@ -111,8 +110,8 @@ class WebLoader(DataLoaderHabits):
         for name, function in {"select": select, "map": map, "collate": collate}.items():
             if function is not None:
                 checks.function(name, function)
-        batch_parts = arguments.item_fields(mode.batch_fields) if mode.batch_fields else parts
-        collated = collate is not None or mode.collates
+        batch_parts = arguments.item_fields(mode.format.fields) if mode.format.fields else parts
+        collated = collate is not None or mode.format.collates
         codecs = arguments.codecs(decode, decoders, parts, allow_pickle, max_member_size, max_pixels)
         on_batches = {
             name: arguments.for_batches(
@@ -135,7 +134,11 @@ class WebLoader(DataLoaderHabits):
             raise_on_error=errors == "raise",
             joins=any(source.join is not None for source in sources.values()),
         )
-        mode.check(recipe, partial_batches=bool(partial_batches))
+        mode.format.check(recipe)
+        if mode.sizes_vary and not partial_batches:
+            raise ValueError(
+                "partial_batches=False does not go with Budget, whose batches differ in size. Leave it out."
+            )
         access = arguments.access(timeout, storage_options, cache_dir, cache_size)
         order = arguments.shuffle(shuffle)
         may_index = shuffle is True and streams != "ranks"  # or else it is a window, which is settled later
@@ -144,10 +147,15 @@ class WebLoader(DataLoaderHabits):
             sources, select, recipe, access, sorts=mode.sorts, indexed=indexed, may_index=may_index
         )
         exclusion = arguments.exclusion(exclude, source_plans)
-        recipe = replace(recipe, exclude=exclusion) if mode.excludes_outputs else recipe
+        recipe = recipe if mode.whole_tasks else replace(recipe, exclude=exclusion)
         if isinstance(shuffle, str) and any(source.expand for source in source_plans):
             raise ValueError('expand does not go with shuffle="all", which permutes stored samples. Use Blocks().')
-        seekable = order.seekable and mode.seekable and not any(source.filters for source in source_plans)
+        seekable = (
+            order.kind == "all"
+            and mode.whole_tasks
+            and not mode.sorts
+            and not any(source.filters for source in source_plans)
+        )
         if streams == "ranks" and uneven == "short":
             raise ValueError('streams="ranks" cannot deal again the rows that uneven="short" holds back. Use "pad".')
         by_ranks = arguments.streams_by_ranks(streams, order) and not seekable  # which all ranks share at no cost
@@ -156,7 +164,7 @@ class WebLoader(DataLoaderHabits):
             access=access,
             codecs=recipe.codecs,
             passes=checks.whole_or_none("epochs", epochs),
-            shuffle=DealtShuffle() if by_ranks and not order.can_be_dealt_again else order,
+            shuffle=Shuffle("dealt") if by_ranks and not order.can_be_dealt_again else order,
             shardshuffle=arguments.shardshuffle(shardshuffle, order, default=bool(shuffle)),
             seed=checks.whole("seed", seed, -(1 << 63)),
             schedule=BatchSchedule(1, mode.batch_size),

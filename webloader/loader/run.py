@@ -19,8 +19,7 @@ from ..engine.epoch import Epoch
 from ..engine.options import Options
 from ..engine.setup import setup_of, with_saved_members, with_saved_weights
 from ..engine.stats import Stats, Tally, WorkerFigures
-from ..engine.turns import RankTurns
-from ..engine.workers import Cancelled, CancelToken, WorkerGroup, local_processes
+from ..engine.workers import Cancelled, WorkerGroup, local_processes
 from ..errors import LoaderError, StateError
 from ..legacy.states import migrated
 from ..order.plan import Plan
@@ -278,7 +277,7 @@ class Run:
         yield from self._items(plan, start, self._ranks, delivery)
         if not delivery.position.last:
             return
-        if start.maybe_finished and not tally.batches and not named:
+        if start.maybe_finished and not tally.counts["batches"] and not named:
             yield from self._next_epoch()
         elif not delivery.drifted and not start.begun:
             warnings.after_epoch(options, tally)
@@ -294,29 +293,22 @@ class Run:
             check_is_alone()
         return ranks
 
-    def _still_open(self, workers: WorkerGroup, start: EpochPosition) -> tuple[CancelToken, RankTurns] | None:
-        """What the last epoch left open, if its loop received every batch. Otherwise this one resumes from `start`."""
-        last = self._last_epoch
-        if last and last.open_turns and last.open_turns.next_turn == start.turn:
-            return (last.token, last.open_turns) if workers.can_go_on(last.token, self.options) else None
-        return None
-
-    def _steps(self, this: Epoch, start: EpochPosition, ranks: tuple[int, int]) -> Generator[Step, None, None]:
+    def _steps(self, this: Epoch, options: Options, start: EpochPosition) -> Generator[Step, None, None]:
         """An iteration that went on from an earlier one runs into the next order, so that it has all its batches."""
-        options = this.options
         self._last_epoch = this if options.may_go_on else None
-        yield from this.steps()
+        yield from this.steps(options, start)
         step = start.step + this.steps_taken
         if start.order_epoch is None or not options.plan.passes or step >= (options.batches or 0) or this.stopped_early:
             return
-        assert self._workers
+        assert self._workers and self._ranks
+        world_size = self._ranks[1]
         start = EpochPosition(
-            start.epoch, start.streams, step, order_epoch=start.order_epoch + 1, first_turn=-step * ranks[1]
+            start.epoch, start.streams, step, order_epoch=start.order_epoch + 1, first_turn=-step * world_size
         )
-        plan = self.plan(start, ranks[1])
-        self._last_epoch = this = Epoch(options, plan, start, ranks, self._workers, this.token, self._tally, None)
+        plan = self.plan(start, world_size)
+        self._last_epoch = this = Epoch(plan, self._ranks, self._workers, this.token, self._tally)
         order_start = replace(start, streams=plan.schedule.streams)
-        with closing(this.steps()) as steps:
+        with closing(this.steps(options, start)) as steps:
             for taken in steps:
                 taken.order_start = order_start
                 yield taken
@@ -331,8 +323,11 @@ class Run:
                 if (steps_in_all := length(options, plan, *ranks)) != options.batches:
                     options = replace(options, batches=steps_in_all)
         workers = self._workers
-        token, turns = self._still_open(workers, start) or (workers.claim(), None)
-        epoch = self._steps(Epoch(options, plan, start, ranks, workers, token, self._tally, turns), start, ranks)
+        # What the last iteration left open serves if its loop received every batch. Otherwise this is a resume.
+        this = self._last_epoch
+        if not (this and start.begun and this.open_at == start.turn and workers.can_go_on(this.token, self.options)):
+            this = Epoch(plan, ranks, workers, workers.claim(), self._tally)
+        token, epoch = this.token, self._steps(this, options, start)
         steps = Guarded(epoch if workers.size else warnings.in_this_process(epoch, options, self._home_thread))
         failure = None
         try:

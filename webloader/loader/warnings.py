@@ -18,7 +18,11 @@ def before_epoch(options: Options, plan: Plan, world_size: int) -> None:
     sharers = plan.schedule.ranks_per_stream(world_size)
     costs = []
     if sharers > 1 and not plan.seekable:
-        work = "reads" if options.mode.decodes_only_its_own and not options.spreads(plan) else "reads and decodes"
+        work = (
+            "reads"
+            if options.mode.whole_tasks and options.mode.exact and not options.spreads(plan)
+            else "reads and decodes"
+        )
         costs.append(f"{work} {sharers} times what it delivers")
     if held > _MANY_STREAMS or (costs and held > 1):
         costs.append(f"holds {held} streams, each with a shuffle window of up to half of max_memory")
@@ -33,14 +37,15 @@ def before_epoch(options: Options, plan: Plan, world_size: int) -> None:
 
 def after_epoch(options: Options, tally: Tally) -> None:
     """For a whole epoch."""
-    if not tally.batches and tally.dropped:
+    batches, samples, padded, dropped = (tally.counts[name] for name in ("batches", "samples", "padded", "dropped"))
+    if not batches and dropped:
         options.warn_once(
             "The epoch gave no batch: all of this rank's data was dropped, since a full one could not be made. "
             "Use smaller batches, or epochs=None, whose batches run across passes.",
         )
-    if tally.padded - len(tally.skipped) > tally.samples and tally.batches > 2:
+    if padded - len(tally.skipped) > samples and batches > 2:
         options.warn_once(
-            f"Most of this rank's epoch was padding: {tally.padded:,} repeated rows beside {tally.samples:,} new ones. "
+            f"Most of this rank's epoch was padding: {padded:,} repeated rows beside {samples:,} new ones. "
             "For unequal shards pass a manifest. With a filter, start a process group so that the ranks can agree.",
         )
 

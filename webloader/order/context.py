@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import pickle
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -24,8 +25,7 @@ _ERRORS_PER_TASK = 1000  # it decides the order; past it the parent gets to say 
 
 class Prepared(NamedTuple):
     table: Table
-    filtered: int = 0
-    unmatched: int = 0  # samples that a join had nothing for
+    counts: Mapping[str, int] = {}  # of the samples that were filtered, and that a join had nothing for
 
 
 class ReaderContext:
@@ -42,9 +42,7 @@ class ReaderContext:
     def clear_notes(self) -> None:
         """The notes are about the task that is being cut."""
         self.errors: list[LoaderError] = []
-        self.filtered = 0
-        self.unmatched = 0
-        self.dropped = 0
+        self.counts: Counter[str] = Counter()  # by their names in `Stats`
         self.warning: str | None = None
 
     def progress(self, shard: int | None = None) -> None:
@@ -102,7 +100,7 @@ class ReaderContext:
             table = expanded(self.call(lambda sample: _items(source.expand(sample)), table, "expand"))
         if table.faulty and self.plan.raise_on_error and not (sound := table.sound_rows).all():
             table = table[: sound.argmin() + 1]  # up to the first error
-        return Prepared(table, filtered, unmatched)
+        return Prepared(table, {"filtered": filtered, "unmatched": unmatched})
 
     def call(self, function: Callable[[Sample], Any], table: Table, argument: str) -> list[Any]:
         """A user's function's answer for each row. Where it fails the row becomes faulty, and the answer is None."""

@@ -55,7 +55,7 @@ class ExpandedBlockOrder(BlockOrder):
     def _load(self, piece: Piece) -> Table:
         if not self._windows:
             self._open_next()
-        table, filtered, unmatched = super()._prepared(self._next_rows(piece, self._windows[0].remaining))
+        table, counts = super()._prepared(self._next_rows(piece, self._windows[0].remaining))
         if isinstance(piece, Listed):
             first = piece.pass_number * len(self._index) * self._source.items
             self._rows = table.rows_numbered(np.frombuffer(piece.numbers, NUMBER) + first)
@@ -66,6 +66,5 @@ class ExpandedBlockOrder(BlockOrder):
         if not (self._plan.raise_on_error and table.errors()):
             self._context.diverged |= getattr(piece, "key_sum", None) not in (None, self._key_sum)
         if not taken:
-            self._context.filtered += filtered
-            self._context.unmatched += unmatched
+            self._context.counts.update(counts)
         return table

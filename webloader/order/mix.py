@@ -4,14 +4,51 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from ..sources.plan import SourcePlan
 from ..state.positions import SOURCE, ReaderPosition
 from ..tar.table import Table
 from .context import ReaderContext
 from .shares import Shares, phases
+
+
+class Order(Protocol):
+    """One source's samples for one stream."""
+
+    def take(self, count: int) -> Table:
+        """The next samples. There are fewer only at the end, or if the reader's context is `interrupted`."""
+
+    @property
+    def position(self) -> Any:
+        """From which a new order would go on."""
+
+    @property
+    def pass_number(self) -> int: ...
+
+    @property
+    def ended(self) -> bool: ...
+
+    def close(self) -> None: ...
+
+
+def open_order(source: SourcePlan, context: ReaderContext, position: Any, share: float) -> Order:
+    """`share` is the source's part of the window and the memory. Orders are imported late, since workers need none."""
+    kind, window, block_size = context.plan.shuffle
+    if kind == "window":
+        from .window import WindowOrder
+
+        return WindowOrder(source, context, position, window, share)
+    from .blocks import BlockOrder, PieceOrder
+    from .expanded import ExpandedBlockOrder
+    from .permutation import PermutationOrder
+
+    if kind == "blocks":
+        order = ExpandedBlockOrder if source.expand else BlockOrder
+        return order(source, context, position, window, block_size, share)
+    return (PieceOrder if kind == "dealt" else PermutationOrder)(source, context, position)
 
 
 class Mix:
@@ -27,7 +64,7 @@ class Mix:
         # Half of the window goes by weight and half evenly, so that a light source is still shuffled.
         by_weight = np.mean([[weight / sum(weights) for weight in weights] for _, weights in self._phases], 0).tolist()
         self._orders = [
-            plan.shuffle.order(source, context, position.sources.get(source.name), (share + 1 / len(self.names)) / 2)
+            open_order(source, context, position.sources.get(source.name), (share + 1 / len(self.names)) / 2)
             for source, share in zip(plan.sources, by_weight, strict=True)
         ]
         counts = dict.fromkeys(self.names, 0) if position.served is None else position.served

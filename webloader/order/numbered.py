@@ -43,9 +43,8 @@ class NumberedOrder(ABC):
         while count and not self.ended and not context.interrupted:
             context.progress()
             pass_number, drawn = self.pass_number, self._draw(count)
-            table, filtered, unmatched = self._prepared(drawn)
-            context.filtered += filtered
-            context.unmatched += unmatched
+            table, counts = self._prepared(drawn)
+            context.counts.update(counts)
             parts.append(part := context.drop_errors(table))
             count -= len(part)
             if part.has_sample:

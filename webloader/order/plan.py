@@ -2,18 +2,67 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
+from ..common import checks
 from ..decode.members import Codecs
 from ..sources.exclusion import Exclusion
 from ..sources.plan import SourcePlan
 from ..state.schedule import BatchSchedule
 from ..storage.access import Access
-from .shuffles import Shuffle
+from .deal import share
 
 IDLE_PASSES = 32  # an endless stream that is this many passes without a sample has none to give
 UNBATCHED_TASK = 16  # samples; it decides the order, like a batch size
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Permute blocks of about `size` bytes over the whole source, and shuffle `window` samples of them at a time."""
+
+    window: int = 10_000
+    size: int = 1 << 20
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "window", checks.whole("window", self.window))
+        object.__setattr__(self, "size", checks.whole("size", self.size))
+
+
+class Shuffle(NamedTuple):
+    """The `shuffle` argument. "dealt" is "all" with `streams="ranks"`, where ranks cannot share a stream at no cost."""
+
+    kind: Literal["window", "all", "dealt", "blocks"]
+    window: int = 0  # in samples; under "window", 0 keeps the stored order
+    block_size: int = 0
+
+    @property
+    def needs_index(self) -> bool:
+        return self.kind != "window"
+
+    @property
+    def can_be_dealt_again(self) -> bool:
+        """Whether its positions say what is unread."""
+        return self.kind in ("dealt", "blocks")
+
+    @property
+    def setup(self) -> int | str:
+        """What a state records of it."""
+        if self.kind == "blocks":
+            return f"Blocks({self.window}, {self.block_size})"
+        return {"all": "all", "dealt": 'all, with streams="ranks"'}.get(self.kind, self.window)
+
+    @property
+    def sort_window(self) -> int:
+        """How many samples a batching mode may sort at a time. It decides the order."""
+        return self.window or (10_000 if self.needs_index else 1000)
+
+    def samples(self, totals: Sequence[int], passes: int, stream: int, streams: int) -> int:
+        """How many a stream gets of sources that have so many each."""
+        if self.needs_index:
+            return sum(len(range(stream, total * passes, streams)) for total in totals)
+        return sum(len(share(total, stream, streams)) for total in totals) * passes
 
 
 @dataclass(frozen=True)
@@ -72,7 +121,7 @@ class Plan:
         return replace(
             self,
             is_padding=True,
-            shuffle=self.shuffle.for_padding(),
+            shuffle=self.shuffle._replace(window=int(self.shuffle.kind == "blocks")),  # whose start is cheap to reach
             passes=None,
             schedule=replace(self.schedule, resize_points=()),
             raise_on_error=False,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -11,7 +11,8 @@ import numpy as np
 
 from ..common.codec import from_msgpack, to_msgpack
 from ..sources.partners import with_partners
-from ..sources.plan import SourcePlan, prefix_of
+from ..sources.plan import SourcePlan
+from ..sources.source import prefix_of
 from ..state.positions import WindowPosition
 from ..tar.piece import Piece
 from ..tar.reader import Cursor, Reading, Shard, ShardReader
@@ -33,8 +34,7 @@ class _Window:
     parts: list[Table] = field(default_factory=list)
     count: int = 0
     footprint: int = 0
-    filtered: int = 0
-    unmatched: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
     full: bool = False
     faulty: bool = False
 
@@ -105,8 +105,7 @@ class WindowOrder:
         context, parts = self._context, []
         while count and not context.interrupted and (window := self._drainable()):
             if not self._taken:
-                context.filtered += window.filtered
-                context.unmatched += window.unmatched
+                context.counts.update(window.counts)
             rows = self._rows[self._taken : self._taken + count]
             parts.append(part := context.drop_errors(taken := self._table[rows]))
             self._key_sum = (self._key_sum or 0) + int(taken.key_codes.sum())
@@ -201,9 +200,8 @@ class WindowOrder:
         if source.selection.fields is None and (pass_number := window.start.pass_number):
             table = table.in_passes([pass_number] * len(table))
         if source.filters or source.joins:
-            table, filtered, unmatched = self._context.prepared(table, source)
-            window.filtered += filtered
-            window.unmatched += unmatched
+            table, counts = self._context.prepared(table, source)
+            window.counts.update(counts)
         if source.expand:  # its rows are of one stored sample, whose members they share
             return table, int(table.footprints[:1].sum()) + OVERHEAD * len(table)
         return table, int(table.footprints.sum()) if source.filters or source.table_joins else footprint

@@ -66,7 +66,6 @@ class RayPool(Pool):
 
     def begin(self, job: Job | None) -> None:
         self._job = next(self._numbers)
-        self._queue.clear()
         self._unassigned.clear()
         for worker in self._workers:
             worker.tickets = {}
@@ -98,7 +97,7 @@ class RayPool(Pool):
                     ray.kill(worker.handle)
         self._bell.close()
         self._clapper.close()
-        for held in self._queue, self._unassigned, self._arrived:
+        for held in self._unassigned, self._arrived:
             held.clear()
 
     def mailboxes(self) -> dict[Any, Callable[[], None]]:

@@ -11,7 +11,8 @@ from ..storage.files import OpenFiles
 from ..storage.urls import label
 from ..tar.table import Layout, Table
 from .partners import out_of_line, read_members
-from .plan import Partners, prefix_of
+from .plan import Partners
+from .source import prefix_of
 
 
 class IndexedPartners:

@@ -53,7 +53,3 @@ class SourcePlan:
     def items(self) -> int:
         """How many numbers each stored sample takes up."""
         return MOST_ITEMS if self.expand else 1
-
-
-def prefix_of(join_name: str) -> str:
-    return f"{join_name}." if join_name else ""

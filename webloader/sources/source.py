@@ -76,3 +76,8 @@ def _check_schedule(weights: Mapping[Any, Any]) -> None:
             f"weight={weights!r} must give a weight from each of some numbers of samples on, the first of them 0, "
             "as in {0: 5, 1_000_000: 2}. One at least must be above zero."
         )
+
+
+def prefix_of(join_name: str) -> str:
+    """Of the fields that a named join adds."""
+    return f"{join_name}." if join_name else ""

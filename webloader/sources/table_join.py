@@ -17,8 +17,7 @@ from ..tar.fields import extension, member_type
 from ..tar.table import Layout, Table, encoded, text
 from .delimited import HEADER
 from .keys import Keys
-from .plan import prefix_of
-from .source import KeyOf
+from .source import KeyOf, prefix_of
 from .tables import Record, Rows, Text, read_rows
 
 _PATIENCE = 1000  # samples without a row, after which the keys are compared by their form

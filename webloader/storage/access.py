@@ -12,6 +12,7 @@ from ..common.meter import Meter
 from .urls import origin
 
 CHUNK = 1 << 20  # large enough to amortise a hand-over between threads, and a call of the kernel that walks its headers
+CACHE_BLOCK = 1 << 14  # the cache holds ranges in such units
 DEFAULT_TIMEOUT = 600.0  # as long as NCCL waits, so that the loader is never the first to give up
 DEFAULT_CACHE_SIZE = 100 << 30
 TICK = 0.1  # how often a waiting thread looks at its clock, and at whether it is still wanted

@@ -21,11 +21,9 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from ..legacy import cache as legacy
-from .access import Access
+from .access import CACHE_BLOCK, Access
 from .files import locked
 from .urls import scheme
-
-BLOCK = 1 << 14
 
 _NUMBER = np.dtype("<i8")
 _HEAD = 2  # numbers before the marks
@@ -63,7 +61,7 @@ class CacheEntry:
         marks = marks[: np.append(marks > 0, False).argmin()]
         data = b""
         with suppress(FileNotFoundError), open(self.path, "rb", buffering=0) as file:
-            data = os.pread(file.fileno(), len(marks) * BLOCK, first * BLOCK)
+            data = os.pread(file.fileno(), len(marks) * CACHE_BLOCK, first * CACHE_BLOCK)
         if _marks_of(data) != marks.tolist():
             self.remove()
             return b""
@@ -95,7 +93,7 @@ class CacheEntry:
             if (before := _identity(table)) and before.differs(identity):
                 os.ftruncate(table, 0)
                 file.truncate(0)
-            file.seek(first * BLOCK)
+            file.seek(first * CACHE_BLOCK)
             file.write(data)
             file.flush()
             _put(table, 0, identity)
@@ -110,7 +108,7 @@ class CacheEntry:
     def adopt(self, whole: Path) -> None:
         """Take a file that is a complete copy."""
         with self._locked() as table, open(whole, "rb") as file:
-            marks = [mark for chunk in iter(lambda: file.read(64 * BLOCK), b"") for mark in _marks_of(chunk)]
+            marks = [mark for chunk in iter(lambda: file.read(64 * CACHE_BLOCK), b"") for mark in _marks_of(chunk)]
             os.rename(whole, self.path)
             _put(table, 0, [file.tell(), _version(""), *marks])
 
@@ -166,7 +164,7 @@ def _identity(table: int) -> Identity | None:
 
 def _marks_of(data: bytes) -> list[int]:
     view = memoryview(data)
-    return [_HELD + crc32(view[at : at + BLOCK]) for at in range(0, len(data), BLOCK)]
+    return [_HELD + crc32(view[at : at + CACHE_BLOCK]) for at in range(0, len(data), CACHE_BLOCK)]
 
 
 def _numbers(descriptor: int, first: int, count: int) -> np.ndarray:

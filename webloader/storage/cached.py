@@ -11,8 +11,8 @@ from dataclasses import replace
 from ..common.clock import Clock
 from ..errors import raise_if_shortage
 from ..legacy import cache as legacy
-from .access import CHUNK, Access, Transfer, Unreadable
-from .cache import BLOCK, CacheEntry, Identity, identity_of
+from .access import CACHE_BLOCK, CHUNK, Access, Transfer, Unreadable
+from .cache import CacheEntry, Identity, identity_of
 from .fetch import identify, place_of, read_range
 from .places import Changed, LocalFile, Place, Range
 from .readahead import Chunks, Silent
@@ -21,7 +21,7 @@ from .urls import can_seek, label, origin
 log = logging.getLogger("webloader")
 
 _MOST_CLAIMED = 1024  # blocks
-_LEAST_WRITTEN = 16 * BLOCK  # at a time
+_LEAST_WRITTEN = 16 * CACHE_BLOCK  # at a time
 _POLL = 0.01
 _PATIENCE = 5.0  # seconds for which another's claim may bring nothing
 _CHECK_PATIENCE = 10.0  # seconds for which the store is asked whether a copy is current
@@ -46,13 +46,13 @@ class CachedPlace(Place):
     def read(self, part: Range) -> Chunks:
         clock, has_hit, patience = Clock(), False, min(_PATIENCE, self.access.timeout / 4)
         while self.missing(part) and not part.transfer.stop.is_set():
-            first, lead = divmod(part.offset, BLOCK)
-            count = math.ceil(min((lead + self.missing(part)) / BLOCK, _MOST_CLAIMED))
+            first, lead = divmod(part.offset, CACHE_BLOCK)
+            count = math.ceil(min((lead + self.missing(part)) / CACHE_BLOCK, _MOST_CLAIMED))
             data, count = self._held_or_claimed(first, count, patience if clock.now() < patience else 0)
             if data:
                 self.access.meter.add("cache_hits", not has_hit)
                 has_hit = True
-                yield _advance(part, first * BLOCK, data)
+                yield _advance(part, first * CACHE_BLOCK, data)
             elif count:
                 yield from self._download(part, first, count)
             else:  # another is fetching it
@@ -91,9 +91,9 @@ class CachedPlace(Place):
         now, unknown = identity_of(*identify(self.url, hasty, waiting)), identity_of(None, "").version
         if unknown not in (held.version, now.version) or now.size not in (-1, held.size):
             return not held.differs(now)
-        first = max(held.size - _COMPARED, 0) // BLOCK
-        end = self.entry.read(first, self.entry.look(first, _COMPARED // BLOCK + 1)[1])
-        if not end or read_range(place_of(self.url, hasty), first * BLOCK, held.size, waiting) != end:
+        first = max(held.size - _COMPARED, 0) // CACHE_BLOCK
+        end = self.entry.read(first, self.entry.look(first, _COMPARED // CACHE_BLOCK + 1)[1])
+        if not end or read_range(place_of(self.url, hasty), first * CACHE_BLOCK, held.size, waiting) != end:
             return False
         with suppress(OSError):
             self.entry.set_identity(now._replace(size=held.size))
@@ -104,7 +104,7 @@ class CachedPlace(Place):
         try:
             held, marks = self.entry.look(first, count)
             if held and marks[0] > 0 and not held.differs(self._identity or held):
-                if data := self.entry.read(first, marks[: CHUNK // BLOCK]):
+                if data := self.entry.read(first, marks[: CHUNK // CACHE_BLOCK]):
                     self._identity, self.size, self.stated_size = held, held.size, held.size
                 return data, 0
             return b"", self.entry.claim(first, marks, patience) if self._keeps and can_seek(self.url) else count
@@ -113,7 +113,7 @@ class CachedPlace(Place):
             return b"", count
 
     def _download(self, part: Range, first: int, count: int) -> Chunks:
-        source, blocks = self._source, Range(first * BLOCK, (first + count) * BLOCK, part.transfer)
+        source, blocks = self._source, Range(first * CACHE_BLOCK, (first + count) * CACHE_BLOCK, part.transfer)
         start, last = blocks.offset, first + count
         if not first and not can_seek(self.url):  # an earlier run of the command may have given other bytes
             self.entry.remove()
@@ -121,14 +121,14 @@ class CachedPlace(Place):
             with closing(source.read(blocks)) as chunks:
                 for data in _whole_blocks(chunks, part.transfer):
                     self._meet_source()
-                    self._keep(start // BLOCK, data, last)
+                    self._keep(start // CACHE_BLOCK, data, last)
                     if blocks.end is None:
                         part.end = None
                     yield _advance(part, start, data)
                     start += len(data)
         finally:
-            if self._keeps and start < last * BLOCK:
-                self.entry.release(start // BLOCK, last - start // BLOCK)
+            if self._keeps and start < last * CACHE_BLOCK:
+                self.entry.release(start // CACHE_BLOCK, last - start // CACHE_BLOCK)
 
     def _meet_source(self) -> None:
         source = self._source
@@ -143,7 +143,7 @@ class CachedPlace(Place):
         if not self._keeps:
             return
         assert self._identity
-        claimed = max(last_claimed - first - math.ceil(len(data) / BLOCK), 0) * bool(data)
+        claimed = max(last_claimed - first - math.ceil(len(data) / CACHE_BLOCK), 0) * bool(data)
         try:
             is_too_large = self._whole and self._identity.size > self.access.cache_size
             if is_too_large or not self.entry.write(self._identity, first, data, claimed):
@@ -170,7 +170,7 @@ def _whole_blocks(chunks: Chunks, transfer: Transfer) -> Iterator[bytes]:
         transfer.alive()
         pending += chunk
         if len(pending) >= _LEAST_WRITTEN:
-            size = len(pending) // BLOCK * BLOCK
+            size = len(pending) // CACHE_BLOCK * CACHE_BLOCK
             yield bytes(memoryview(pending)[:size])
             del pending[:size]
     if not transfer.stop.is_set():

@@ -12,8 +12,7 @@ from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from .access import CHUNK, TICK, Access, Transfer, Unreadable
 from .places import Place, Range
 from .readahead import Chunks
-from .urls import PIPE as PREFIX
-from .urls import scrub
+from .urls import PIPE as PREFIX, scrub
 
 _STDERR_KEPT = 2000
 # Leads the command's process group, and ends it when our end of its input closes, even after `kill -9`.

@@ -9,8 +9,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 
-from .access import CHUNK, Transfer
-from .cache import BLOCK
+from .access import CACHE_BLOCK, CHUNK, Transfer
 from .places import Place, Range
 from .readahead import Chunks, ReadAhead
 from .server import server_of
@@ -72,7 +71,7 @@ class Download:
 
     def _begin(self, start: int) -> None:
         remote, transfer = self._remote, Transfer(awaited=threading.Event())
-        part = Range(start, (start + self._length(start)) // BLOCK * BLOCK, transfer)
+        part = Range(start, (start + self._length(start)) // CACHE_BLOCK * CACHE_BLOCK, transfer)
         ahead = ReadAhead(remote.read(part), self._room + 1, transfer, remote.access.timeout, self._gives_up)
         self._requested.append((part, ahead))
 

@@ -6,8 +6,10 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import zmq
 
 from ..common.meter import Meters
@@ -54,7 +56,6 @@ class Pool(ABC):
     restarts = 0  # of workers that died or stalled
 
     def __init__(self) -> None:
-        self._queue: deque[Any] = deque()
         self.meters = Meters()  # of its workers
 
     @abstractmethod
@@ -94,33 +95,33 @@ class Pool(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def __len__(self) -> int:
-        return len(self._queue)
-
-    def submit(self, task: Any) -> None:
-        """Start a task, and queue its result behind the others."""
-        self._queue.append(self.start(task))
-
-    def ready(self) -> bool:
-        return bool(self._queue) and self._queue[0].done
-
-    def pop(self) -> Any:
-        """The oldest queued result, which must be ready."""
-        return self._queue.popleft().get()
-
-    def in_order(self, tasks: Iterable[Any], at_once: int) -> Iterator[Any]:
+    def map_in_order(self, job: Job, tasks: Iterable[Any], at_once: int) -> Iterator[Any]:
         """Each task's result. At most `at_once` tasks are in the pool, finished or not."""
-        for task in tasks:
-            self.submit(task)
-            if len(self) >= at_once:
-                yield self._oldest()
-        while self._queue:
-            yield self._oldest()
+        self.begin(job)
+        started = map(self.start, tasks)
+        tickets = deque(islice(started, at_once))
+        while tickets:
+            while not tickets[0].done:
+                self.wait()
+            yield tickets.popleft().get()
+            tickets.extend(islice(started, 1))
 
-    def _oldest(self) -> Any:
-        while not self.ready():
-            self.wait()
-        return self.pop()
+
+class InlinePool(Pool):
+    """It has no processes: a task runs as it is started."""
+
+    _job: Any = None
+
+    def begin(self, job: Any) -> None:
+        if hasattr(self._job, "close"):
+            self._job.close()
+        self._job = job
+
+    def start(self, task: Any, *, huge: bool = False, urgent: bool = False) -> Ticket:
+        return Ticket(0, None, [], None, done=True, result=self._job(task, np.empty, lambda mark: None))
+
+    def close(self) -> None:
+        self.begin(None)
 
 
 class RemoteWorkers(ABC):

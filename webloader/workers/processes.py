@@ -69,7 +69,6 @@ class ProcessPool(Pool):
             [dumps(job), list(map(str, sys.path)), working_folder(), environment()]
         )
         self._job = next(self._numbers)
-        self._queue.clear()
         while len(self._workers) < self._size:
             self._hire()
         for worker in self._workers:
@@ -106,7 +105,6 @@ class ProcessPool(Pool):
             self.meters.retire(worker.child.heartbeat.meter)
             worker.tickets.clear()  # a traceback may keep the worker, and must not keep its slots
         self._launcher.close()
-        self._queue.clear()
         self._context.destroy()
 
     def _hire(self) -> _Worker:
