@@ -50,7 +50,7 @@ test-slow: .venv/has-test
 test-sanitized: .venv/has-test
 	$(call build_copy,sanitized,gcc $(SANITIZERS))
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" $(SANITIZED) \
-	    PYTHONPATH=build/sanitized $(BIN)/python -P -m pytest -q -n 2 --capture=sys tests/test_kernels.py tests/test_walker.py
+	    PYTHONPATH=build/sanitized $(BIN)/python -P -m pytest -q -n 2 --capture=sys tests/decode/test_kernels.py tests/formats/test_walker.py
 
 wheel: .venv/has-base
 	$(BIN)/python -m pip wheel -q --no-deps --wheel-dir dist .
@@ -73,7 +73,7 @@ bench-gpu: .venv/has-bench
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 soak: .venv/has-test
-	$(BIN)/python tests/soak.py
+	$(BIN)/python tests/support/soak.py
 
 # It needs Linux and clang. TARGETS=jpeg picks one, and SECONDS_EACH=1200 gives each more time.
 TARGETS ?= jpeg png tar formats
@@ -82,7 +82,7 @@ fuzz: .venv/has-fuzz
 	$(call build_copy,fuzz,clang $(SANITIZERS) -fsanitize=fuzzer-no-link)
 	for target in $(TARGETS); do \
 	    LD_PRELOAD="$$($(BIN)/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so" $(SANITIZED) \
-	    PYTHONPATH=build/fuzz $(BIN)/python tests/fuzz.py $$target -max_total_time=$(SECONDS_EACH) || exit; done
+	    PYTHONPATH=build/fuzz $(BIN)/python tests/support/fuzz.py $$target -max_total_time=$(SECONDS_EACH) || exit; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

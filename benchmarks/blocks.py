@@ -13,15 +13,13 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from webloader.contenders import litdata, webloader_for
+from webloader.measure import first_batch, in_turns, rate, ratios, run_table, served
 
-from webloader import Blocks, WebLoader
-from webloader.index.summary import Index, Summary
-from webloader.order.block_layout import BlockLayout
-
-from . import corpus
-from .contenders import litdata, webloader_for
-from .engine import reader_rate
-from .measure import first_batch, in_turns, rate, ratios, run_table, served
+from webloader import Blocks, WebLoader, corpus
+from webloader.engine import reader_rate
+from webloader.index.format import Index, Summary
+from webloader.order.blocks import BlockLayout
 
 PHOTO = 112_640  # bytes in the archive
 

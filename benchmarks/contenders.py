@@ -21,8 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-
-from .corpus import KINDS, LEAST_SIMILARITY, SAMPLES, tokenizer
+from webloader.corpus import KINDS, LEAST_SIMILARITY, SAMPLES, tokenizer
 
 WORKERS = 2
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.servers import Web, serving
+from tests.support.servers import Web, serving
 
 DOCS = Path(__file__).parent.parent / "docs"
 TIMES_AT_START = psutil.cpu_times()

@@ -18,10 +18,19 @@ from functools import partial
 from pathlib import Path
 from subprocess import PIPE
 
-from . import corpus
-from .chart import draw
-from .contenders import BATCH, CONTENDERS, WORKERS, WORKLOADS, dali_indexes, turboloader_archive, webloader_index
-from .measure import DOCS, cpu_seconds, hardware, memory, publish, rate, table
+from webloader.chart import draw
+from webloader.contenders import (
+    BATCH,
+    CONTENDERS,
+    WORKERS,
+    WORKLOADS,
+    dali_indexes,
+    turboloader_archive,
+    webloader_index,
+)
+from webloader.measure import DOCS, cpu_seconds, hardware, memory, publish, rate, table
+
+from webloader import corpus
 
 # Importing is not part of the time to the first batch.
 IMPORTS = {

@@ -11,13 +11,12 @@ from itertools import islice
 
 import numpy as np
 import psutil
+from webloader.contenders import BATCH, WORKERS, webloader_for
+from webloader.measure import rate, ratios, run_table
 
-from tests.helpers import own_processes
-from tests.isolated import NO_NAMESPACE, can_isolate, check_isolated, isolated
-
-from . import corpus
-from .contenders import BATCH, WORKERS, webloader_for
-from .measure import rate, ratios, run_table
+from tests.support.helpers import own_processes
+from tests.support.isolated import NO_NAMESPACE, can_isolate, check_isolated, isolated
+from webloader import corpus
 
 
 def trainers_cpu(loader, other_node):

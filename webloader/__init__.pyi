@@ -1,10 +1,9 @@
 """The public names."""
 
 from . import loader as loader, ray as ray
-from .batching.buckets import Buckets as Buckets
-from .batching.budget import Budget as Budget
 from .batching.fit import Fit as Fit
 from .batching.pack import Pack as Pack
+from .batching.sorting import Buckets as Buckets, Budget as Budget
 from .decode.audio import Audio as Audio
 from .decode.crops import CenterCrop as CenterCrop, RandomResizedCrop as RandomResizedCrop
 from .decode.video import Video as Video
@@ -23,19 +22,17 @@ from .feeds.arrays import (
     inner_map as inner_map,
     to_tensor_generator as to_tensor_generator,
 )
-from .feeds.graph import fn as fn
-from .feeds.hdf5 import H5Dataset as H5Dataset
-from .feeds.indexed import DistributedDataLoader as DistributedDataLoader
+from .feeds.indexed import DistributedDataLoader as DistributedDataLoader, H5Dataset as H5Dataset
 from .feeds.jobs import AsyncDataLoader as AsyncDataLoader
-from .feeds.pipeline import Pipeline as Pipeline
+from .feeds.pipeline import Pipeline as Pipeline, fn as fn
 from .feeds.sources import SampleInfo as SampleInfo
 from .feeds.timer import EasyTimer as EasyTimer
+from .formats.writer import ShardWriter as ShardWriter, TarWriter as TarWriter
 from .loader.dataset import ShardDataset as ShardDataset
 from .loader.loaders import MultiWebLoader as MultiWebLoader, WebLoader as WebLoader
 from .loader.stateful import stateful as stateful
 from .loader.trial import loader_test as loader_test
 from .order.plan import Blocks as Blocks
 from .sources.source import Source as Source
-from .tar.writer import ShardWriter as ShardWriter, TarWriter as TarWriter
 
 __version__: str

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, ClassVar
 
-from ..common.codec import to_msgpack
+from ..common import to_msgpack
 from ..decode import batches
 from ..decode.collate import Allocate, size_for_user
 from ..decode.columns import Mark
@@ -22,14 +22,13 @@ from ..decode.recipe import Recipe
 from ..decode.rows import Rows
 from ..decode.sample import Members, Name, blame
 from ..order.context import ReaderContext
-from ..sources.exclusion import Exclusion
+from ..samples.table import Layout
+from ..sources.plan import Exclusion
 from ..state.positions import NOTHING, ReaderPosition
-from ..tar.table import Layout
 from ..workers import wire
-from ..workers.parcels import unwrap, wrap
+from ..workers.wire import unwrap, wrap
 from .batcher import Batcher, FixedBatcher
-from .names import decode_names, encode_names
-from .records import Outputs, Part, Task
+from .records import Outputs, Part, Task, decode_names, encode_names
 
 
 class Batching(ABC):

@@ -6,7 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..common import from_msgpack, to_msgpack
+from ..decode.pipelines import UNKNOWN
+from ..decode.sample import Name
 from ..errors import LoaderError
+from ..samples.table import Layout, text
 from ..state.positions import NOTHING, EpochPosition, StreamPosition
 
 
@@ -157,3 +161,23 @@ def outputs_between(parts: Sequence[Part], start: int, stop: int) -> list[Part]:
 
 def total_size(parts: Sequence[Part]) -> int:
     return sum(part.stop - part.start for part in parts)
+
+
+# The shards and keys of a batch's samples, as bytes that the parent opens only if it is asked for `origins`.
+
+
+def encode_names(layouts: Sequence[Layout], keys: Sequence[bytes]) -> bytes:
+    numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
+    shards = [(layout.url, layout.source) for layout in numbers]
+    return to_msgpack((shards, list(map(numbers.__getitem__, layouts)), keys))
+
+
+def decode_names(names: bytes, rows: slice = slice(None)) -> list[Name]:
+    shards, numbers, keys = from_msgpack(names)
+    layouts = [Layout(url, None, (), source) for url, source in shards]
+    return list(zip(map(layouts.__getitem__, numbers[rows]), keys[rows], strict=True))
+
+
+def origins(names: bytes) -> list[tuple[str, str] | tuple[None, None]]:
+    decoded = decode_names(names) if names else []
+    return [(None, None) if layout.url == UNKNOWN[0].url else (layout.url, text(key)) for layout, key in decoded]

@@ -7,11 +7,9 @@ from collections.abc import Generator, Iterable, Sequence
 from functools import lru_cache
 
 from ..order.plan import UNBATCHED_TASK
-from ..state.positions import StreamPosition
-from ..state.schedule import BatchSchedule
+from ..state.positions import BatchSchedule, StreamPosition
 from .mode import BatchingMode
-from .names import decode_names, encode_names
-from .records import Outputs, Part, Step, Task, first_outputs, total_size
+from .records import Outputs, Part, Step, Task, decode_names, encode_names, first_outputs, total_size
 
 Steps = Generator[Step, None, StreamPosition]  # it ends with the position after the stream's last batch
 

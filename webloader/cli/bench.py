@@ -11,7 +11,7 @@ from .. import kernels
 from ..decode.crops import RandomResizedCrop
 from ..loader.loaders import MultiWebLoader
 from ..sources.source import KeyRule, Source
-from ..workers.cores import default_processes
+from ..workers.pool import default_processes
 from .output import json_option, key_option, progress, report, table, urls_argument, warnings
 from .survey import survey
 

@@ -13,10 +13,9 @@ from pathlib import Path, PurePosixPath
 
 import click
 
-from ..sources.delimited import read_list
-from ..sources.tables import read_whole
+from ..samples.fields import LEFT_AS_BYTES, extension, is_image
+from ..sources.tables import read_list, read_whole
 from ..storage.access import Access, Unreadable
-from ..tar.fields import LEFT_AS_BYTES, extension, is_image
 from .output import plain, some
 
 _OTHER_PICTURES = {"heic", "heif", "jxl", *(name for name, decoder in LEFT_AS_BYTES.items() if decoder == "rgb8")}

@@ -14,12 +14,11 @@ from typing import Any
 
 import click
 
-from ..sources.manifest import Listed, write_manifest
-from ..storage.access import Access
+from ..formats.writer import EncodedMembers, ShardWriter
+from ..samples.table import encoded
+from ..sources.manifest import ManifestEntry, write_manifest
+from ..storage.access import Access, label, scheme
 from ..storage.drafts import write_whole
-from ..storage.urls import label, scheme
-from ..tar.table import encoded
-from ..tar.writer import Members, ShardWriter
 from .output import counted, json_option, key_option, progress, report, some
 
 _OPTIONS = [
@@ -97,7 +96,7 @@ class Destination(ShardWriter):
             raise ValueError(f"{min(self.earlier)} exists. Pass --overwrite, or choose another pattern.")
 
     @_unwinding_on_signals()
-    def fill(self, samples: Iterable[tuple[str, Members]], count: int, classes: Collection[str]) -> None:
+    def fill(self, samples: Iterable[tuple[str, EncodedMembers]], count: int, classes: Collection[str]) -> None:
         self._classes = list(classes)
         self.manifest.unlink(missing_ok=True)
         with self:
@@ -108,7 +107,7 @@ class Destination(ShardWriter):
             stale.unlink(missing_ok=True)
         if classes:
             write_whole(str(self._class_list), encoded("".join(f"{name}\n" for name in classes)), Access())
-        write_manifest(str(self.manifest), itertools.starmap(Listed, self.counts.items()), Access())
+        write_manifest(str(self.manifest), itertools.starmap(ManifestEntry, self.counts.items()), Access())
 
     def report(self, as_json: bool, **notes: Note) -> None:
         samples, classes = sum(self.counts.values()), self._classes

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
-from ..tar.fields import extension, is_image
+from ..samples.fields import extension, is_image
 from .classes import Content, content, main_content
 
 Files = dict[str, Path]  # a sample's fields, and their paths within the folder

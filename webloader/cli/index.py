@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import closing
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import click
 
 from ..errors import ShardError, restated
-from ..index.summary import Summary
-from ..sources.manifest import Listed, find_shards, write_manifest
-from ..storage.access import Access
-from ..storage.drafts import check_writable, exists
-from ..storage.urls import label, scheme, without_secrets
-from ..workers.cores import default_processes
+from ..formats.reader import Cursor, Reading, Shard, ShardReader, ShardSlice
+from ..index.building import index_shard
+from ..index.format import PREFIX_SIZE, Summary, decode_head, head_size, section_offsets
+from ..index.store import cache_folder, hashed_name
+from ..samples.fields import Selection
+from ..sources.manifest import ManifestEntry, find_shards, name_in, write_manifest
+from ..storage.access import CHUNK, Access, Unreadable, label, scheme, without_secrets
+from ..storage.drafts import check_writable, exists, write_whole
+from ..storage.excerpts import checksum
+from ..storage.fetch import fetch_ahead, identify
+from ..storage.files import OpenFiles, probe
+from ..workers.pool import default_processes
 from ..workers.processes import ProcessPool
-from .indexing import CountJob, IndexJob, ShardJob, parts_folder
 from .output import counted, json_option, key_option, progress, ray_option, report, urls_argument
 
 _MOST_FAILURES = 20  # so many mean that something is wrong with all of them
@@ -95,7 +104,7 @@ def _own_shards(part: str | None) -> slice:
 
 def _results(job: ShardJob, shards: list[str], processes: int | None, ray: str | None) -> Iterator[Any]:
     if ray:
-        from ..ray.workers import on_every_core
+        from ..ray.pool import on_every_core
 
         workers = on_every_core(ray, len(shards), processes)
         count, pool = workers.count, workers.pool(job.access.timeout, None, 0)
@@ -106,7 +115,7 @@ def _results(job: ShardJob, shards: list[str], processes: int | None, ray: str |
         yield from progress(pool.map_in_order(job, shards, 4 * count), "Reading", len(shards))
 
 
-def _done(shards: list[str], results: Iterator[Any]) -> tuple[list[Listed], int]:
+def _done(shards: list[str], results: Iterator[Any]) -> tuple[list[ManifestEntry], int]:
     """The shards for the manifest, and how many were done before. A failure is raised after the others are done."""
     listed, failures, done_before = [], [], 0
     with closing(results):  # type: ignore[type-var]
@@ -115,7 +124,7 @@ def _done(shards: list[str], results: Iterator[Any]) -> tuple[list[Listed], int]
                 failures.append(result)
             else:
                 done, samples, summary = result
-                listed.append(Listed(url, samples, summary and Summary(*summary)))
+                listed.append(ManifestEntry(url, samples, summary and Summary(*summary)))
                 done_before += done
             if len(failures) == _MOST_FAILURES:
                 break
@@ -124,3 +133,103 @@ def _done(shards: list[str], results: Iterator[Any]) -> tuple[list[Listed], int]
         kept = f" The work on {counted(len(listed), 'shard')} is kept for the next run." * bool(listed)
         raise restated(failures[0], f"{{}}{others}{kept}")
     return listed, done_before
+
+
+# What `webloader index` does for one shard. Each result is stored at once, so that a later run need not repeat it.
+
+_COUNT_VERSION = 1
+ShardVersion = tuple[int | None, str]
+Progress = Callable[[], None]
+
+
+def parts_folder(manifest: str) -> str:
+    return f"{manifest[: -len('.json')]}.offsets"
+
+
+@dataclass(frozen=True)
+class ShardJob:
+    manifest: str
+    access: Access
+    last_dot: bool
+
+    def __call__(self, url: str, allocate: object, progress: Callable[[int], None]) -> list[Any] | ShardError:
+        """Whether it was done before, the number of samples, and its part's summary if it has one."""
+        try:
+            return self._result(url, identify(url, self.access, partial(progress, 0)), partial(progress, 0))
+        except Unreadable as error:
+            return ShardError(label(url), str(error))
+        except ShardError as error:  # the other shards are still worth doing
+            return error
+
+    def _result(self, url: str, identity: ShardVersion, progress: Progress) -> list[Any]:
+        raise NotImplementedError
+
+    def _beside_manifest(self, url: str, suffix: str) -> str:
+        """The name follows from the shard's own, so any run on any machine finds it."""
+        name = label(name_in(self.manifest, url))
+        readable = "".join(c if c.isascii() and (c.isalnum() or c in ".-") else "_" for c in name.rpartition("/")[2])
+        return f"{parts_folder(self.manifest)}/{hashed_name([name, self.last_dot])[:12]}-{readable[-100:]}{suffix}"
+
+    def _stored(self, place: str, progress: Progress) -> bytes:
+        """Empty if it is not there."""
+        with suppress(Unreadable):
+            return b"".join(fetch_ahead(place, CHUNK, self.access, progress))
+        return b""
+
+
+class IndexJob(ShardJob):
+    def _result(self, url: str, identity: ShardVersion, progress: Progress) -> list[Any]:
+        place = self._beside_manifest(url, ".index")
+        done = _is_current(part := self._stored(place, progress), identity, None if scheme(url) else probe(url))
+        if not done:
+            part = index_shard(url, identity[1], self.access, progress, last_dot=self.last_dot, portable=True)
+        summary = Summary.of(place, part)
+        if summary.damage:
+            raise ShardError(label(url), *summary.damage)
+        if not done:
+            write_whole(place, part, self.access)
+        return [done, summary.samples, list(summary)]
+
+
+@dataclass(frozen=True)
+class CountJob(ShardJob):
+    """Counts go to the cache, or with `shared` beside the manifest, where other machines find them."""
+
+    shared: bool
+
+    def _result(self, url: str, identity: ShardVersion, progress: Progress) -> list[Any]:
+        name = hashed_name([label(url) if scheme(url) else os.path.abspath(url), self.last_dot])
+        beside, cached = self._beside_manifest(url, ".count"), str(cache_folder(self.access) / "counts-v1" / name)
+        expected = {"version": _COUNT_VERSION, "size": identity[0], "stamp": identity[1]}
+        for place in [beside] if self.shared else [cached, beside]:
+            with suppress(ValueError, TypeError, KeyError, AttributeError):
+                record = json.loads(self._stored(place, progress))
+                if type(samples := record.pop("samples")) is int and record == expected and identity[1]:
+                    return [True, samples, None]
+        samples = self._count(url, progress)
+        with suppress(*[] if self.shared else [OSError]):
+            write_whole(
+                beside if self.shared else cached, json.dumps(expected | {"samples": samples}).encode(), self.access
+            )
+        return [False, samples, None]
+
+    def _count(self, url: str, progress: Progress) -> int:
+        with closing(OpenFiles()) as files:
+            reading = Reading(self.access, Selection((), sys.maxsize, self.last_dot), files, 0, read_ahead=8 * CHUNK)
+            with closing(ShardReader(Shard(url), ShardSlice(0), Cursor(), reading, progress)) as reader:
+                while not reader.done:
+                    for error in reader.take(4096, sys.maxsize)[0].errors():
+                        raise error
+                return reader.cursor.samples
+
+
+def _is_current(part: bytes, identity: ShardVersion, probed: int | None) -> bool:
+    """Whether it is whole, and of this very shard. With no time or ETag, that cannot be known."""
+    try:
+        head = decode_head(part)
+    except ValueError:
+        return False
+    sections = zip(section_offsets(head, head_size(part[:PREFIX_SIZE])), head.sizes, head.checksums, strict=False)
+    whole = all(checksum(part[offset : offset + size]) == expected for offset, size, expected in sections)
+    is_same = bool(head.stamp) and (head.size, head.stamp) == identity and head.probe in (None, probed)
+    return whole and is_same and not head.has_doubtful_points

@@ -11,14 +11,12 @@ from typing import Any
 import click
 
 from ..errors import ShardError
+from ..samples.fields import LEFT_AS_BYTES, extension
 from ..sources.manifest import find_shards, read_manifest
 from ..sources.source import KeyRule, Source
-from ..storage.access import Access
-from ..storage.urls import is_archive, label
-from ..tar.fields import LEFT_AS_BYTES, extension
-from .media import SUGGESTED, media_decoders
+from ..storage.access import Access, is_archive, label
 from .output import counted, json_option, key_option, report, table, urls_argument, warnings
-from .survey import FieldSurvey, Survey, survey
+from .survey import SUGGESTED, FieldSurvey, Survey, media_decoders, survey
 
 _DECODERS = LEFT_AS_BYTES | {"transcript": "text", "jsn": "json"}
 _NESTED = "If this is a tar of tars, `webloader repack` unpacks it into shards, with a class for each inner tar."

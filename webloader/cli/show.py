@@ -12,11 +12,10 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from ..decode.video import Video
 from ..loader.dataset import ShardDataset
 from ..loader.loaders import WebLoader
+from ..samples.fields import KEY, LABELS, extension, is_image, member_type
 from ..sources.source import KeyRule, Source
-from ..tar.fields import KEY, LABELS, extension, is_image, member_type
-from .media import media_decoders
 from .output import counted, json_option, plain, report, urls_argument, warnings
-from .survey import survey
+from .survey import media_decoders, survey
 
 _SIDE, _MARGIN, _LINE = 160, 8, 15
 

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..decode.audio import Audio
 from ..decode.members import Codecs
+from ..decode.video import Video
 from ..errors import LoaderError, SampleError
+from ..formats.tar_headers import walk
 from ..loader.loaders import WebLoader
+from ..samples.fields import KEY, URL, extension, is_image, member_type
+from ..samples.table import text
 from ..sources.manifest import find_shards
 from ..sources.source import Source
-from ..storage.access import Access
-from ..storage.urls import label
-from ..tar.fields import KEY, URL, extension, is_image, member_type
-from .unsorted import fields_if_unsorted
+from ..storage.access import Access, Unreadable, label
+from ..storage.files import FileBuffer
+from .catalog import key_and_field, open_shard
 
 
 @dataclass
@@ -107,3 +112,55 @@ def _describe(source: Source, samples: int, required: list[list[str]], codecs: C
     stats = loader.stats()
     doubtful.update(error.url for error in stats.skipped if isinstance(error, SampleError))
     return Survey(stats.samples, fields, stats.skipped + errors, unsorted=bool(required)), doubtful
+
+
+# Recognise a shard whose samples' members lie apart, as `tar` leaves them without `--sort=name`.
+
+# Within how many bytes past the first samples a key must come back. A stream has to be read for that, a file not.
+_STREAM_SEARCH, _FILE_SEARCH = 1 << 28, 1 << 32
+
+
+def fields_if_unsorted(url: str, samples: int, key_rule: str) -> list[list[str]]:
+    """The fields that most of the first `samples` have, each as its alternatives. Empty if it is sorted."""
+    found = _first_samples(url, samples, key_rule)
+    counts = Counter(field for fields in found for field in fields)
+    pictures = [field for field in counts if is_image(field) and "." not in field]
+    exclusive = all(len(fields.intersection(pictures)) <= 1 for fields in found)
+    groups = [pictures] * exclusive + [[field] for field in counts if not (exclusive and field in pictures)]
+    return [sorted(names) for names in groups if 2 * sum(counts[name] for name in names) > len(found)]
+
+
+def _first_samples(url: str, samples: int, key_rule: str) -> list[set[str]]:
+    """The fields of each of the first keys, from all over the shard, if any of those keys comes back."""
+    found: defaultdict[bytes, set[str]] = defaultdict(set)
+    previous, unsorted, latest = None, False, 0
+    with open_shard(url, Access()) as source, suppress(Unreadable):  # the loader reports damage
+        search = _FILE_SEARCH if isinstance(source, FileBuffer) else _STREAM_SEARCH
+        for start, name, *_ in walk(source):
+            if name is None or (start > latest + search and not unsorted):
+                break
+            key, field = key_and_field(name, key_rule) or (b"", b"")
+            if field and (key in found or len(found) < samples):
+                unsorted |= key != previous and key in found and text(field).lower() not in found[key]
+                found[key].add(text(field).lower())
+                latest = start
+            previous = key if field else previous
+    return list(found.values()) if unsorted else []
+
+
+# The decoders with which the commands look at audio and video.
+
+_AUDIO = "wav flac mp3 ogg oga opus m4a".split()
+_VIDEO = "mp4 m4v mov webm mkv".split()
+
+SUGGESTED = dict.fromkeys(_AUDIO, "Audio(16_000)") | dict.fromkeys(_VIDEO, "Video(8)")
+
+
+def media_decoders(frames: int) -> dict[str, Any]:
+    """By extension, as far as their extras are installed."""
+    decoders: dict[str, Any] = {}
+    with suppress(LoaderError):
+        decoders |= dict.fromkeys(_AUDIO, Audio())
+    with suppress(LoaderError):
+        decoders |= dict.fromkeys(_VIDEO, Video(frames))
+    return decoders

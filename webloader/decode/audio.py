@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..common import checks
-from .containers import CUT, check_installed, container_seconds, is_container, open_container
+from .video import CUT, check_installed, container_seconds, is_container, open_container
 
 MAX_SAMPLES = 1 << 29  # of all channels, before and after resampling: 2 GiB, or over nine hours of mono at 16 kHz
 
@@ -52,7 +52,7 @@ class Audio:
         """All of the sound, or `duration` seconds from `offset` on."""
         if offset < 0 or (duration is not None and duration <= 0):
             raise ValueError(f"no stretch of sound has the offset {offset} and the duration {duration}")
-        samples, rate = (_track if is_container(data) else _sound)(data, self.rate, _Stretch(offset, duration))
+        samples, rate = (_track if is_container(data) else _sound)(data, self.rate, TimeRange(offset, duration))
         if not samples.size:
             raise ValueError("it holds no sound")
         if self.mono:  # a product is many times quicker than a mean over so short an axis
@@ -65,7 +65,7 @@ class Audio:
         return np.ascontiguousarray(samples.T)
 
 
-class _Stretch(NamedTuple):
+class TimeRange(NamedTuple):
     offset: float = 0
     duration: float | None = None
 
@@ -85,7 +85,7 @@ def seconds(data: bytes) -> float:
         return container_seconds(data)
     with _opened(data) as file:
         is_stated = _states_its_length(file, data) and len(_ogg_streams(data)) < 2
-        return float((file.frames if is_stated else len(_sound(data, None, _Stretch())[0])) / file.samplerate)
+        return float((file.frames if is_stated else len(_sound(data, None, TimeRange())[0])) / file.samplerate)
 
 
 def _opened(data: bytes) -> Any:
@@ -104,7 +104,7 @@ def _opened(data: bytes) -> Any:
         ) from None
 
 
-def _sound(data: bytes, target: int | None, stretch: _Stretch) -> tuple[np.ndarray, int]:
+def _sound(data: bytes, target: int | None, stretch: TimeRange) -> tuple[np.ndarray, int]:
     with _opened(data) as file:
         if not _states_its_length(file, data):
             return _track(data, target, stretch)
@@ -121,10 +121,10 @@ def _sound(data: bytes, target: int | None, stretch: _Stretch) -> tuple[np.ndarr
         return samples, file.samplerate
 
 
-def _chained(streams: list[bytes], target: int | None, stretch: _Stretch) -> tuple[np.ndarray, int]:
+def _chained(streams: list[bytes], target: int | None, stretch: TimeRange) -> tuple[np.ndarray, int]:
     parts, forms, frames = [], set(), 0
     for stream in streams:
-        samples, rate = _sound(stream, target, _Stretch())
+        samples, rate = _sound(stream, target, TimeRange())
         parts.append(samples)
         forms.add((rate, samples.shape[1]))
         _check_length(frames := frames + len(samples), samples.shape[1], rate, target)
@@ -134,7 +134,7 @@ def _chained(streams: list[bytes], target: int | None, stretch: _Stretch) -> tup
     return np.concatenate(parts)[wanted.start : wanted.stop], rate
 
 
-def _track(data: bytes, target: int | None, stretch: _Stretch) -> tuple[np.ndarray, int]:
+def _track(data: bytes, target: int | None, stretch: TimeRange) -> tuple[np.ndarray, int]:
     """Where the track starts late or has a gap, there is silence, so that a time is the video's own."""
     with open_container(data) as container:
         import av

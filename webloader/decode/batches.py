@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import SampleError
-from ..tar.fields import is_image
-from ..tar.table import text
+from ..samples.fields import is_image
+from ..samples.table import text
 from .collate import Allocate, UnequalShapes, Unscaled, as_list, for_user, stack
-from .functions import through
-from .recipe import Recipe
+from .recipe import Recipe, through
 from .sample import Name, blame
 
 _SHAPE_AND_TYPE = attrgetter("shape", "dtype")

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import kernels
-from ..tar.fields import LABELS, Field
-from ..tar.table import Table
+from ..samples.fields import LABELS, Field
+from ..samples.table import Table
 from . import images, png
 from .arrays import npy_layout
 from .batches import is_planar
 from .collate import Allocate, empty_batch, for_user
 from .crops import fusable, size_of
-from .limits import check_size
+from .headers import check_size
 from .recipe import Recipe
 from .sample import Members
 

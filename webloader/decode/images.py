@@ -5,16 +5,16 @@ Each codec's library is imported where it is first needed, so that a worker with
 
 from __future__ import annotations
 
+import struct
 from typing import Any
 
 import numpy as np
 
-from . import png
+from . import jpeg, png
 from .collate import Unscaled, contiguous
 from .crops import Crop, cut, plan, reduction
-from .headers import orientation
-from .limits import check_size
-from .photo import Photo, undecoded
+from .headers import TIFF_SIGNATURES, Orientation, check_size, is_webp, tiff_shape, webp_exif, webp_shape
+from .jpeg import Photo, undecoded
 
 # For each mode of arrays, Pillow's name for it.
 ARRAY_MODES = {"rgb": "RGB", "gray": "L", "rgba": "RGBA", "rgb8": "RGB", "gray8": "L", "rgba8": "RGBA"}
@@ -46,7 +46,7 @@ def decode_array(
 
 def decode_pil(field: str, max_pixels: int, crop: Crop | None, data: bytes) -> Any:
     from . import pillow
-    from .lazy import LazyImage
+    from .pillow import LazyImage
 
     photo = Photo.open(data, "RGB", max_pixels)
     if photo is None:
@@ -102,3 +102,47 @@ def _as_floats(values: np.ndarray, target: str) -> np.ndarray:
     if target == "L":
         return np.asarray(colours[:, :, 0] if colours.shape[2] == 1 else colours @ _LUMA)
     return np.asarray(colours.repeat(3 // colours.shape[2], 2))
+
+
+# An image's size and orientation from its header alone.
+
+
+def image_shape(data: bytes) -> tuple[int, int]:
+    """Height and width, once it is upright. `data` may be only the start of the file: if too little, this raises."""
+    try:
+        shape = _stored_shape(data)
+    except struct.error:
+        raise ValueError("the image's header is cut short") from None
+    return orientation(data).shape(*shape)
+
+
+def orientation(data: bytes) -> Orientation:
+    """What is left for us to apply. Pillow turns a TIFF itself."""
+    if data.startswith(jpeg.SIGNATURE):
+        return Orientation.of(jpeg.exif(data))
+    if data.startswith(png.SIGNATURE):
+        return Orientation.of(png.exif(data))
+    if is_webp(data):
+        return Orientation.of(webp_exif(data))
+    if data[4:8] != b"ftyp":
+        return Orientation()
+    from . import pillow
+
+    return Orientation.of(pillow.unloaded(data).info.get("exif"))  # where Pillow puts an AVIF's rotation
+
+
+def _stored_shape(data: bytes) -> tuple[int, int]:
+    if data.startswith(jpeg.SIGNATURE):
+        return jpeg.shape(data)
+    if data.startswith(png.SIGNATURE):
+        return png.shape(data)
+    if data.startswith(TIFF_SIGNATURES):
+        return tiff_shape(data)
+    if is_webp(data):
+        return webp_shape(data)
+    from . import pillow
+
+    image = pillow.unloaded(data)
+    if image.format == "PPM" and image.tile[0].offset >= len(data):  # its last number might go on
+        raise ValueError("the image's header is cut short")
+    return image.height, image.width

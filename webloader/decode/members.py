@@ -16,15 +16,14 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from ..samples.fields import extension, is_image, member_type
 from ..storage.access import Unreadable
 from ..storage.compression import detect, inflate
-from ..tar.fields import extension, is_image, member_type
 from . import images
-from .arrays import NEEDS_PICKLE, NPY_SIGNATURE, array_decoder, npy_shape
+from .arrays import NEEDS_PICKLE, NPY_SIGNATURE, array_decoder, decode_tenbin, npy_shape
 from .collate import for_user
 from .crops import Crop, fusable
-from .headers import image_shape
-from .tenbin import decode_tenbin
+from .images import image_shape
 from .video import Video, decode_clip
 
 Decoder = Callable[[bytes], Any]

@@ -5,12 +5,17 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import index
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
-from . import jpeg, tiff, webp
-from .limits import check_size
+from . import jpeg
+from .collate import contiguous
+from .headers import TIFF_SIGNATURES, check_size, is_webp, only_page, tiff_pages, unsupported_tiff, webp_shape
+from .jpeg import Photo
+from .resize import Box, Span, resize
 
 # Left to itself, Pillow would also hand PostScript to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "PPM", "BMP", "GIF", "TIFF", "JPEG2000", "AVIF")
@@ -42,22 +47,22 @@ def unloaded(data: bytes) -> ImageFile.ImageFile:
     """The image with its header and metadata read, and none of its pixels."""
     if not data:
         raise ValueError("the image is empty")
-    if data.startswith(tiff.SIGNATURES) and (page := next(tiff.pages(data))).bands > _MOST_BANDS:
-        raise tiff.unsupported(page)
+    if data.startswith(TIFF_SIGNATURES) and (page := next(tiff_pages(data))).bands > _MOST_BANDS:
+        raise unsupported_tiff(page)
     with _settings():
         try:
             return Image.open(io.BytesIO(data), formats=_FORMATS)
         except (UnidentifiedImageError, KeyError):  # the latter from a Pillow without AVIF
-            if data.startswith(tiff.SIGNATURES):
-                raise tiff.unsupported(page) from None
+            if data.startswith(TIFF_SIGNATURES):
+                raise unsupported_tiff(page) from None
             raise ValueError(f"not an image that can be read: it starts with {data[:16]!r}") from None
 
 
 def loaded(data: bytes, max_pixels: int) -> Image.Image:
-    if webp.is_webp(data):  # merely opening one takes the memory for its pixels
-        check_size(*webp.shape(data), max_pixels)
-    if data.startswith(tiff.SIGNATURES):
-        tiff.only_page(data)
+    if is_webp(data):  # merely opening one takes the memory for its pixels
+        check_size(*webp_shape(data), max_pixels)
+    if data.startswith(TIFF_SIGNATURES):
+        only_page(data)
     image = unloaded(data)
     check_size(image.height, image.width, max_pixels)
     if data.startswith(jpeg.SIGNATURE) and jpeg.header(data):  # Pillow would fill a missing half with grey
@@ -100,3 +105,75 @@ def _settings() -> Iterator[None]:
         yield
     finally:
         Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, PngImagePlugin.MAX_TEXT_CHUNK = saved
+
+
+# A PIL image that notes `crop` and `resize`, so that other libraries' transforms reach the kernels unchanged.
+#
+# Like the images that `Image.open` gives, it loads when its pixels are needed. It then becomes an ordinary image.
+
+_FILTERS = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic", None: "bicubic"}
+
+
+class LazyImage(Image.Image):
+    def __init__(self, photo: Photo, box: Box, info: dict[Any, Any]) -> None:
+        super().__init__()
+        self._photo, self._box = photo, box
+        self._mode, self._size, self.info = "RGB", (box.columns.count, box.rows.count), info.copy()
+
+    @classmethod
+    def of(cls, photo: Photo, info: dict[Any, Any]) -> LazyImage:
+        return cls(photo, _unchanged(photo), info)
+
+    def crop(self, box: Any = None) -> Image.Image:
+        left, top, right, bottom = (0, 0, *self.size) if box is None else (int(round(edge)) for edge in box)  # noqa: RUF046
+        if not (0 <= left < right <= self.width and 0 <= top < bottom <= self.height):
+            return super().crop(box)
+        rows, columns, interpolation, _ = self._box
+        rows = rows._replace(first=rows.first + top, count=bottom - top)
+        columns = columns._replace(first=columns.first + left, count=right - left)
+        return LazyImage(self._photo, Box(rows, columns, interpolation), self.info)
+
+    def resize(self, size: Any, resample: Any = None, box: Any = None, reducing_gap: Any = None) -> Image.Image:
+        width, height = map(index, size)
+        spans = rows, columns = self._box[:2]
+        is_resized = any(span.length != span.resized for span in spans)
+        if is_resized or resample not in _FILTERS or (box, reducing_gap) != (None, None) or min(width, height) < 1:
+            return super().resize(size, resample, box, reducing_gap)
+        rows = Span.whole(int(rows.start) + rows.first, rows.count, height)
+        columns = Span.whole(int(columns.start) + columns.first, columns.count, width)
+        return LazyImage(self._photo, Box(rows, columns, _FILTERS[resample]), self.info)
+
+    def copy(self) -> Image.Image:
+        return LazyImage(self._photo, self._box, self.info)
+
+    def convert(self, mode: str | None = None, *more: Any, **options: Any) -> Image.Image:
+        return self.copy() if mode == "RGB" and not more and not options else super().convert(mode, *more, **options)
+
+    def load(self) -> Any:
+        photo, box = self._photo, self._box
+        pixels = contiguous(photo.whole()) if box == _unchanged(photo) else resize(photo.pixels_for(box), box)
+        self.im = Image.fromarray(pixels).im
+        return self.load()
+
+    @property
+    def im(self) -> Any:
+        self.load()
+        return self.im
+
+    @im.setter
+    def im(self, core: Any) -> None:
+        del self._photo, self._box
+        self.__class__ = Image.Image  # type: ignore[assignment]
+        self.im = core
+
+    def __eq__(self, other: object) -> bool:  # Pillow's compares the classes too
+        self.load()
+        return self == other
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self.load()
+        return self.__reduce_ex__(protocol)
+
+
+def _unchanged(photo: Photo) -> Box:
+    return Box(Span.whole(0, photo.height, photo.height), Span.whole(0, photo.width, photo.width), "bilinear")

@@ -7,10 +7,10 @@ import re
 import numpy as np
 from PIL import Image
 
-from . import crops, pillow, png, tiff
+from . import crops, pillow, png
 from .collate import contiguous
-from .headers import orientation
-from .limits import check_size
+from .headers import TIFF_SIGNATURES, check_size, only_page, unsupported_tiff
+from .images import orientation
 
 _NETPBM = re.compile(rb"P[2356](?:(?:\s|#[^\r\n]*+)++(\d+)){3}")
 _CODESTREAM = b"\xff\x4f\xff\x51"
@@ -31,7 +31,7 @@ def decode_raw(max_pixels: int, crop: crops.Crop | None, data: bytes) -> np.ndar
 
 
 def _stored_values(max_pixels: int, data: bytes) -> np.ndarray:
-    if data.startswith(tiff.SIGNATURES):
+    if data.startswith(TIFF_SIGNATURES):
         return _from_tiff(data, max_pixels)
     if data.startswith(png.SIGNATURE) and png.is_16_bit_colour(data):
         check_size(*png.shape(data), max_pixels)
@@ -78,14 +78,14 @@ def _fills_its_type(pixels: np.ndarray, jpeg_2000: bytes) -> bool:
 
 
 def _from_tiff(data: bytes, max_pixels: int) -> np.ndarray:
-    page = tiff.only_page(data)
+    page = only_page(data)
     bands = len(pillow.unloaded(data).getbands())
     if page.bands != bands or (bands > 1 and page.bits > 8) or page.is_premultiplied:
-        raise tiff.unsupported(page)
+        raise unsupported_tiff(page)
     if page.is_converted:
-        raise tiff.unsupported("YCbCr or planar CIELAB colours")
+        raise unsupported_tiff("YCbCr or planar CIELAB colours")
     if data.startswith(b"MM") and page.is_compressed and page.bits > 8 and page.kind != "u":
-        raise tiff.unsupported(f"{page}, compressed and big-endian")  # Pillow swaps their bytes twice
+        raise unsupported_tiff(f"{page}, compressed and big-endian")  # Pillow swaps their bytes twice
     image = pillow.loaded(data, max_pixels)
     pixels = _array(image)
     if page.white_is_zero and image.mode in ("1", "L"):  # Pillow inverts no others

@@ -10,16 +10,15 @@ from typing import Any
 
 from .. import kernels
 from ..errors import LoaderError, MissingField, SampleError, ShardError
-from ..tar.fields import LABELS, Field
-from ..tar.table import Table, text
+from ..samples.fields import LABELS, Field
+from ..samples.table import Table, text
 from .batches import Zipped, batch_memory, columns_of
 from .collate import Allocate, for_user
 from .columns import Column, ColumnDecoder, Mark
 from .crops import fusable, shared_boxes
-from .functions import Chain, through
-from .origins import UNKNOWN, Origins
-from .photo import Photo, undecoded
-from .recipe import Recipe
+from .jpeg import Photo, undecoded
+from .pipelines import UNKNOWN, Origins
+from .recipe import Chain, Recipe, through
 from .sample import Members, Sample, blame, getter, name_of, replaced, signature
 
 Getter = Callable[..., Any]

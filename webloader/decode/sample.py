@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..errors import LoaderError, ProgramError, SampleError, ShardError, raise_if_shortage
+from ..samples.fields import KEY, LABELS, SOURCE, URL, is_image
+from ..samples.table import Layout, Table, text
 from ..storage.access import Access, NotFound, Unreadable
 from ..storage.files import OpenFiles
-from ..tar.fields import KEY, LABELS, SOURCE, URL, is_image
-from ..tar.table import Layout, Table, text
 from .collate import for_user
-from .functions import Chain, through
 from .members import Codecs, Decoder
+from .recipe import Chain, through
 
 if TYPE_CHECKING:
+    from ..samples.fetching import TableFetch
     from ..storage.excerpts import Fetcher
-    from ..tar.fetching import TableFetch
 
 Name = tuple[Layout, bytes]  # a sample's shard and key
 
@@ -62,7 +62,7 @@ class Members:
         if not table.needs_fetching:
             yield None
             return
-        from ..tar.fetching import TableFetch
+        from ..samples.fetching import TableFetch
 
         with closing(TableFetch(table, self.fetcher, waiting)) as self._fetch:
             try:

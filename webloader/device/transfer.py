@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..common import checks
-from ..common.iterators import ahead
+from ..common import ahead, checks
 from ..errors import forked
-from .devices import Device, as_tensor, check_device, find_device, is_numeric, supported_dtype
-from .nested import map_leaves
-from .thread import DeviceThread
+from .devices import (
+    Device,
+    as_tensor,
+    check_device,
+    find_device,
+    is_numeric,
+    map_leaves,
+    supported_dtype,
+    thread_initializer,
+)
 
 if TYPE_CHECKING:
     import torch
+
+T = TypeVar("T")
 
 _BYTES_A_THREAD, _MOST_THREADS = 1 << 24, 4  # for the copy into pinned memory
 
@@ -175,3 +186,98 @@ def _moved_by_thread(mover: Mover, batches: Iterable[Any], inflight: int) -> Ite
             yield copy.result().claim()
             if os.getpid() != pid:
                 raise forked()
+
+
+# A thread that works on one device.
+
+_RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+Jobs = SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+
+
+class DeviceThread:
+    """Runs jobs in order. ThreadPoolExecutor would refuse them once the main thread has ended."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._jobs: Jobs = SimpleQueue()
+        arguments = thread_initializer(device), self._jobs
+        thread = threading.Thread(target=_serve, args=arguments, name="webloader-transfer", daemon=True)
+        # This also runs at exit, where a thread that is still inside torch would abort the process.
+        self._stop = weakref.finalize(self, _stop, thread, self._jobs)
+        thread.start()
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((job, future))
+        return future
+
+    def close(self) -> None:
+        self._stop()
+
+
+def _serve(initialize: Callable[[], None], jobs: Jobs) -> None:
+    for number, (job, future) in enumerate(iter(jobs.get, None)):
+        try:
+            if number == 0:  # here, so that a failure reaches the consumer
+                initialize()
+                _allow_calls_during_capture()
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+def _stop(thread: threading.Thread, jobs: Jobs) -> None:
+    jobs.put(None)
+    if thread.is_alive() and thread is not threading.current_thread():  # the garbage collector runs in any thread
+        thread.join()
+
+
+def _allow_calls_during_capture() -> None:
+    """By default, pinning memory in any thread ruins a CUDA graph that the loop is capturing."""
+    with suppress(OSError):  # there is no NVIDIA driver
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
+
+
+# Copy tensors before their source overwrites them.
+
+
+def snapshots(tensors: Sequence[torch.Tensor], device: torch.device, stream: Any = None) -> list[torch.Tensor]:
+    """Copies that the source can no longer change, made behind the work on `stream` or else on the current one.
+
+    `stream` is a torch or CuPy stream, or the address of one. The host waits once for all tensors on a GPU.
+    """
+    import torch
+
+    gpus = {tensor.device for tensor in tensors if tensor.is_cuda}
+    if stream is not None and not isinstance(stream, torch.cuda.Stream):
+        # ExternalStream would take the address 0, which is the default stream's, as a request for a new stream.
+        stream = torch.cuda.get_stream_from_external(getattr(stream, "ptr", stream), next(iter(gpus), None))
+    if stream is not None and not all(tensor.is_cuda for tensor in tensors):  # it may be filling a pinned buffer
+        stream.synchronize()
+    if not gpus:
+        return [_queued_copy(tensor, device) for tensor in tensors]
+    if stream is None and (cupy := sys.modules.get("cupy")):  # a DLPack capsule does not say who made it
+        cupy.cuda.get_current_stream().synchronize()
+    with on_stream(stream):
+        copies = [_queued_copy(tensor, device) for tensor in tensors]
+        for gpu in gpus:  # the source may change its buffer on any stream as soon as it is called again
+            torch.cuda.current_stream(gpu).synchronize()
+    for copy in copies:
+        if copy.is_cuda:
+            copy.record_stream(torch.cuda.current_stream(copy.device))
+    return copies
+
+
+def on_stream(stream: torch.cuda.Stream | None) -> AbstractContextManager[Any]:
+    """torch's own context starts CUDA even for None."""
+    import torch
+
+    return nullcontext() if stream is None else torch.cuda.stream(stream)
+
+
+def _queued_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A blocking copy to or from a GPU would wait for all the work that is queued there."""
+    if device.type == "cuda" and tensor.is_cpu:
+        staged: torch.Tensor = pinned(tensor)
+        return staged.to(device, non_blocking=True)
+    return tensor.to(device, copy=True, non_blocking=tensor.is_cuda)

@@ -17,13 +17,12 @@ from ..decode.recipe import Recipe
 from ..decode.rows import RowBuilder
 from ..decode.sample import Members
 from ..errors import LoaderError
-from ..order.seeds import Identity, number, seeded, with_seeded_crops
+from ..order.seeds import SeedKey, number, seeded, with_seeded_crops
+from ..samples.table import Layout, Table
 from ..storage.access import Access
 from ..storage.files import OpenFiles
-from ..tar.table import Layout, Table
-from ..workers.generators import OwnGenerators
-from ..workers.holdings import holdings_of
-from ..workers.parcels import unwrap
+from ..workers.holdings import OwnGenerators, holdings_of
+from ..workers.wire import unwrap
 
 T = TypeVar("T")
 ROWS_A_REQUEST = 1 << 32  # a worker's mark is a row, plus this for each request before that row's in the message
@@ -50,7 +49,7 @@ def _parts(plain: list[list[Any]]) -> list[Part]:
 class DecodeJob:
     recipe: Recipe
     mode: BatchingMode
-    identity: Identity  # the seed and the epoch
+    identity: SeedKey  # the seed and the epoch
     is_mix: bool
     own_process: bool
     access: Access
@@ -114,7 +113,7 @@ class DecodeJob:
             errors=made.errors, good=good, filtered=filtered + outputs.filtered, gave_rows=gave_rows
         )
 
-    def _trial(self, identity: Identity, table: Table, mark: Mark, stretches: list[slice]) -> list[Any]:
+    def _trial(self, identity: SeedKey, table: Table, mark: Mark, stretches: list[slice]) -> list[Any]:
         def run() -> list[Any]:
             return pipelines.fingerprints(out for rows in stretches for out in self._builder.piped(table, rows, mark))
 
@@ -131,7 +130,7 @@ class DecodeJob:
         join = partial(self.mode.format.join, _parts(parts), _parts(padding), worker)
         return self._seeded((stream, "step", index), join) if self.recipe.has_batch_functions else join()
 
-    def _seeded(self, identity: Identity, work: Callable[[], T]) -> T:
+    def _seeded(self, identity: SeedKey, work: Callable[[], T]) -> T:
         identity = *self.identity, *identity
         if self.recipe.only_crops:
             return with_seeded_crops(identity, work)

@@ -11,13 +11,14 @@ from typing import Any
 
 from ..batching.records import Outputs, Step, Task
 from ..batching.steps import lone_sample
-from ..errors import LoaderError, WorkerError
+from ..errors import LoaderError, SampleError, ShardError, WorkerError
 from ..order.plan import Plan
+from ..samples.table import Table, text
+from ..storage.access import label
 from ..workers.pool import STRIKES, Crash, Pool, Ticket
-from .crashes import Work, isolate_crash, nobody_to_blame, reader_crash
-from .decoding import request_for
+from ..workers.wire import unwrap
+from .decoding import ROWS_A_REQUEST, request_for
 from .error_policy import ErrorPolicy
-from .flow import FlowLimits
 from .options import Options
 from .reading import ReadRequest
 
@@ -242,3 +243,109 @@ def _result(ticket: Ticket) -> Any:
         raise WorkerError(
             f"{type(error).__name__}: {error}. Check that functions and values can be pickled and imported."
         ) from error
+
+
+# How much work is in flight: enough to keep every worker busy, and within an eighth of `max_memory`.
+
+# A message costs the parent the same whatever it holds, so small tasks come from the reader in bundles.
+_BUNDLE = 16
+_BUNDLE_BYTES = 1 << 22
+# For the same reason, tasks that take under so many seconds go to the workers in pairs, and under half that in fours.
+_QUICK = 0.01
+_MOST_TOGETHER = 4
+
+
+def depth(workers: int, queue_size: int | None) -> int:
+    """How many messages may be at the workers."""
+    return queue_size or 2 * workers + 2
+
+
+class FlowLimits:
+    """The limits start at one, and grow once the sizes of a task and of its outputs are known."""
+
+    def __init__(self, workers: int, queue_size: int | None, max_memory: int, output_copies: int) -> None:
+        self.workers = workers
+        self.messages = 1  # at the workers
+        self.tasks = 1  # between the reader and the loop
+        self.bundle = 1  # tasks in a message from the reader
+        self.together = 1  # tasks in a message to a worker
+        self._depth, self._budget, self._output_copies = depth(workers, queue_size), max_memory // 8, output_copies
+        self._may_pair, self._most_together = workers > 0 and queue_size is None, 1
+        self._task_bytes = self._output_bytes = 0  # the largest so far
+        self._seconds = 4 * _QUICK  # a running mean of a task's time
+
+    def saw_task(self, size: int) -> None:
+        if size > self._task_bytes:
+            self._task_bytes = size
+            self._update()
+
+    def saw_outputs(self, size: int, seconds: float) -> None:
+        if size >= self._output_bytes:
+            self._output_bytes = size + 1
+            self._update()
+        if self._may_pair:
+            self._seconds += (seconds - self._seconds) / 4
+            wanted = 1 if self._seconds >= _QUICK else 2 if self._seconds >= _QUICK / 2 else _MOST_TOGETHER
+            self.together = min(wanted, self._most_together)
+
+    def _update(self) -> None:
+        if not self.workers:
+            return
+        task_bytes = max(self._task_bytes, 1)
+        message_bytes = self._task_bytes + self._output_bytes * self._output_copies
+        fitting = self._budget // message_bytes if self._output_bytes else 0
+        self.messages = min(self._depth, max(self.workers, fitting))
+        self._most_together = max(self._budget // (self._depth * max(message_bytes, 1)), 1)
+        self.tasks = self._budget // task_bytes
+        self.bundle = max(min(2 * self._depth, _BUNDLE, min(_BUNDLE_BYTES, self._budget // 8) // task_bytes), 1)
+
+
+# Find what keeps ending a worker, and name it.
+
+Work = Task | Step  # what a decode worker is asked for
+
+
+def isolate_crash(message: list[Work], crash: Crash, *, has_pipeline: bool, raise_on_error: bool) -> list[Work]:
+    """Narrow down which sample of a message ends its worker. Return what must be sent again, each by itself."""
+    if crash.mark is None:
+        suspect, row = message[-1], None
+    else:
+        suspect, row = message[crash.mark // ROWS_A_REQUEST], crash.mark % ROWS_A_REQUEST
+    others = [work for work in message if work is not suspect]
+    if row is None or isinstance(suspect, Step):
+        if not others:
+            suspect.reply = nobody_to_blame(suspect, str(crash))
+    elif has_pipeline and not suspect.singly:  # a stage may have read ahead, so the mark tells nothing yet
+        suspect.singly = True
+    else:
+        _exclude(suspect, row, crash)
+        if raise_on_error and not suspect.is_padding:
+            suspect.reply = suspect.crashes[0]
+    return [*others, suspect] if suspect.reply is None else others
+
+
+def _exclude(task: Task, row: int, crash: Crash) -> None:
+    table = Table.from_buffers(unwrap(task.samples))
+    problem = f"it ended its worker {STRIKES} times; the last one {crash.cause}. Debug it with processes=0."
+    task.crashes = [*task.crashes, SampleError(table.layouts[row].url, text(table.keys[row]), None, problem)]
+    task.excluded, task.singly = [*task.excluded, row], False
+
+
+def nobody_to_blame(work: Work, problem: str) -> WorkerError:
+    if isinstance(work, Step):
+        where = f"Batch {work.index}"
+    else:
+        layout, key, _ = next(row for row in Table.from_buffers(unwrap(work.samples)).rows() if row[0])
+        where = f"Task {work.number}, which starts at {layout.url}, key {text(key or b'')!r}"
+    return WorkerError(
+        f"{where}: {problem} No one sample is to blame: look at collate, batch_transforms and free memory, "
+        "or debug with processes=0."
+    )
+
+
+def reader_crash(crash: Crash, plan: Plan) -> LoaderError:
+    problem = f"ended the reader {STRIKES} times; the last one {crash.cause}. "
+    problem += "Check the disk, free memory, and the functions of select and batching."
+    if crash.mark is None:
+        return WorkerError(f"Cutting a task {problem}")
+    return ShardError(label(plan.url(crash.mark)), f"reading it {problem}")

@@ -13,18 +13,15 @@ from typing import Any
 from ..batching.records import Outputs, Step
 from ..errors import LoaderError
 from ..order.plan import Plan
-from ..ranks.agreement import agreement_in
+from ..ranks.agreement import AgreedDropping, AgreedPadding, Counted, StepPolicy, agreement_in
 from ..ranks.discovery import find_group
-from ..ranks.step_policies import AgreedDropping, AgreedPadding, Counted, StepPolicy
 from ..state.positions import EpochPosition, StreamPosition
 from .counting import Counts
 from .dispatcher import Dispatcher
 from .error_policy import ErrorPolicy
-from .options import Options
-from .setup import common_to_ranks
-from .spreading import LOOK_AHEAD, SpreadSteps, without_rows
+from .options import Options, common_to_ranks
 from .stats import Tally
-from .streams import StreamSteps, no_samples
+from .streams import LOOK_AHEAD, SpreadSteps, StreamSteps, no_samples, without_rows
 from .workers import Cancelled, CancelToken, WorkerGroup
 
 

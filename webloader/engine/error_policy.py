@@ -13,7 +13,7 @@ from ..decode.pipelines import ACROSS_SAMPLES
 from ..errors import LoaderError, ProgramError, SampleError, ShardError, restated
 from ..order.context import nothing_to_give
 from ..order.plan import Plan
-from ..storage.urls import label
+from ..storage.access import label
 from .stats import Tally
 
 log = logging.getLogger("webloader")

@@ -16,7 +16,7 @@ from ..order.context import ReaderContext
 from ..order.plan import Plan
 from ..state.positions import ReaderPosition
 from ..storage.files import OpenFiles
-from ..workers.parcels import wrap
+from ..workers.wire import wrap
 
 
 class ReadRequest(NamedTuple):
@@ -54,7 +54,7 @@ class ReadJob:
             stream.skip_to(request.first + count * request.stride)
             task = stream.next_task()
             if self._carries:
-                from ..tar.carrying import with_local_members  # which brings the network's code
+                from ..samples.fetching import with_local_members  # which brings the network's code
 
                 members = stream.context.members
                 task.samples = with_local_members(task.samples, members.files, members.fetcher, stream.context.progress)

@@ -18,16 +18,14 @@ from ..errors import Shortage, WorkerError, forked
 from ..order.plan import Plan
 from ..storage.access import Access
 from ..workers.arena import Arena
-from ..workers.cores import default_processes
 from ..workers.launchers import Launcher
-from ..workers.pickling import dumps
-from ..workers.pool import InlinePool, Pool, RemoteWorkers
+from ..workers.pool import InlinePool, Pool, RemoteWorkers, default_processes
 from ..workers.processes import ProcessPool
 from ..workers.settings import Settings, WithSettings, settings_for
+from ..workers.wire import dumps
 from .decoding import DecodeJob
-from .dispatcher import Dispatcher
+from .dispatcher import Dispatcher, FlowLimits, depth
 from .error_policy import ErrorPolicy
-from .flow import FlowLimits, depth
 from .options import Options
 from .reading import ReadJob
 from .stats import WorkerFigures

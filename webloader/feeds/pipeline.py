@@ -6,19 +6,63 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..common import checks
 from ..decode.collate import is_tensor
 from ..device.devices import find_device, thread_initializer
-from ..device.snapshot import on_stream, snapshots
-from ..device.transfer import Arrival
-from .batch import Batch, exposed, viewed
-from .graph import Mapped, Node, checked
-from .sources import External, Feed
+from ..device.transfer import Arrival, on_stream, snapshots
+from .sources import Batch, External, Feed, exposed, viewed
 
 if TYPE_CHECKING:
     import torch
+
+
+# The nodes of a pipeline, and `fn`, which makes them.
+
+
+@dataclass(frozen=True, eq=False)
+class Mapped:
+    function: Callable[..., Any]
+    inputs: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Node:
+    operator: External | Mapped
+    output: int = 0
+
+
+def checked(nodes: tuple[Any, ...], caller: str) -> tuple[Node, ...]:
+    if not nodes or not all(isinstance(node, Node) for node in nodes):
+        raise TypeError(f"{caller} takes one or more results of fn.external_source or fn.python_function, unpacked.")
+    return nodes
+
+
+class fn:
+    """The operators of a `Pipeline`."""
+
+    @staticmethod
+    def external_source(
+        source: Any,
+        num_outputs: int | None = None,
+        *,
+        batch: bool = True,
+        cycle: bool | Literal["quiet", "raise"] | None = None,
+        device: Literal["cpu", "gpu"] = "cpu",
+        cuda_stream: Any = None,
+    ) -> Any:
+        """A node fed by an iterable or a function, or with `num_outputs` a list of nodes."""
+        count = checks.whole_or_none("num_outputs", num_outputs)
+        cycle = checks.one_of("cycle", cycle or False, (True, False, "quiet", "raise"))
+        external = External(source, count, batch, cycle, checks.one_of("device", device, ("cpu", "gpu")), cuda_stream)
+        return Node(external) if count is None else [Node(external, output) for output in range(count)]
+
+    @staticmethod
+    def python_function(*nodes: Node, function: Callable[..., Any]) -> Node:
+        """A node that maps samples, one from each of `nodes`, on the pipeline's threads."""
+        return Node(Mapped(checks.function("function", function), checked(nodes, "python_function")))
 
 
 class Pipeline:

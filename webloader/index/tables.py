@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import closing, suppress
 from functools import cached_property, lru_cache
+from io import BytesIO
 from typing import Any, NamedTuple
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from ..errors import SampleError
-from ..storage.access import Unreadable
+from ..errors import SampleError, ShardError
+from ..samples.fetching import TableFetch, lose
+from ..samples.fields import Selection
+from ..samples.table import Layout, Table, objects, text
+from ..storage.access import CHUNK, DownloadState, Unreadable, is_web, label, scheme
+from ..storage.cache import CachedPlace
+from ..storage.compression import LEAST_SPACING, Corrupt, SeekPoint, decompressed
 from ..storage.excerpts import TINY, Fetcher
+from ..storage.fetch import place_of, read_range
 from ..storage.files import Archive, File
-from ..storage.urls import label, scheme
-from ..tar.fetching import TableFetch, lose
-from ..tar.fields import Selection
-from ..tar.table import Layout, Table, objects, text
-from .parts import Part, Parts
-from .resident import Found, Page, Resident
-from .summary import Index
-from .whole import WholeShards
+from ..storage.readahead import Chunks, ReadAhead
+from ..storage.remote import server_of
+from .format import Head, Index
+from .store import Parts, ShardIndex
 
 _SHARDS_AT_A_TIME = 256
 _LEAST_ROOM = 1 << 20
@@ -114,7 +117,9 @@ class IndexedTables:
     def _forget(self) -> None:
         self._parts.clear()
         self._resident = Resident()
-        self._entered: dict[Part, tuple[tuple[Any, ...], int]] = {}  # each one's form but for the record, and layouts
+        self._entered: dict[
+            ShardIndex, tuple[tuple[Any, ...], int]
+        ] = {}  # each one's form but for the record, and layouts
         self._faults: dict[int, list[str]] = {}
         self._whole: dict[int, _Whole] = {}
 
@@ -137,7 +142,7 @@ class IndexedTables:
             pages.append(Page(first, records, _Form(records.dtype, *form), layouts, point))
         self._resident.add(pages)
 
-    def _enter(self, part: Part) -> tuple[tuple[Any, ...], int]:
+    def _enter(self, part: ShardIndex) -> tuple[tuple[Any, ...], int]:
         head, url, selection = part.head, self.index.urls[part.shard], self._selection
         summary, is_local = self.index.summaries[part.shard], not scheme(url)
         path = os.path.join(self._fetcher.access.folder, url) if is_local else url
@@ -210,3 +215,145 @@ def _tiny(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     if (np.strings.str_len(texts) == sizes).all():
         return texts
     return objects([data.ljust(size, b"\0") for data, size in zip(texts.tolist(), sizes.tolist(), strict=True)])
+
+
+# The pages that are in memory, laid end to end so that any samples' records are found with no loop over them.
+
+# A page's samples, the shelf that has its records and the first one's row there, its part's layouts, and its point.
+_ENTRY = np.dtype([(name, np.int64) for name in ("first", "stop", "shelf", "row", "layouts", "point")])
+
+
+class Page(NamedTuple):
+    first: int  # its first sample's number in the index
+    records: np.ndarray
+    form: Hashable  # pages of one form share a shelf
+    layouts: int  # what `add_layouts` gave for its part
+    point: SeekPoint | None
+
+
+class Found(NamedTuple):
+    """Those of some samples that have one form."""
+
+    places: np.ndarray  # among the samples that were asked for
+    form: Any
+    records: np.ndarray
+    layouts: np.ndarray  # the number of each one's part's first
+    points: np.ndarray  # their numbers
+
+
+class _Shelf:
+    """An array that grows."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.rows, self._used = np.empty(0, dtype), 0
+
+    def add(self, rows: np.ndarray) -> int:
+        start, self._used = self._used, self._used + len(rows)
+        if self._used > len(self.rows):
+            self.rows, earlier = np.empty(2 * self._used, self.rows.dtype), self.rows
+            self.rows[:start] = earlier[:start]
+        self.rows[start : self._used] = rows
+        return start
+
+
+class Resident:
+    def __init__(self) -> None:
+        self._entries, self._firsts = np.array([(-1, -1, 0, 0, 0, 0)], _ENTRY), np.array([-1])
+        self._forms: dict[Hashable, int] = {}
+        self._shelves: list[tuple[Hashable, _Shelf]] = []
+        self._layouts, self._points = _Shelf(np.dtype(object)), _Shelf(np.dtype(object))
+        self.size = 0  # in bytes
+
+    def lacks(self, numbers: np.ndarray) -> np.ndarray:
+        return np.asarray(numbers[numbers >= self._entries_of(numbers)["stop"]])
+
+    def add_layouts(self, layouts: Sequence[object]) -> int:
+        return self._layouts.add(objects(layouts))
+
+    def add(self, pages: Sequence[Page]) -> None:
+        first_point, entries = self._points.add(objects([page.point for page in pages])), []
+        for point, (first, records, form, layouts, own_point) in enumerate(pages, first_point):
+            if (shelf := self._forms.setdefault(form, len(self._forms))) == len(self._shelves):
+                self._shelves.append((form, _Shelf(np.dtype((np.void, records.itemsize)))))
+            as_bytes = records.view((np.void, records.itemsize))  # which copy faster than fields
+            row = self._shelves[shelf][1].add(as_bytes)
+            entries.append((first, first + len(records), shelf, row, layouts, point))
+            self.size += records.nbytes + _ENTRY.itemsize + (len(own_point.window or b"") if own_point else 0)
+        new = np.array(sorted(entries), _ENTRY)
+        places, whole = np.searchsorted(self._firsts, new["first"]), np.dtype((np.void, _ENTRY.itemsize))
+        self._entries = np.insert(self._entries.view(whole), places, new.view(whole)).view(_ENTRY)
+        self._firsts = np.insert(self._firsts, places, new["first"])
+
+    def find(self, numbers: np.ndarray) -> Iterator[Found]:
+        """The records are bytes, whose type the form tells."""
+        entries = self._entries_of(numbers)
+        for shelf in np.unique(entries["shelf"]).tolist() if len(self._shelves) > 1 else [0]:
+            places = np.flatnonzero(entries["shelf"] == shelf)
+            own, (form, records) = entries.take(places), self._shelves[shelf]
+            rows = own["row"] + numbers[places] - own["first"]
+            yield Found(places, form, records.rows.take(rows), own["layouts"], own["point"])
+
+    def layouts(self, numbers: np.ndarray) -> np.ndarray:
+        return self._layouts.rows.take(numbers)
+
+    def points(self, numbers: np.ndarray) -> np.ndarray:
+        return self._points.rows.take(numbers)
+
+    def _entries_of(self, numbers: np.ndarray) -> np.ndarray:
+        return self._entries.take(np.searchsorted(self._firsts, numbers, "right") - 1)
+
+
+# Hold the shards that cannot be entered in the middle.
+
+_MOST_READ_AGAIN = 1 << 24  # if a larger shard had to make way for others, the loader would all but stop
+
+
+class WholeShards:
+    def __init__(self, fetcher: Fetcher, room: int, progress: Callable[[], None]) -> None:
+        self._fetcher, self._room, self._progress = fetcher, room, progress
+        self._asked: set[int] = set()  # the servers that have shown whether they give ranges
+        self.reads_again = False
+
+    def obstacle(self, archive: Archive, head: Head) -> str | None:
+        """Why a shard cannot be entered, if it cannot."""
+        if scheme(archive.url) == "pipe":
+            return "it comes from a command"
+        if is_web(archive.url) and self._ignores_ranges(archive):
+            return "its server gives no ranges"
+        if archive.compression and head.points == 1 and head.archive_size > 4 * LEAST_SPACING and head.samples > 2:
+            return f"its {archive.compression} data has no seek points"
+        return None
+
+    def hold(self, archive: Archive, size: int, obstacle: str) -> None:
+        """Raises `Unreadable` if it cannot be had."""
+        held = self._fetcher.held
+        if archive in held:
+            return
+        while sum(map(len, held.values())) + size > self._room:
+            if not held or size > _MOST_READ_AGAIN:
+                raise ShardError(
+                    label(archive.url),
+                    f"{obstacle}, so it must be held whole, and its {size:,} bytes do not fit in a quarter of "
+                    f"max_memory{' beside the others' if held else ''}. Run: webloader repack URLS shards/%05d.tgz",
+                )
+            del held[next(iter(held))]
+            self.reads_again = True
+        transfer, whole = DownloadState(), BytesIO()
+        ahead = ReadAhead(self._inflated(archive, transfer), CHUNK, transfer, self._fetcher.access.timeout)
+        with closing(ahead), suppress(Corrupt):  # the samples before the damage are sound, and the checksums tell
+            for chunk in ahead.chunks(self._progress):
+                whole.write(chunk[: size - whole.tell()])
+        held[archive] = whole.getvalue()
+
+    def _inflated(self, archive: Archive, transfer: DownloadState) -> Chunks:
+        with closing(self._fetcher.stored(archive, 0, None, transfer)) as stored:
+            yield from decompressed(stored)[1]
+
+    def _ignores_ranges(self, archive: Archive) -> bool:
+        server, place = server_of(archive.url), self._fetcher.place(archive.url)
+        if id(server) not in self._asked and not (isinstance(place, CachedPlace) and place.entry.path.exists()):
+            with suppress(Unreadable):
+                read_range(place_of(archive.url, self._fetcher.access), 1, 2, self._progress)
+            if server.answered:
+                self._asked.add(id(server))
+        return server.ignores_ranges

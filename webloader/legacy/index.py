@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from ..index.format2 import Head, Samples, encode_part
+from ..index.format import Head, Samples, encode_part
+from ..storage.compression import SeekPoint
 from ..storage.excerpts import TINY, checksum
 from ..storage.files import File
-from ..storage.seeking import SeekPoint
 
 _MAGIC = b"webloader index\n"
 _END = struct.Struct("<QI")

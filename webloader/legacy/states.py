@@ -11,13 +11,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..common.codec import to_msgpack
+from ..common import to_msgpack
 from ..errors import StateError
 from ..sources.plan import SourcePlan
 from ..state.compatibility import GATHER, described, shard_names
 from ..state.formats import Json, State, parse, refusing_damage
 from ..state.positions import ReaderPosition, StreamPosition, WindowPosition
-from ..storage.urls import label
+from ..storage.access import label
 
 _AZURE_ACCOUNT = re.compile(r"^((?:az|abfss?)://[^/@]+)@[^/]+")
 _NO_NUMBERS = "eJwDAAAAAAE="

@@ -10,7 +10,7 @@ import importlib
 from functools import cache
 from typing import Any
 
-from ..common import first_use
+from ..common import call_when_used, forget_call
 
 CHECKPOINT_KEY = "webloader"
 
@@ -53,10 +53,10 @@ class _Dormant:
         self._hooks.attach(trainer)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        first_use.call_when_used(self, lambda: self._wake(trainer))
+        call_when_used(self, lambda: self._wake(trainer))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        first_use.forget(self)
+        forget_call(self)
         if self._hooks:
             self._hooks.detach(trainer)
 

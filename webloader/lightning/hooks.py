@@ -10,8 +10,7 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from ..loader.dataloader_compat import LoaderWrapper
-from ..loader.loaders import WebLoader, run_of
+from ..loader.loaders import LoaderWrapper, WebLoader, run_of
 
 
 class Hooks:

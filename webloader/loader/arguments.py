@@ -12,25 +12,21 @@ from typing import Any, NamedTuple
 from ..batching.mode import BatchingMode
 from ..common import checks
 from ..decode import images
-from ..decode.functions import Chain, PerField, Stage
 from ..decode.members import DECODER_NAMES, Codecs
-from ..decode.recipe import Recipe
+from ..decode.recipe import Chain, PerField, Recipe, Stage
 from ..device import convert
-from ..device.convert import NAMED
-from ..device.fields import Converters
+from ..device.convert import NAMED, Converters
 from ..device.normalize import is_normalize
 from ..device.transfer import async_gpu_transfer, sync_gpu_transfer
+from ..order.mix import phases
 from ..order.plan import Blocks, Plan, Shuffle
-from ..order.shares import phases
-from ..sources.exclusion import Exclusion
+from ..samples.fields import LABELS, Field, Selection, extension, is_misspelling, misspelt_extension, parse_fields
 from ..sources.indexes import check_indexed
 from ..sources.joins import find_joins, named_joins
 from ..sources.manifest import find_shards
-from ..sources.plan import Partners, SourcePlan
+from ..sources.plan import Exclusion, Partners, SourcePlan
 from ..sources.source import Source
-from ..storage.access import Access
-from ..storage.urls import label, scheme
-from ..tar.fields import LABELS, Field, Selection, extension, is_misspelling, misspelt_extension, parse_fields
+from ..storage.access import Access, label, scheme
 
 MOST_SOURCES = 1 << 16
 DEFAULT_MAX_ERRORS, DEFAULT_SEED = checks.Default(1000), checks.Default(0)

@@ -13,19 +13,18 @@ import numpy as np
 
 from ..common import checks
 from ..decode.batches import as_item
-from ..decode.functions import Function
 from ..decode.members import MAX_MEMBER_SIZE, MAX_PIXELS
-from ..decode.recipe import Recipe
+from ..decode.recipe import Function, Recipe
 from ..decode.rows import RowBuilder
 from ..decode.sample import Members
 from ..index.tables import IndexedTables
+from ..samples.table import encoded
 from ..sources.indexes import indexed
 from ..sources.source import KeyRule, Source
 from ..storage.access import DEFAULT_CACHE_SIZE, DEFAULT_TIMEOUT
 from ..storage.files import OpenFiles
 from ..storage.specs import Urls
-from ..tar.table import encoded
-from ..workers.cores import default_processes
+from ..workers.pool import default_processes
 from . import arguments
 
 

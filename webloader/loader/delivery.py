@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..batching.records import Step
-from ..common.iterators import Guarded, with_last
+from ..common import Guarded, with_last
 from ..engine.options import Options
 from ..engine.stats import Tally
 from ..engine.workers import CancelToken

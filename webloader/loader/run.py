@@ -11,28 +11,31 @@ from dataclasses import replace
 from typing import Any
 
 from ..batching.records import Step
-from ..common import first_use
-from ..common.iterators import Guarded
+from ..common import Guarded, announce_first_use
 from ..common.meter import Traffic, total
 from ..engine.counting import length, with_counted_step
 from ..engine.epoch import Epoch
-from ..engine.options import Options
-from ..engine.setup import setup_of, with_saved_members, with_saved_weights
+from ..engine.options import Options, setup_of, with_saved_members, with_saved_weights
 from ..engine.stats import Stats, Tally, WorkerFigures
 from ..engine.workers import Cancelled, WorkerGroup, local_processes
 from ..errors import LoaderError, StateError
 from ..legacy.states import migrated
 from ..order.plan import Plan
 from ..ranks.discovery import check_is_alone, find_rank
-from ..sources.indexes import indexed
+from ..sources.indexes import indexed, weighed_by_size
 from ..sources.plan import SourcePlan
-from ..sources.sizes import weighed_by_size
 from ..state import formats
 from ..state.compatibility import check_indexes
 from ..state.positions import EpochPosition
 from ..state.resume import Resuming, must_start_afresh, resume, resume_unrewound
-from . import default_shuffle, warnings
-from .catching_up import caught_up
+from .choices import (
+    caught_up,
+    warn_after_epoch,
+    warn_before_epoch,
+    warn_of_a_thread,
+    with_saved_shuffle,
+    with_settled_shuffle,
+)
 from .delivery import Delivery, Iteration, LoopPosition
 
 
@@ -59,7 +62,7 @@ class Run:
         self._takes_seed = False  # from a trainer
         self._home_thread = threading.get_ident()
 
-        first_use.announce()
+        announce_first_use()
         if options.rank is not None and options.world_size is not None:
             self.find_rank()
         for table_join in (table_join for source in self._sources for table_join in source.table_joins):
@@ -67,7 +70,7 @@ class Run:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        first_use.announce()  # a trainer that spawns its ranks sends each a copy
+        announce_first_use()  # a trainer that spawns its ranks sends each a copy
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -170,7 +173,7 @@ class Run:
         if self._takes_seed and isinstance(seed := state.setup.get("seed"), int):
             self.take_seed(seed)
         if "shuffle" in self.options.left_open:
-            self.options = default_shuffle.as_saved(self.options, state.setup.get("shuffle"))
+            self.options = with_saved_shuffle(self.options, state.setup.get("shuffle"))
 
     def stats(self) -> Stats:
         workers, names = self._workers, [source.name for source in self._sources]
@@ -231,7 +234,7 @@ class Run:
 
     def _indexed_sources(self) -> tuple[SourcePlan, ...]:
         if "shuffle" in self.options.left_open:
-            self.options = default_shuffle.settled(self.options, self._with_indexes)
+            self.options = with_settled_shuffle(self.options, self._with_indexes)
         if not self.options.plan.shuffle.needs_index:
             if self._sources[0].index is not None:
                 self._sources = self.options.plan.sources
@@ -273,14 +276,14 @@ class Run:
             start, plan = later, self.plan(later, world_size)
         options = self.options
         delivery.restart(replace(start, streams=plan.schedule.streams))
-        warnings.before_epoch(options, plan, world_size)
+        warn_before_epoch(options, plan, world_size)
         yield from self._items(plan, start, self._ranks, delivery)
         if not delivery.position.last:
             return
         if start.maybe_finished and not tally.counts["batches"] and not named:
             yield from self._next_epoch()
         elif not delivery.drifted and not start.begun:
-            warnings.after_epoch(options, tally)
+            warn_after_epoch(options, tally)
 
     def _ranks_for(self, start: EpochPosition) -> tuple[int, int]:
         options, ranks = self.options, self.find_rank()
@@ -328,7 +331,7 @@ class Run:
         if not (this and start.begun and this.open_at == start.turn and workers.can_go_on(this.token, self.options)):
             this = Epoch(plan, ranks, workers, workers.claim(), self._tally)
         token, epoch = this.token, self._steps(this, options, start)
-        steps = Guarded(epoch if workers.size else warnings.in_this_process(epoch, options, self._home_thread))
+        steps = Guarded(epoch if workers.size else warn_of_a_thread(epoch, options, self._home_thread))
         failure = None
         try:
             with suppress(Cancelled):

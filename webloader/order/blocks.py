@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 
+from ..index.format import Index
+from ..samples.fetching import TableFetch
+from ..samples.table import OVERHEAD, Table
 from ..sources.plan import SourcePlan
-from ..state.unread import NUMBER, Listed, Piece, Stretch, Unread, Window, share_of_pass
-from ..tar.table import Table
-from .block_layout import BlockLayout, block_length
+from ..state.unread import NUMBER, Expanded, Listed, Piece, Stretch, Unread, Window, share_of_pass
 from .context import Prepared, ReaderContext
-from .numbered import NumberedOrder
-from .prefetch import BlockWindow
-from .seeds import permutation
+from .indexed import IndexedSamples, NumberedOrder
+from .permutation import permuted
+from .seeds import SeedKey, number, permutation
 
 _AHEAD = 1 << 26  # bytes beyond a window, so that the next one's first batch need not wait
 _MOST_WINDOWS = 8
@@ -162,3 +164,190 @@ class BlockOrder(PieceOrder):
     def close(self) -> None:
         for window in self._windows:
             window.close()
+
+
+# `Blocks` with `expand`: a window's samples are all expanded, and then what they gave is shuffled.
+
+_PROBED = 8
+
+
+class ExpandedBlockOrder(BlockOrder):
+    def __init__(
+        self, source: SourcePlan, context: ReaderContext, position: Unread | None, window: int, size: int, share: float
+    ) -> None:
+        super().__init__(source, context, position, window, size, share)
+        self._table: Table | None = None  # of the first piece
+        self._rows = np.arange(0)  # those that remain, in their order
+        self._key_sum = 0  # of the others
+
+    def _footprint(self, mean: int, source: SourcePlan, context: ReaderContext, position: Unread | None) -> int:
+        """A window is whole until its end, and the next is on its way. A few samples tell how many items one has."""
+        if not source.index or (position and position.window):
+            return 2 * mean
+        samples, numbers = IndexedSamples(source, context), np.unique(np.arange(_PROBED) * len(source.index) // _PROBED)
+        return 2 * (mean + OVERHEAD * len(samples.prepared(samples.table(numbers)).table) // len(numbers))
+
+    def _prepared(self, drawn: Table) -> Prepared:
+        return Prepared(drawn)
+
+    def _draw(self, count: int) -> Table:
+        piece, *rest = self.position.pieces
+        if self._table is None:
+            self._table = self._load(piece)
+        if self._plan.raise_on_error and self._table.errors():
+            return self._table[-1:]  # the window was cut short there, so no place in it would hold for a resume
+        rows, self._rows = self._rows[:count], self._rows[count:]
+        table = self._table[rows[rows >= 0]]
+        if not len(self._rows):
+            self._table = None
+        elif isinstance(piece, Listed):
+            rest.insert(0, piece.cut(len(rows), piece.length))
+        else:
+            self._key_sum += int(table.key_codes.sum())
+            rest.insert(0, Expanded._make([*piece[:5], getattr(piece, "taken", 0) + len(rows), self._key_sum]))
+        self.position = self._with_window_first(self.position._replace(pieces=tuple(rest)))
+        return table
+
+    def _load(self, piece: Piece) -> Table:
+        if not self._windows:
+            self._open_next()
+        table, counts = super()._prepared(self._next_rows(piece, self._windows[0].remaining))
+        if isinstance(piece, Listed):
+            first = piece.pass_number * len(self._index) * self._source.items
+            self._rows = table.rows_numbered(np.frombuffer(piece.numbers, NUMBER) + first)
+            return table
+        taken = getattr(piece, "taken", 0)
+        rows = permutation(len(table), (*self._identity, "expanded", *piece[:5]))
+        self._rows, self._key_sum = rows[taken:], int(table[rows[:taken]].key_codes.sum())
+        if not (self._plan.raise_on_error and table.errors()):
+            self._context.diverged |= getattr(piece, "key_sum", None) not in (None, self._key_sum)
+        if not taken:
+            self._context.counts.update(counts)
+        return table
+
+
+# Fetch and inflate a window's blocks side by side, in the order in which they are first needed.
+
+
+class _Group(NamedTuple):
+    rows: np.ndarray
+    fetch: TableFetch
+
+
+class BlockWindow:
+    """`numbers` are its samples in the order in which they are taken. `group` blocks are started together."""
+
+    def __init__(self, samples: IndexedSamples, numbers: np.ndarray, blocks: np.ndarray, group: int) -> None:
+        self._samples, self._numbers = samples, numbers
+        self._blocks_a_group = group
+        _, first_rows, block_of = np.unique(blocks, return_index=True, return_inverse=True)
+        self._blocks = len(first_rows)
+        self._group_of = np.argsort(np.argsort(first_rows))[block_of] // self._blocks_a_group
+        by_group = np.lexsort((numbers, self._group_of))
+        self._unstarted = deque(np.split(by_group, np.flatnonzero(np.diff(self._group_of[by_group])) + 1))
+        self._started: deque[_Group] = deque()
+        self._finished = self._taken = self._fetched = 0
+        self._table = Table.blank(len(numbers))
+
+    @property
+    def remaining(self) -> int:
+        return len(self._numbers) - self._taken
+
+    @property
+    def held(self) -> int:
+        """Samples that are here or on their way."""
+        return self._fetched - self._taken
+
+    @property
+    def all_started(self) -> bool:
+        return not self._unstarted
+
+    @property
+    def on_their_way(self) -> float:
+        """How many groups, where a small one counts for less."""
+        return sum(group.fetch.unfinished for group in self._started) / self._blocks_a_group
+
+    def start_group(self) -> float:
+        """Return how much of a whole group it is."""
+        rows = self._unstarted.popleft()
+        self._started.append(_Group(rows, self._samples.start_blocks(self._numbers[rows])))
+        self._fetched += len(rows)
+        return min(self._blocks / self._blocks_a_group, 1)
+
+    def take(self, count: int) -> Table:
+        rows = np.arange(self._taken, self._taken + count)
+        for _ in range(self._finished, int(self._group_of[rows].max()) + 1):
+            while self._unstarted and len(self._started) < 2:
+                self.start_group()
+            own, fetch = self._started[0]
+            self._table.put(own, self._samples.finish(fetch))
+            self._started.popleft()
+            self._finished += 1
+        table = self._table[rows]
+        self._table.data[rows] = None  # their memory is the next window's
+        self._taken += count
+        return table
+
+    def close(self) -> None:
+        for group in self._started:
+            group.fetch.close()
+
+
+# Which sample stands at each place of a pass, when blocks of neighbouring samples are permuted.
+#
+# A block has a fixed number of samples, so all of it is arithmetic. Each shard is cut into blocks from its start. The
+# shards' tails are laid end to end and cut likewise, and the few samples that then remain are one short block.
+
+_FEW_BLOCKS = 4096  # are quicker to permute outright; it decides the order
+
+
+def block_length(index: Index, size: int) -> int:
+    """The power of two that comes nearest to `size` bytes. Seek points lie at such numbers of samples."""
+    mean = max(index.archive_size, 1) / max(len(index), 1)
+    return 1 << max(math.floor(math.log2(1.4 * size / mean)), 0)
+
+
+class BlockLayout:
+    def __init__(self, index: Index, length: int, identity: SeedKey) -> None:
+        self.length, self._identity, self._starts = length, identity, index.starts
+        tails = np.diff(index.starts) % length
+        self._before_tail = np.diff(index.starts) - tails
+        self._body_starts = np.concatenate([[0], np.cumsum(self._before_tail)])
+        self._tail_starts = np.concatenate([[0], np.cumsum(tails)]) + self._body_starts[-1]
+        self._blocks, self._short = divmod(len(index), length)
+
+    def samples(self, pass_number: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers of the samples at these places, and each one's block, counted from the first."""
+        key, short_start = self._drawn(pass_number)
+        places = np.arange(start, stop)
+        in_short = (places >= short_start) & (places < short_start + self._short)
+        slots, within = np.divmod(places - self._short * (places >= short_start), self.length)
+        slots[in_short], within[in_short] = self._blocks, places[in_short] - short_start
+        distinct, block_of = np.unique(slots, return_inverse=True)
+        if (whole := distinct < self._blocks).any():
+            distinct[whole] = self._permuted(distinct[whole], key)
+        return self._stored(distinct[block_of] * self.length + within), block_of
+
+    def block_start(self, pass_number: int, place: int) -> int:
+        """The latest place up to this one at which a block begins."""
+        _, short_start = self._drawn(pass_number)
+        if place >= short_start + self._short:
+            return place - (place - self._short) % self.length
+        return min(place - place % self.length, short_start)
+
+    def _permuted(self, slots: np.ndarray, key: int) -> np.ndarray:
+        if self._blocks <= _FEW_BLOCKS:
+            return np.asarray(permutation(self._blocks, (key,))[slots])
+        return permuted(slots, self._blocks, np.full(len(slots), key, np.uint64))
+
+    def _drawn(self, pass_number: int) -> tuple[int, int]:
+        """A pass's key, and the place of its short block."""
+        key = number((*self._identity, pass_number))
+        return key, key % (self._blocks + 1) * self.length
+
+    def _stored(self, laid_out: np.ndarray) -> np.ndarray:
+        in_body = np.searchsorted(self._body_starts, laid_out, "right") - 1
+        in_tail = np.maximum(np.searchsorted(self._tail_starts, laid_out, "right") - 1, 0)
+        from_body = self._starts[in_body] + laid_out - self._body_starts[in_body]
+        from_tail = self._starts[in_tail] + self._before_tail[in_tail] + laid_out - self._tail_starts[in_tail]
+        return np.asarray(np.where(laid_out < self._body_starts[-1], from_body, from_tail))

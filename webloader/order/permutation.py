@@ -7,10 +7,10 @@ import sys
 
 import numpy as np
 
+from ..samples.table import EMPTY, Table
 from ..sources.plan import SourcePlan
-from ..tar.table import EMPTY, Table
 from .context import ReaderContext
-from .numbered import NumberedOrder
+from .indexed import NumberedOrder
 from .seeds import number
 
 # These decide the order.

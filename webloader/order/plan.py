@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from ..common import checks
 from ..decode.members import Codecs
-from ..sources.exclusion import Exclusion
-from ..sources.plan import SourcePlan
-from ..state.schedule import BatchSchedule
+from ..formats.reader import ShardSlice
+from ..sources.plan import Exclusion, SourcePlan
+from ..state.positions import BatchSchedule
 from ..storage.access import Access
-from .deal import share
 
 IDLE_PASSES = 32  # an endless stream that is this many passes without a sample has none to give
 UNBATCHED_TASK = 16  # samples; it decides the order, like a batch size
@@ -130,3 +131,52 @@ class Plan:
             keeps_short=True,
             verbose=False,
         )
+
+
+# Share the shards of one pass between streams.
+
+
+def deal(
+    order: Sequence[int], counts: Sequence[int] | None, stream: int, streams: int, residues: Sequence[int] = ()
+) -> list[ShardSlice]:
+    """`residues` may say which samples the stream reads of each shard that is left over."""
+    if counts is not None:
+        return _equal_run(order, counts, stream, streams)
+    whole = len(order) - len(order) % streams
+    given = [
+        ShardSlice(shard, 0, None, streams, range(r, r + 1)) for shard, r in zip(order[whole:], residues, strict=False)
+    ]
+    shared = given or _equal_stretch(order[whole:], stream, streams)
+    return [ShardSlice(shard) for shard in order[stream:whole:streams]] + shared
+
+
+def _equal_stretch(shards: Sequence[int], stream: int, streams: int) -> list[ShardSlice]:
+    """Each shard has as many residues as there are streams. Laid end to end, a stream's lie in at most two shards."""
+    # A stride near the golden ratio spreads even a short shard's samples evenly over the residues.
+    strides = itertools.count(round(streams * 0.618) if len(shards) > 1 else 1)
+    stride = next(stride for stride in strides if math.gcd(stride, streams) == 1)
+    start, stop = stream * len(shards), (stream + 1) * len(shards)
+    places = range(start // streams, -(-stop // streams))
+    return [
+        ShardSlice(shards[n], 0, None, streams, range(start - n * streams, stop - n * streams), stride) for n in places
+    ]
+
+
+def share(total: int, rank: int, world_size: int) -> range:
+    """A rank's contiguous run of `total` items. The first ranks take the extra ones."""
+    each, extra = divmod(total, world_size)
+    start = rank * each + min(rank, extra)
+    return range(start, start + each + (rank < extra))
+
+
+def _equal_run(order: Sequence[int], counts: Sequence[int], stream: int, streams: int) -> list[ShardSlice]:
+    run = share(sum(counts), stream, streams)
+    pieces, first = [], 0
+    for shard in order:
+        count = counts[shard]
+        start, stop = max(run.start - first, 0), min(run.stop - first, count)
+        # Whoever reads a shard's last sample reads on to its end, which checks the count.
+        if start < stop or (count == 0 and shard % streams == stream):
+            pieces.append(ShardSlice(shard, start if count else 0, stop if 0 <= stop < count else None))
+        first += count
+    return pieces

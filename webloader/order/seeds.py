@@ -13,26 +13,26 @@ import numpy as np
 from ..decode import crops
 
 T = TypeVar("T")
-Identity = tuple[int | str, ...]
+SeedKey = tuple[int | str, ...]
 
 
-def _words(identity: Identity) -> list[int]:
+def _words(identity: SeedKey) -> list[int]:
     digest = hashlib.sha256(repr(identity).encode()).digest()
     words: list[int] = np.frombuffer(digest, "<u4", 4).tolist()
     return words
 
 
-def number(identity: Identity) -> int:
+def number(identity: SeedKey) -> int:
     first, second, _, _ = _words(identity)
     return first << 32 | second
 
 
-def permutation(count: int, identity: Identity) -> np.ndarray:
+def permutation(count: int, identity: SeedKey) -> np.ndarray:
     # Saved positions depend on this, and NumPy promises never to change what these two classes give.
     return np.random.RandomState(np.random.PCG64(_words(identity))).permutation(count)
 
 
-def with_seeded_crops(identity: Identity, work: Callable[[], T]) -> T:
+def with_seeded_crops(identity: SeedKey, work: Callable[[], T]) -> T:
     """The crops draw what they would under `seeded`, but no global generator is touched."""
     token = crops.generator.set(random.Random(number(identity)))
     try:
@@ -41,7 +41,7 @@ def with_seeded_crops(identity: Identity, work: Callable[[], T]) -> T:
         crops.generator.reset(token)
 
 
-def seeded(identity: Identity, work: Callable[[], T]) -> T:
+def seeded(identity: SeedKey, work: Callable[[], T]) -> T:
     """Run `work` with the global generators of `random`, NumPy and torch seeded, and restore them."""
     torch = sys.modules.get("torch")
     saved = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state() if torch else None

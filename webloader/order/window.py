@@ -9,17 +9,16 @@ from functools import partial
 
 import numpy as np
 
-from ..common.codec import from_msgpack, to_msgpack
+from ..common import from_msgpack, to_msgpack
+from ..formats.reader import Cursor, Reading, Shard, ShardReader, ShardSlice
+from ..samples.table import EMPTY, OVERHEAD, Table
 from ..sources.partners import with_partners
 from ..sources.plan import SourcePlan
 from ..sources.source import prefix_of
 from ..state.positions import WindowPosition
-from ..tar.piece import Piece
-from ..tar.reader import Cursor, Reading, Shard, ShardReader
-from ..tar.table import EMPTY, OVERHEAD, Table
 from .context import ReaderContext
-from .deal import deal
-from .seeds import Identity, permutation
+from .plan import deal
+from .seeds import SeedKey, permutation
 
 # These decide the order, so changing them needs a new version of the saved state.
 NARROWEST, WIDEST = 16, 64  # open shards, by the window's size; sorted by class, each adds about one to a batch
@@ -29,7 +28,7 @@ _SHARDS_AHEAD = 4
 
 
 @dataclass
-class _Window:
+class WindowBuffer:
     start: WindowPosition
     parts: list[Table] = field(default_factory=list)
     count: int = 0
@@ -83,8 +82,8 @@ class WindowOrder:
             (number, self._open(number, Cursor(*at))) for number, *at in from_msgpack(position.cursors)
         )
         self._ahead: deque[ShardReader] = deque()
-        self._filling: _Window | None = self._new_window()
-        self._draining: _Window | None = None
+        self._filling: WindowBuffer | None = self._new_window()
+        self._draining: WindowBuffer | None = None
         self._table, self._rows = EMPTY, np.arange(0)  # the draining window's samples, and their order
 
     @property
@@ -121,7 +120,7 @@ class WindowOrder:
         self._fill_ahead()
         return Table.joined(parts)
 
-    def _drainable(self) -> _Window | None:
+    def _drainable(self) -> WindowBuffer | None:
         if self._draining is None and (window := self._filling):
             while not window.full:
                 self._fill(window)
@@ -135,14 +134,14 @@ class WindowOrder:
             self._draining, self._filling = window, self._new_window()
         return self._draining
 
-    def _shuffle(self, window: _Window) -> None:
+    def _shuffle(self, window: WindowBuffer) -> None:
         if window.faulty and self._raise_on_error:
             # Only the error is served from a window that it cut short, so that positions
             # stay valid for a run that skips it.
             self._rows, self._taken = self._rows[-1:], 0
             return
         plan, start = self._plan, window.start
-        identity: Identity = "window", plan.seed, plan.epoch, plan.stream, start.pass_number, start.window, *self._name
+        identity: SeedKey = "window", plan.seed, plan.epoch, plan.stream, start.pass_number, start.window, *self._name
         self._rows = permutation(window.count, identity)
         if window.footprint >= self._max_footprint and window.count < self._size and not window.faulty:
             self._context.warning = (
@@ -159,7 +158,7 @@ class WindowOrder:
         while not filling.full and max(filling.count / self._size, filling.footprint / self._max_footprint) < gone:
             self._fill(filling)
 
-    def _new_window(self) -> _Window | None:
+    def _new_window(self) -> WindowBuffer | None:
         plan = self._plan
         if not self._open_now and self._opened == len(self._pieces) and self._windows:
             self._pass_number, self._windows, self._opened = self._pass_number + 1, 0, 0
@@ -168,9 +167,11 @@ class WindowOrder:
             return None
         cursors = to_msgpack([(number, *reader.cursor) for number, reader in self._open_now])
         self._windows += 1
-        return _Window(WindowPosition(0, self._pass_number, self._windows - 1, self._opened, cursors, *self._blank[5:]))
+        return WindowBuffer(
+            WindowPosition(0, self._pass_number, self._windows - 1, self._opened, cursors, *self._blank[5:])
+        )
 
-    def _fill(self, window: _Window) -> None:
+    def _fill(self, window: WindowBuffer) -> None:
         """Take one run of samples from the shard whose turn it is."""
         self._open_shards()
         if self._open_now:
@@ -195,7 +196,7 @@ class WindowOrder:
             or (not self._open_now and self._opened == len(self._pieces))
         )
 
-    def _prepared(self, table: Table, footprint: int, window: _Window) -> tuple[Table, int]:
+    def _prepared(self, table: Table, footprint: int, window: WindowBuffer) -> tuple[Table, int]:
         source = self._source
         if source.selection.fields is None and (pass_number := window.start.pass_number):
             table = table.in_passes([pass_number] * len(table))
@@ -225,9 +226,9 @@ class WindowOrder:
         shard = Shard(source.urls[piece.shard], count, joins)
         return ShardReader(shard, piece, cursor, self._reading, progress)
 
-    def _deal(self) -> list[Piece]:
+    def _deal(self) -> list[ShardSlice]:
         plan, count = self._plan, len(self._source.urls)
-        identity: Identity = ("shards", plan.seed, plan.epoch, self._pass_number, *self._name)
+        identity: SeedKey = ("shards", plan.seed, plan.epoch, self._pass_number, *self._name)
         order = permutation(count, identity).tolist() if plan.shardshuffle else range(count)
         return deal(order, self._source.counts, plan.stream, plan.schedule.streams, self._blank.residues)
 

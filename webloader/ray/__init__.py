@@ -7,6 +7,6 @@ from ..errors import missing_extra
 if find_spec("ray") is None:
     raise missing_extra("Decoding on a cluster", "ray")
 
-from .workers import Workers
+from .pool import Workers
 
 __all__ = ["Workers"]

@@ -15,7 +15,7 @@ from ..errors import LoaderError
 from ..workers.arena import Arena
 from ..workers.launchers import Launcher
 from ..workers.processes import ProcessPool
-from ..workers.relayed import RelayedJob
+from ..workers.wire import RelayedJob
 
 REPORTS = "reports"  # the thread that answers while a task runs
 _SLOTS = 3

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import itertools
 import logging
+import os
+import signal
 import socket
 from collections import deque
 from collections.abc import Callable, Collection
@@ -12,22 +14,24 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 import ray
+from ray._private.services import canonicalize_bootstrap_address
 from ray.exceptions import ActorUnavailableError, ObjectLostError, OutOfMemoryError, RayActorError, RayTaskError
 
-from ..common.clock import Clock
+from ..common import Clock, checks
 from ..common.meter import Traffic
 from ..errors import WorkerError
 from ..workers.arena import Arena
-from ..workers.pickling import dumps
-from ..workers.pool import STRIKES, Crash, Pool, Ticket
+from ..workers.pool import STRIKES, Crash, Pool, RemoteWorkers, Ticket
 from ..workers.protocol import Job
-from ..workers.wire import Serializer, deserialize
+from ..workers.wire import Serializer, deserialize, dumps
 from .actor import REPORTS, Report, actor_class
 
 log = logging.getLogger("webloader")
+
 
 _REPORT_EVERY = 1.0
 _PLACING = 60.0  # with no new actor for so long, the cluster has no room
@@ -36,7 +40,7 @@ _LOSSES = (RayActorError, ActorUnavailableError, ObjectLostError, OutOfMemoryErr
 
 
 @dataclass(eq=False)
-class _Worker:
+class ActorHandle:
     handle: Any
     report: Report = field(default_factory=Report)  # the latest
     alive: bool = False
@@ -55,7 +59,7 @@ class RayPool(Pool):
         super().__init__()
         self._size, self._options, self._timeout, self._arena = size, options, timeout, arena
         self._free = arena.claim(slots) if arena else []
-        self._workers: list[_Worker] = []
+        self._workers: list[ActorHandle] = []
         self._unassigned: deque[Ticket] = deque()
         self._arrived: deque[Callable[[], None]] = deque()
         self._bell, self._clapper = socket.socketpair()
@@ -74,7 +78,7 @@ class RayPool(Pool):
             self._pickled_job = [ray.put(dumps(job))]
             actor = actor_class(self._options)
             while len(self._workers) < self._size:
-                self._workers.append(worker := _Worker(actor.remote(self._timeout)))
+                self._workers.append(worker := ActorHandle(actor.remote(self._timeout)))
                 self.meters.add(worker)
         for worker in self._workers if ray.is_initialized() else ():
             self._ask(worker)
@@ -147,13 +151,13 @@ class RayPool(Pool):
             self._arrived.popleft()()
         self._assign()
 
-    def _ask(self, worker: _Worker) -> None:
+    def _ask(self, worker: ActorHandle) -> None:
         """Ray holds this call until the actor has started, or started again."""
         call = worker.handle.report.options(concurrency_group=REPORTS, max_task_retries=-1)
         worker.asked, worker.answered = self._clock.now(), False
         self._when_done(call.remote(self._job), partial(self._answered, worker))
 
-    def _answered(self, worker: _Worker, reply: Future[Report]) -> None:
+    def _answered(self, worker: ActorHandle, reply: Future[Report]) -> None:
         worker.answered = True
         if error := reply.exception():
             raise WorkerError(f"A worker cannot start on Ray. Check that each node can import webloader. {error}")
@@ -163,7 +167,7 @@ class RayPool(Pool):
         worker.alive = True
         self._all_placed = self._all_placed or all(worker.alive for worker in self._workers)
 
-    def _note(self, worker: _Worker, report: Report) -> None:
+    def _note(self, worker: ActorHandle, report: Report) -> None:
         for level, message in report.records:
             log.log(level, "%s", message)
         if worker.report.life not in ("", report.life):
@@ -183,7 +187,7 @@ class RayPool(Pool):
             reference = worker.handle.run.remote(self._job, self._pickled_job, ticket.frames)
             worker.tickets[ticket] = self._when_done(reference, partial(self._replied, worker, ticket))
 
-    def _replied(self, worker: _Worker, ticket: Ticket, reply: Future[Any]) -> None:
+    def _replied(self, worker: ActorHandle, ticket: Ticket, reply: Future[Any]) -> None:
         if worker.tickets.get(ticket) is not reply:  # it was cancelled, or has gone to another
             return
         if isinstance(error := reply.exception(), _LOSSES) and not isinstance(error, RayTaskError):
@@ -196,7 +200,7 @@ class RayPool(Pool):
             self._settle(worker, ticket, *reply.result())
         ticket.done, ticket.task, ticket.frames = True, None, []
 
-    def _settle(self, worker: _Worker, ticket: Ticket, report: Report, result: Any) -> None:
+    def _settle(self, worker: ActorHandle, ticket: Ticket, report: Report, result: Any) -> None:
         self._note(worker, report)
         if isinstance(result, Exception):
             ticket.error = result
@@ -215,7 +219,7 @@ class RayPool(Pool):
             copy[...] = frame
         return copies
 
-    def _lose(self, worker: _Worker, cause: str) -> None:
+    def _lose(self, worker: ActorHandle, cause: str) -> None:
         """A task may pass through all the actors of a dead node, before each is known to be dead."""
         self._count_loss(worker, cause)
         worker.alive = False
@@ -228,7 +232,7 @@ class RayPool(Pool):
                 ticket.done, ticket.error = True, Crash(cause, None)
         self._assign()
 
-    def _count_loss(self, worker: _Worker, cause: str) -> None:
+    def _count_loss(self, worker: ActorHandle, cause: str) -> None:
         if worker.alive:
             log.warning("A worker on Ray %s. Its work is done again.", cause)
             self.restarts += 1
@@ -238,3 +242,50 @@ def _check_connected() -> None:
     """Any call would otherwise start a cluster."""
     if not ray.is_initialized():
         raise WorkerError("Ray was shut down while a loader was using it.")
+
+
+# `processes=Workers(count)`, and joining the cluster.
+
+_OURS = "concurrency_groups get_if_exists lifetime max_concurrency max_restarts max_task_retries name".split()
+_CONNECT_TIMEOUT = 10.0
+_HOW = "Have this host join one with `ray start --address`, or call ray.init(address=...) first."
+
+
+class Workers(RemoteWorkers):
+    """Decode workers for one rank, as Ray actors. `options` are Ray's for each, such as `resources`."""
+
+    def __init__(self, count: int, **options: Any) -> None:
+        if taken := [name for name in options if name in _OURS]:
+            raise ValueError(f"Workers does not take {taken[0]}, since the loader restarts and ends its actors itself.")
+        self.count, self._options = checks.whole("count", count), options
+        actor_class(options)  # Ray refuses by name what it does not know
+
+    def pool(self, timeout: float, arena: Arena | None, slots: int) -> Pool:
+        connect()
+        return RayPool(self.count, self._options, timeout, arena, slots)
+
+
+def connect(address: str | None = None) -> None:
+    """To a cluster that is running. Left to itself, Ray would start one."""
+    if ray.is_initialized():
+        return
+    if address in (None, "auto"):
+        address = os.environ.get("RAY_ADDRESS") or "auto"
+    if address == "local" or "://" in str(address):
+        raise WorkerError(f"A Ray cluster's address is HOST:PORT or auto. {_HOW}")
+    try:
+        found = canonicalize_bootstrap_address(address) if address == "auto" else address
+        parts = urlsplit(f"//{found}")  # Ray would try a dead address for minutes
+        socket.create_connection((parts.hostname, parts.port or 0), _CONNECT_TIMEOUT).close()
+        handler = signal.getsignal(signal.SIGTERM)
+        ray.init(address=address, logging_level=logging.ERROR)
+        if handler is not None and signal.getsignal(signal.SIGTERM) is not handler:  # Ray has put in sys.exit
+            signal.signal(signal.SIGTERM, handler)
+    except (OSError, ValueError) as error:
+        raise WorkerError(f"No Ray cluster answers at {address!r} ({type(error).__name__}). {_HOW}") from None
+
+
+def on_every_core(address: str, most: int, count: int | None) -> Workers:
+    """For the command: `count` of them, or one for each free core."""
+    connect(address)
+    return Workers(min(count or max(int(ray.available_resources().get("CPU", 0)), 1), max(most, 1)))

@@ -8,15 +8,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import ShardError, restated
-from ..storage.access import Access
+from ..storage.access import Access, label
 from ..storage.specs import Urls, expand, matches
-from ..storage.urls import label
-from . import tables
 from .manifest import Shards, find_shards
 from .source import Source
 from .table_join import TableJoin
+from .tables import OTHER_SUFFIXES, SUFFIXES, check_readable, has_suffix, is_table
 
-_FORMS = f"join takes shards, or tables whose names end in one of {', '.join(tables.SUFFIXES)}."
+_FORMS = f"join takes shards, or tables whose names end in one of {', '.join(SUFFIXES)}."
 
 
 class Joins(NamedTuple):
@@ -36,12 +35,12 @@ def find_joins(source: Source, urls: list[str], access: Access) -> Joins:
     table_joins, shards = [], {}
     for name, spec in named_joins(source).items():
         names = expand(spec)
-        if not all(tables.is_table(one, access) for one in names):
+        if not all(is_table(one, access) for one in names):
             shards[name] = _partners(source, names, urls, access)
             continue
         files = tuple(url for one in names for url in matches(one, access))
         for url in files:
-            tables.check_readable(url)
+            check_readable(url)
         on: Any = source.on if key_columns is None else key_columns.pop(name, "key")
         table_joins.append(TableJoin(files, on, uuid.uuid4().hex, name, source.expand == "join"))
     if key_columns or (source.on != "key" and not table_joins):
@@ -55,7 +54,7 @@ def find_joins(source: Source, urls: list[str], access: Access) -> Joins:
 
 def _partners(source: Source, names: list[str], urls: list[str], access: Access) -> Shards:
     for name in names:
-        if tables.has_suffix(name, tables.OTHER_SUFFIXES):
+        if has_suffix(name, OTHER_SUFFIXES):
             raise ValueError(f"{_FORMS} Convert {label(name)}.")
     try:
         found = find_shards(names, access)

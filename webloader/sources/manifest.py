@@ -16,16 +16,24 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, urljoin, urlsplit
 
 from ..errors import ShardError, raise_if_shortage
-from ..index.summary import Summary
-from ..storage import hub
-from ..storage.access import Access, Transfer, Unreadable
-from ..storage.braces import MAX_SHARDS, expand_braces
+from ..index.format import Summary
+from ..storage.access import (
+    Access,
+    DownloadState,
+    Unreadable,
+    is_archive,
+    is_web,
+    label,
+    origin,
+    scheme,
+    without_secrets,
+)
 from ..storage.compression import decompressed
 from ..storage.drafts import write_whole
 from ..storage.fetch import fetch
-from ..storage.specs import Urls, expand, has_wildcard, matches
-from ..storage.urls import is_archive, is_web, label, origin, scheme, without_secrets
-from .delimited import read_list
+from ..storage.specs import MAX_SHARDS, Urls, expand, expand_braces, has_wildcard, matches
+from ..storage.stores import pin_commits
+from .tables import read_list
 
 WIDS_VERSION = 1
 MAX_MANIFEST_SIZE = 1 << 28  # over a million shards
@@ -50,7 +58,7 @@ class Shards:
     summaries: Mapping[str, Summary]  # of the indexes that manifests name, by shard
 
 
-class Listed(NamedTuple):
+class ManifestEntry(NamedTuple):
     url: str
     samples: int | None
     summary: Summary | None = None
@@ -74,7 +82,7 @@ def find_shards(urls: Urls, access: Access) -> Shards:
         else:
             found.append(name)
     if access.cache_dir is None:  # a warm cache must serve without the network
-        hub.pin(found, access)
+        pin_commits(found, access)
     return Shards(found, counts if len(counts) == len(found) else None, summaries)
 
 
@@ -108,7 +116,7 @@ def _file_and_split(url: str) -> tuple[str, str | None]:
     return (match[1], match[2]) if match and not is_archive(url) and not os.path.lexists(url) else (url, None)
 
 
-def _read_all(manifests: list[_Manifest], access: Access) -> list[list[Listed]]:
+def _read_all(manifests: list[_Manifest], access: Access) -> list[list[ManifestEntry]]:
     read, urls = partial(read_manifest, access=access), [manifest.url for manifest in manifests]
     if sum(map(bool, map(scheme, urls))) < 2:
         return list(map(read, urls))
@@ -116,7 +124,7 @@ def _read_all(manifests: list[_Manifest], access: Access) -> list[list[Listed]]:
         return list(threads.map(read, urls))
 
 
-def read_manifest(url: str, access: Access) -> list[Listed]:
+def read_manifest(url: str, access: Access) -> list[ManifestEntry]:
     file, split = _file_and_split(url)
     try:
         locate = _locator(file)
@@ -135,20 +143,20 @@ def read_manifest(url: str, access: Access) -> list[Listed]:
     raise ShardError(label(file), problem)
 
 
-def _listed(locate: Callable[[str], str], access: Access, name: Any, count: Any, entry: Any = None) -> Listed:
+def _listed(locate: Callable[[str], str], access: Access, name: Any, count: Any, entry: Any = None) -> ManifestEntry:
     url, samples = locate(_name(name)), _count(count, name)
     if entry is None or samples is None or not isinstance(part := entry.get(_PART), dict):
-        return Listed(url, samples)
+        return ManifestEntry(url, samples)
     place = locate(_name(part["url"]))
     numbers = [operator.index(n) for n in (*part["head"], samples, entry["filesize"], part["archive_size"])]
     if len(numbers) != 5 or min(numbers) < 0 or max(numbers) >= 1 << 63:
         raise ValueError(f"the entry of {label(url)} is damaged")
     place = place if scheme(place) else os.path.join(access.folder, place)
     facts = str(part["stamp"]), part["key"] == "last_dot", None, part.get("keys"), part.get("probe")
-    return Listed(url, samples, Summary._make([place, *numbers, *facts]))
+    return ManifestEntry(url, samples, Summary._make([place, *numbers, *facts]))
 
 
-def write_manifest(url: str, shards: Iterable[Listed], access: Access) -> None:
+def write_manifest(url: str, shards: Iterable[ManifestEntry], access: Access) -> None:
     """Write wids's format. Shards that lie near it are named relative to it, so the folder can be moved."""
     shardlist = [_written_entry(url, shard) for shard in shards]
     document = {"__kind__": "wids-shard-index-v1", "wids_version": WIDS_VERSION, "shardlist": shardlist}
@@ -161,7 +169,7 @@ def name_in(manifest: str, url: str) -> str:
     return os.path.relpath(url, os.path.dirname(os.path.abspath(manifest)))
 
 
-def _written_entry(manifest: str, shard: Listed) -> dict[str, Any]:
+def _written_entry(manifest: str, shard: ManifestEntry) -> dict[str, Any]:
     entry: dict[str, Any] = {"url": name_in(manifest, shard.url), "nsamples": shard.samples}
     if summary := shard.summary:
         entry["filesize"] = summary.size
@@ -180,7 +188,7 @@ def _written_entry(manifest: str, shard: Listed) -> dict[str, Any]:
 
 
 def _download(url: str, access: Access) -> bytearray:
-    data, transfer = bytearray(), Transfer()
+    data, transfer = bytearray(), DownloadState()
     with closing(fetch(url, 0, access, transfer)) as stored:
         for chunk in decompressed(stored)[1]:
             data += chunk

@@ -7,21 +7,25 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
 from ..errors import ShardError
-from ..storage.access import Unreadable
+from ..formats.reader import Cursor, Reading, Shard, ShardReader, ShardSlice
+from ..formats.tar_samples import SampleRun
+from ..index.tables import IndexedTables
+from ..samples.table import Layout, Row, Table, text
+from ..storage.access import Unreadable, label
 from ..storage.files import OpenFiles
-from ..storage.urls import label
-from ..tar.grouping import Run
-from ..tar.piece import Piece
-from ..tar.reader import Cursor, Reading, Shard, ShardReader
-from ..tar.table import Row, Table, text
+from .plan import Partners
+from .source import prefix_of
 
 _AHEAD = 32  # samples of the partner that are looked at, to notice early that it is out of line
 
 
 def with_partners(
-    partner: str, prefix: str, runs: Iterator[Run], url: str, reading: Reading, progress: Callable[[], None]
-) -> Iterator[Run]:
+    partner: str, prefix: str, runs: Iterator[SampleRun], url: str, reading: Reading, progress: Callable[[], None]
+) -> Iterator[SampleRun]:
     """The partner may lack samples, but may have none that the shard does not."""
     reading = replace(reading, keeps_lost_places=False)
     waiting: OrderedDict[bytes | None, Row] = OrderedDict()
@@ -39,13 +43,13 @@ def with_partners(
             raise out_of_line(partner, first, url)
         return read_members(row, reading.files, prefix)
 
-    with closing(ShardReader(Shard(partner), Piece(0), Cursor(), reading, progress)) as reader:
+    with closing(ShardReader(Shard(partner), ShardSlice(0), Cursor(), reading, progress)) as reader:
         for run in runs:
             if run.stray:
                 yield run
             for start in range(0, len(run.ends), _AHEAD):  # few at a time, since the partner's bytes come along
                 table: Table = run.table[start : start + _AHEAD]
-                yield Run(table.extended(list(map(members, table.keys))), run.ends[start : start + _AHEAD])
+                yield SampleRun(table.extended(list(map(members, table.keys))), run.ends[start : start + _AHEAD])
         members(b"")
         if waiting:
             raise out_of_line(partner, next(iter(waiting)), url)
@@ -65,3 +69,48 @@ def out_of_line(partner: str, key: bytes | None, url: str) -> ShardError:
         f"it does not line up with {url}, which lacks key {text(key or b'')!r} or has it elsewhere. "
         "Joined shards need the same keys in the same order; otherwise join a .parquet or .jsonl table.",
     )
+
+
+# Join samples with their partners' members, where both have an index and so may be in any order.
+
+
+class IndexedPartners:
+    def __init__(self, partners: Partners, theirs: IndexedTables, ours: IndexedTables, files: OpenFiles) -> None:
+        self._prefix, self._theirs, self._ours, self._files = prefix_of(partners.name), theirs, ours, files
+        self._lined_up: set[int] = set()  # the shards that have been checked
+
+    def joined(self, table: Table, shards: np.ndarray) -> Table:
+        """Hashes tell which of the partner's samples may have a key, and then the keys themselves are compared."""
+        rows = np.flatnonzero(table.sound_rows).tolist()
+        own_shards = shards[rows].tolist()
+        self._check_lined_up(sorted(set(own_shards) - self._lined_up))
+        asking, numbers = [], []
+        for row, shard, hashes in zip(rows, own_shards, self._theirs.hashes(own_shards), strict=True):
+            for number in np.flatnonzero(hashes == crc32(table.keys[row])).tolist():
+                asking.append(row)
+                numbers.append(self._theirs.index.starts[shard] + number)
+        found = self._theirs.fetched(self._theirs[np.array(numbers, np.int64)])
+        members: list[dict[str, bytes] | None] = [None] * len(table)
+        for row, partner in zip(asking, found.rows(), strict=True):
+            if partner[1] != table.keys[row] or members[row] is not None:
+                continue
+            if type(partner[0]) is Layout:
+                members[row] = read_members(partner, self._files, self._prefix)
+            else:
+                table.layouts[row], table.faulty = partner[0], True
+        for row, shard in zip(rows, own_shards, strict=True):
+            if members[row] is None and (
+                damage := self._theirs.index.summaries[shard].damage
+            ):  # it may lie beyond that
+                table.layouts[row], table.faulty = ShardError(label(self._theirs.index.urls[shard]), *damage), True
+        return table.extended(members)
+
+    def _check_lined_up(self, shards: list[int]) -> None:
+        index = self._theirs.index
+        for shard, ours, theirs in zip(shards, self._ours.hashes(shards), self._theirs.hashes(shards), strict=True):
+            if self._ours.index.summaries[shard].damage:  # which has lost keys that the partner still has
+                continue
+            for number in np.flatnonzero(~np.isin(theirs, ours))[:1]:
+                (key,) = self._theirs.keys(np.array([index.starts[shard] + number]))
+                raise out_of_line(index.urls[shard], key, label(self._ours.index.urls[shard]))
+        self._lined_up.update(shards)

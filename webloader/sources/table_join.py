@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import ShardError, raise_if_shortage
-from ..storage.access import Access
-from ..storage.urls import label
-from ..tar.fields import extension, member_type
-from ..tar.table import Layout, Table, encoded, text
-from .delimited import HEADER
-from .keys import Keys
+from ..samples.fields import extension, member_type
+from ..samples.table import Layout, Table, encoded, text
+from ..storage.access import Access, label
 from .source import KeyOf, prefix_of
-from .tables import Record, Rows, Text, read_rows
+from .tables import HEADER, Record, TableFile, Text, read_rows
 
 _PATIENCE = 1000  # samples without a row, after which the keys are compared by their form
 _MOST_NEAR_MISSES = 8  # fewer may be by chance, with the row's own sample still to come
@@ -55,7 +55,7 @@ class Columns:
     def __init__(self, join: TableJoin, access: Access, progress: Callable[[], None]) -> None:
         self._name, self._prefix = label(join.urls[0]), prefix_of(join.name)
         self._key_column = join.on.lower() if isinstance(join.on, str) else None
-        self._files: list[Rows] = []
+        self._files: list[TableFile] = []
         self._starts = [0]  # each file's first row
         self.keys = Keys(self._read(join, access, progress), progress)
         if not len(self.keys):
@@ -197,3 +197,73 @@ def _key_in(record: Record, column: str, number: int) -> Any:
             return value
     advice = f"{HEADER} " * any(isinstance(value, Text) for value in record.values()) + "Name one with on=."
     raise ValueError(f"row {number} has no key column {column!r}, only {list(record)[:20]}. {advice}")
+
+
+# Find a table's rows by key, in little more memory than the keys' own bytes.
+
+_NUMBER = re.compile(r"\d{1,60}(?:\.\d*)?(?:e\+?\d{1,2})?", re.ASCII).fullmatch
+
+
+class _ByHash:
+    def __init__(self, hashes: Iterable[int]) -> None:
+        unsorted = np.fromiter(hashes, np.int64)
+        self.rows = np.argsort(unsorted, kind="stable")
+        self.hashes = unsorted[self.rows]
+
+    def candidates(self, hashes: list[int]) -> Iterator[tuple[int, int]]:
+        """Pairs of a place in the list and a row that has that hash."""
+        starts, stops = (np.searchsorted(self.hashes, hashes, side).tolist() for side in ("left", "right"))
+        for place, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+            for at in range(start, stop):
+                yield place, int(self.rows[at])
+
+
+class Keys:
+    def __init__(self, keys: Iterable[bytes], progress: Callable[[], None]) -> None:
+        self._bytes, self._ends, self._progress = bytearray(), array("q", [0]), progress
+        self._exact = _ByHash(map(self._add, keys))
+
+    def _add(self, key: bytes) -> int:
+        self._bytes += key
+        self._ends.append(len(self._bytes))
+        return hash(key)
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, row: int) -> bytes:
+        return bytes(self._bytes[self._ends[row] : self._ends[row + 1]])
+
+    def repeated(self) -> int | None:
+        """A row whose key an earlier one has."""
+        hashes, rows = self._exact.hashes, self._exact.rows
+        suspects = np.flatnonzero(hashes[1:] == hashes[:-1])
+        return next((int(rows[at + 1]) for at in suspects if self[rows[at]] == self[rows[at + 1]]), None)
+
+    def find(self, wanted: Sequence[bytes]) -> list[tuple[int, int]]:
+        """Pairs of a key's place in the list and a row that has it, in order."""
+        candidates = self._exact.candidates(list(map(hash, wanted)))
+        return [(place, row) for place, row in candidates if self[row] == wanted[place]]
+
+    def near_misses(self, wanted: Sequence[bytes]) -> list[tuple[bytes, int]]:
+        """Pairs of one of these keys, and a row whose key is only spelt in another way."""
+        candidates = self._loose.candidates([hash(_loosely(key)) for key in wanted]) if wanted else ()
+        return [(wanted[place], row) for place, row in candidates]
+
+    @cached_property
+    def _loose(self) -> _ByHash:
+        def hashes() -> Iterator[int]:
+            for row in range(len(self)):
+                self._progress()
+                yield hash(_loosely(self[row]))
+
+        return _ByHash(hashes())
+
+
+def _loosely(key: bytes) -> str:
+    """Without what spreadsheets and file systems change: spaces, case, the form of accents, and a number's zeros."""
+    plain = unicodedata.normalize("NFKC", text(key)).casefold().strip()
+    if _NUMBER(plain):
+        whole, _, fraction = f"{Decimal(plain):f}".partition(".")
+        return f"{int(whole)}.{fraction.rstrip('0')}"
+    return plain

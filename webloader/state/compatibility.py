@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..errors import StateError
-from ..storage.urls import label
+from ..storage.access import label
 from .formats import State, digest
 
 Setup = Mapping[str, Any]

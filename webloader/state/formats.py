@@ -10,10 +10,18 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ..common.codec import from_msgpack, to_msgpack
+from ..common import from_msgpack, to_msgpack
 from ..errors import StateError
-from .positions import BegunTask, Dealt, EpochPosition, PendingPosition, ReaderPosition, StreamPosition, WindowPosition
-from .schedule import ResizePoint
+from .positions import (
+    BegunTask,
+    Dealt,
+    EpochPosition,
+    PendingPosition,
+    ReaderPosition,
+    ResizePoint,
+    StreamPosition,
+    WindowPosition,
+)
 from .unread import Listed, Unread
 
 VERSION = 4

@@ -8,8 +8,7 @@ from contextlib import closing, suppress
 from typing import IO
 
 from ..errors import LoaderError
-from .access import Access, Unreadable
-from .urls import is_web, label, scheme
+from .access import Access, Unreadable, is_web, label, scheme
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
@@ -73,7 +72,7 @@ def write_whole(url: str, data: bytes, access: Access, mode: int = 0o666) -> Non
             draft.file.write(data)
             os.replace(draft.finish(), path)
         return
-    from .drivers import classify, connect
+    from .stores import classify, connect
 
     try:
         store, path = connect(url, access)
@@ -85,7 +84,7 @@ def write_whole(url: str, data: bytes, access: Access, mode: int = 0o666) -> Non
 def exists(url: str, access: Access) -> bool:
     if not scheme(url):
         return os.path.exists(os.path.join(access.folder, url))
-    from .drivers import connect
+    from .stores import connect
 
     try:
         store, path = connect(url, access)

@@ -13,17 +13,14 @@ from typing import Any
 from zlib_ng.zlib_ng import crc32
 
 from ..legacy import cache as legacy
-from .access import Access, Transfer, Unreadable
-from .buffers import ChunkBuffer
-from .cached import CachedPlace
-from .compression import Corrupt
+from .access import Access, DownloadState, Unreadable, can_seek, scheme
+from .cache import CachedPlace
+from .compression import Corrupt, SeekPoint, inflate_from
 from .fetch import fetch_range, place_of
-from .files import Archive
+from .files import Archive, ChunkBuffer
 from .places import Changed, Place, unreadable_file
 from .readahead import Chunks, ReadAhead, Silent
-from .seeking import SeekPoint, inflate_from
-from .server import MOST_REQUESTS, server_of
-from .urls import can_seek, scheme
+from .remote import MOST_REQUESTS, server_of
 
 TINY = 8  # bytes; so little is its own checksum
 
@@ -60,7 +57,7 @@ class Fetcher:
         """A remote one is kept, which holds it to one version."""
         return self._remote(url) if can_seek(url) else place_of(url, self.access)
 
-    def stored(self, archive: Archive, start: int, end: int | None, transfer: Transfer) -> Chunks:
+    def stored(self, archive: Archive, start: int, end: int | None, transfer: DownloadState) -> Chunks:
         with closing(fetch_range(self.place(archive.url), start, end, transfer)) as chunks:
             for chunk in chunks:
                 _check_size(archive, transfer)
@@ -68,7 +65,7 @@ class Fetcher:
         _check_size(archive, transfer)
 
 
-def _check_size(archive: Archive, transfer: Transfer) -> None:
+def _check_size(archive: Archive, transfer: DownloadState) -> None:
     if None not in (archive.size, transfer.size) and archive.size != transfer.size:
         raise Mismatch(f"it has {transfer.size:,} bytes, and had {archive.size:,}")
 
@@ -154,7 +151,7 @@ class _Request:
         self.url, self._is_remote = archive.url, bool(scheme(archive.url))
         self._held = fetcher.held.get(archive)
         self.has_thread = (ahead or self._is_remote) and self._held is None
-        self._transfer = Transfer(awaited=threading.Event())
+        self._transfer = DownloadState(awaited=threading.Event())
         self._thread: ReadAhead | None = None
         self.done = False
 

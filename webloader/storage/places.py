@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import math
 import os
+import selectors
+import signal
 import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from io import FileIO
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 
 from ..errors import raise_if_shortage
-from .access import CHUNK, Access, NotFound, Transfer, Unreadable
+from .access import CHUNK, PIPE as PREFIX, TICK, Access, DownloadState, NotFound, Unreadable, scrub
 from .readahead import Chunks
 
 
@@ -19,7 +24,7 @@ class Range:
 
     offset: int
     end: int | None
-    transfer: Transfer
+    transfer: DownloadState
     failures: int = 0  # since the last new byte
 
 
@@ -69,3 +74,79 @@ def unreadable_file(error: OSError) -> Unreadable:
     raise_if_shortage(error)
     kind = NotFound if isinstance(error, FileNotFoundError) else Unreadable
     return kind(f"{error.strerror}. Check the path and its permissions.")
+
+
+# Read a shard from the output of a `pipe:` command.
+
+_STDERR_KEPT = 2000
+# Leads the command's process group, and ends it when our end of its input closes, even after `kill -9`.
+_GUARD = "read _; kill -9 0"
+
+
+class Command(Place):
+    def read(self, part: Range) -> Chunks:
+        part.end, position = None, 0
+        with closing(_run(self.url.removeprefix(PREFIX), self.access, part.transfer)) as chunks:
+            for chunk in chunks:
+                position += len(chunk)
+                if (new := position - part.offset) > 0:
+                    part.offset = position
+                    yield chunk[-new:]
+        if not part.transfer.stop.is_set():
+            self.size = position
+
+
+def _run(command: str, access: Access, transfer: DownloadState) -> Chunks:
+    with ExitStack() as stack:
+        guard = stack.enter_context(Popen(_GUARD, shell=True, stdin=PIPE, process_group=0))
+        process = stack.enter_context(
+            Popen(
+                command,
+                shell=True,
+                stdin=DEVNULL,
+                stdout=PIPE,
+                stderr=PIPE,
+                cwd=access.folder if os.path.isdir(access.folder) else None,
+                process_group=guard.pid,
+            )
+        )
+        stack.callback(_end_group, guard.pid)
+        stderr = bytearray()
+        access.meter.add("requests")
+        for chunk in _output(process, stderr, transfer):
+            access.meter.add("fetched", len(chunk))
+            yield chunk
+        while process.returncode is None and not transfer.stop.is_set():
+            with suppress(TimeoutExpired):
+                process.wait(TICK)
+        if process.returncode:
+            said = scrub(stderr.decode(errors="replace").strip()) or "nothing"
+            raise Unreadable(f"the command ended with exit status {process.returncode}, and said: {said}")
+
+
+def _output(process: Popen[bytes], stderr: bytearray, transfer: DownloadState) -> Iterator[bytes]:
+    assert process.stdout and process.stderr
+    with selectors.DefaultSelector() as selector:
+        selector.register(process.stdout, selectors.EVENT_READ)
+        selector.register(process.stderr, selectors.EVENT_READ)
+        while selector.get_map() and not transfer.stop.is_set():
+            events = selector.select(TICK)
+            if not events and process.stdout not in selector.get_map() and process.poll() is not None:
+                return  # something that it left running holds stderr open
+            for ready, _ in events:
+                chunk = os.read(ready.fd, CHUNK)
+                if not chunk:
+                    selector.unregister(ready.fileobj)
+                elif ready.fileobj is process.stdout:
+                    transfer.alive()
+                    yield chunk
+                else:
+                    stderr += chunk
+                    if len(stderr) > _STDERR_KEPT:
+                        # Half a URL would escape `scrub`, so the cut falls between words.
+                        stderr[:] = b" ".join(stderr[-_STDERR_KEPT:].split(None, 1)[1:])
+
+
+def _end_group(leader: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)

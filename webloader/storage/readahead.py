@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
+from queue import Empty, SimpleQueue
 
-from ..common.clock import Clock
-from ..errors import raise_if_shortage
-from .access import TICK, Transfer, Unreadable
-from .threads import run_in_thread
-from .urls import label
+from ..common import Clock
+from ..errors import Shortage, raise_if_shortage
+from .access import TICK, DownloadState, Unreadable, label
 
 log = logging.getLogger("webloader")
+
 
 OUTAGE = 30.0  # seconds with no data, after which the user is told
 Chunks = Generator[bytes, None, None]
@@ -29,7 +30,12 @@ class ReadAhead:
     """With `limit` bytes buffered the thread waits for room, or ends early if `gives_up()` says so."""
 
     def __init__(
-        self, source: Chunks, limit: int, transfer: Transfer, timeout: float, gives_up: Callable[[], bool] | None = None
+        self,
+        source: Chunks,
+        limit: int,
+        transfer: DownloadState,
+        timeout: float,
+        gives_up: Callable[[], bool] | None = None,
     ) -> None:
         self._limit, self._transfer, self._timeout, self._gives_up = max(limit, 1), transfer, timeout, gives_up
         self._chunks: deque[bytes | Exception] = deque()  # b"" or an exception comes last
@@ -111,7 +117,7 @@ class ReadAhead:
 class _Outage:
     """It is logged once, and stands in the meter while it lasts."""
 
-    def __init__(self, transfer: Transfer) -> None:
+    def __init__(self, transfer: DownloadState) -> None:
         self._transfer, self._shown = transfer, False
 
     def show(self, problem: str) -> None:
@@ -126,3 +132,48 @@ class _Outage:
         if self._shown and self._transfer.source:
             self._transfer.source[1].set_outage("")
         self._shown = False
+
+
+# Threads that are used again, since starting and ending one can cost more than a request does.
+#
+# They are daemons, unlike those of `concurrent.futures`, so that a stuck request cannot hold up the program's end.
+
+IDLE_SECONDS = 1.0  # after which a thread ends
+
+ThreadJob = Callable[[], None]
+
+_idle: list[
+    SimpleQueue[ThreadJob]
+] = []  # each waiting thread's inbox. Whoever removes one must fill it, or be its thread.
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+def run_in_thread(work: ThreadJob) -> None:
+    """It begins at once: there is no limit on the threads, and so no queue."""
+    try:
+        _idle.pop().put(work)
+    except IndexError:
+        inbox: SimpleQueue[ThreadJob] = SimpleQueue()
+        inbox.put(work)
+        try:
+            threading.Thread(target=_serve, args=(inbox,), name="webloader-fetch", daemon=True).start()
+        except RuntimeError as error:
+            raise Shortage("No thread can be started. Raise the memory limit or `ulimit -u`.") from error
+
+
+def _serve(inbox: SimpleQueue[ThreadJob]) -> None:
+    while work := _next_work(inbox):
+        work()
+        del work  # it may hold much memory
+        _idle.append(inbox)
+
+
+def _next_work(inbox: SimpleQueue[ThreadJob]) -> ThreadJob | None:
+    try:
+        return inbox.get(timeout=IDLE_SECONDS)
+    except Empty:
+        try:
+            _idle.remove(inbox)
+        except ValueError:  # it was taken just now
+            return inbox.get()
+        return None

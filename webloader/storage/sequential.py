@@ -6,14 +6,12 @@ import threading
 from collections.abc import Callable
 from contextlib import closing
 
-from .access import Access, Transfer
-from .buffers import ChunkBuffer
-from .cached import CachedPlace
+from .access import Access, DownloadState, can_seek, scheme
+from .cache import CachedPlace
 from .compression import decompressed
-from .fetch import place_of, stream
-from .ranges import MOST_REQUESTED
+from .fetch import MOST_REQUESTED, place_of, stream
+from .files import ChunkBuffer
 from .readahead import Chunks, ReadAhead
-from .urls import can_seek, scheme
 
 
 class SequentialBuffer(ChunkBuffer):
@@ -26,7 +24,7 @@ class SequentialBuffer(ChunkBuffer):
         start = offset if seek else 0
         self._progress = progress
         room = min(ahead // 2, MOST_REQUESTED) if can_seek(url) else 0
-        self._transfer = transfer = Transfer(room=room, awaited=threading.Event())
+        self._transfer = transfer = DownloadState(room=room, awaited=threading.Event())
         self._place = (
             CachedPlace(url, access, whole=True) if access.cache_dir and scheme(url) else place_of(url, access)
         )

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .daemons import open_standard_streams
+from .protocol import open_standard_streams
 
 SLOT_SIZE = 1 << 30  # of address space: only the pages that get written take memory
 _CLOSE_ON_EXEC = 1

@@ -5,8 +5,10 @@ It has one thread, and opens no ZeroMQ socket. The parent's side is `ForkServer`
 
 from __future__ import annotations
 
+import fcntl
 import gc
 import os
+import random
 import select
 import signal
 import socket
@@ -15,10 +17,8 @@ import traceback
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from ..common.codec import from_msgpack, to_msgpack
-from . import forkable
-from .daemons import kill_group
-from .protocol import EXITED, FORKED, NOTE, REPORT_SIZE
+from ..common import from_msgpack, to_msgpack
+from .protocol import EXITED, FORKED, NOTE, REPORT_SIZE, kill_group
 from .worker import die_with_parent, load_job, work
 
 
@@ -50,12 +50,12 @@ def _preload(job: int, channel: socket.socket) -> None:
     """If forks must not share what the job leaves behind, become a server that has loaded nothing."""
     with open(job, "rb") as file:
         message = file.read()
-    variables, before = dict(os.environ), forkable.open_descriptors()
+    variables, before = dict(os.environ), open_descriptors()
     gc.disable()  # imports make little garbage, and many objects
     with suppress(Exception):  # each worker will meet it too, and report it
         load_job([message])
     gc.enable()
-    if obstacle := forkable.obstacle(before):
+    if obstacle := obstacle_to_forking(before):
         channel.send(to_msgpack([NOTE, 0, f"Workers do not share their imports, since those {obstacle}."[:500]]))
         channel.set_inheritable(True)
         os.execve(sys.executable, sys.orig_argv[:-1], variables)
@@ -102,3 +102,50 @@ def _work_and_exit(*arguments: Any) -> NoReturn:
         traceback.print_exc()
     finally:
         os._exit(status)
+
+
+# Whether forks of this process would behave as new interpreters that had made the same imports.
+
+# The generators in these modules and their classes are seeded for each task, or decide nothing about samples.
+_TRUSTED = {"numpy", "random", "sympy", "tempfile", "webloader"}
+_NUMPY_KINDS = "BitGenerator", "Generator", "RandomState", "SeedSequence"
+_STATELESS = ("/dev/null", "/dev/random", "/dev/urandom")
+
+
+def open_descriptors() -> dict[int, str]:
+    found = {}
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(FileNotFoundError):  # the listing's own
+            found[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+    return found
+
+
+def obstacle_to_forking(before: dict[int, str]) -> str | None:
+    """What the imports did that stands in the way. CUDA does both of the first two."""
+    if len(os.listdir("/proc/self/task")) > 1:
+        return "start a thread, which a fork would lack"
+    for descriptor, target in open_descriptors().items() - before.items():
+        if target not in _STATELESS and not fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND:
+            return f"leave {target} open, in which forks would disturb each other"
+    if _holds_a_generator():
+        gc.collect()  # it may be garbage, as the job's own are by now
+        if _holds_a_generator():
+            return "make a random generator, from which all forks would draw the same numbers"
+    return None
+
+
+def _holds_a_generator() -> bool:
+    """torch's do not count: without a seed, they start alike in every process."""
+    numpy = sys.modules.get("numpy.random")
+    bases = random.Random, *(getattr(numpy, name) for name in _NUMPY_KINDS if numpy)
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, bases) and kind is not random.SystemRandom}
+    generators = [value for value in objects if type(value) in kinds]
+    del objects
+    trusted = [owner for owner in gc.get_referrers(*generators) if _module_of(owner).partition(".")[0] in _TRUSTED]
+    return bool(set(map(id, generators)) - set(map(id, gc.get_referents(*trusted))))
+
+
+def _module_of(owner: object) -> str:
+    """Of a module's or a class's namespace, or of an object."""
+    return str(owner.get("__name__") or owner.get("__module__") if type(owner) is dict else type(owner).__module__)

@@ -18,11 +18,10 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Protocol
 
-from ..common.codec import from_msgpack, to_msgpack
+from ..common import from_msgpack, to_msgpack
 from ..errors import WorkerError
 from ..storage.access import working_folder
-from .daemons import kill_group
-from .protocol import EXITED, FORKED, REPORT_SIZE
+from .protocol import EXITED, FORKED, REPORT_SIZE, kill_group
 
 log = logging.getLogger("webloader")
 

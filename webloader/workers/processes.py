@@ -8,28 +8,33 @@ from __future__ import annotations
 import itertools
 import logging
 import mmap
+import os
 import pickle
+import shutil
+import signal
 import sys
-from collections.abc import Callable, Collection
+import tempfile
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import zmq
 
-from ..common.clock import Clock
+from ..common import Clock
 from ..errors import LoaderError, WorkerError, raise_if_shortage
 from ..storage.access import working_folder
 from . import protocol
 from .arena import Arena
-from .child import Child, uninterrupted
-from .daemons import open_standard_streams
 from .launchers import Launcher, environment, sharing_launcher
-from .pickling import dumps
 from .pool import STRIKES, TICK, Crash, Pool, Ticket
-from .wire import Serializer, deserialize
+from .protocol import open_standard_streams
+from .wire import Serializer, deserialize, dumps
 
 log = logging.getLogger("webloader")
+
 
 _START_TIMEOUT = 120.0  # importing torch from a cold network disk is slow, whatever the user's timeout
 _CANCEL_GRACE = 2.0  # past this, a new process is cheaper than waiting for a task that nobody wants
@@ -38,7 +43,7 @@ _FUTILE_RESTARTS = 5  # per worker, with no result in between
 
 
 @dataclass(eq=False, slots=True)
-class _Worker:
+class WorkerHandle:
     child: Child
     moved: float
     tickets: dict[int, Ticket] = field(default_factory=dict)  # their slots are in use until it answers or dies
@@ -57,7 +62,7 @@ class ProcessPool(Pool):
         self._size, self._timeout, self._arena = size, timeout, arena
         self._free = arena.claim(slots) if arena else []
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._workers: list[_Worker] = []
+        self._workers: list[WorkerHandle] = []
         self._numbers = itertools.count(1)  # of jobs and tasks alike, so a job outdates every lower number
         self._job, self._job_frames = 0, [b""]
         self._clock, self._inspected = Clock(), 0.0
@@ -107,10 +112,10 @@ class ProcessPool(Pool):
         self._launcher.close()
         self._context.destroy()
 
-    def _hire(self) -> _Worker:
+    def _hire(self) -> WorkerHandle:
         with uninterrupted():
             child = Child(self._context, self._arena, self._launcher, self._job_frames[0])
-            self._workers.append(_Worker(child, self._clock.now()))
+            self._workers.append(WorkerHandle(child, self._clock.now()))
             self.meters.add(child.heartbeat.meter)
         return self._workers[-1]
 
@@ -122,7 +127,7 @@ class ProcessPool(Pool):
         kind = protocol.URGENT_TASK if ticket.urgent else protocol.TASK
         worker.child.send(kind, ticket.number, ticket.frames, ticket.lease.slot if ticket.lease else -1)
 
-    def _receive(self, worker: _Worker) -> None:
+    def _receive(self, worker: WorkerHandle) -> None:
         kind, number, _, frames = protocol.receive(worker.child.socket)
         worker.moved = self._clock.now()
         if kind == protocol.HELLO:
@@ -173,7 +178,7 @@ class ProcessPool(Pool):
             elif worker.tickets and heartbeat[0] == protocol.IDLE and now - worker.moved > _LOST_AFTER:
                 _check_room(heartbeat[3])
 
-    def _replace(self, worker: _Worker, cause: str | None) -> None:
+    def _replace(self, worker: WorkerHandle, cause: str | None) -> None:
         worker.child.process.kill()
         worker.child.process.reap()
         number, mark, *_ = worker.child.heartbeat.read()
@@ -203,7 +208,7 @@ class ProcessPool(Pool):
             del tickets[number]
 
 
-def _load(worker: _Worker) -> tuple[int, int]:
+def _load(worker: WorkerHandle) -> tuple[int, int]:
     return sum(not ticket.urgent for ticket in worker.tickets.values()), len(worker.tickets)
 
 
@@ -222,3 +227,74 @@ def _rebuild(blob: bytes | None, trace: str) -> Exception:
     if not isinstance(error, LoaderError):
         error.add_note(f"In a worker process:\n{trace}")
     return error
+
+
+# The parent's handle on one worker process.
+
+_LONGEST_FOLDER = 70  # a socket's whole path must fit in about 100 bytes
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back. Nobody would end a half-started process, and ZeroMQ waits for ever for a half-made socket."""
+    held: list[int] = []
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if in_main and callable(signal.getsignal(n))]
+    handlers: dict[int, Any] = {n: signal.signal(n, lambda number, _: held.append(number)) for n in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in held:
+            handlers[number](number, None)
+
+
+class Child:
+    def __init__(
+        self, context: zmq.Context[zmq.Socket[bytes]], arena: Arena | None, launcher: Launcher, job: bytes
+    ) -> None:
+        short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER
+        # Only this user can enter the folder, and it goes as soon as the child has connected.
+        self._folder: str | None = tempfile.mkdtemp(prefix="webloader-", dir=None if short else "/tmp")
+        self._unsent: list[tuple[Any, ...]] = []
+        self.socket = protocol.pair(context)
+        try:
+            self.socket.bind(address := f"ipc://{self._folder}/socket")
+            with tempfile.TemporaryFile(buffering=0) as file:
+                file.write(bytes(protocol.Heartbeat.SIZE))
+                self.heartbeat = protocol.Heartbeat(file.fileno())
+                shared = [file.fileno(), *([arena.descriptor] if arena else [])]
+                self.process = launcher.launch(address, shared, job)
+        except BaseException:
+            self.close()
+            raise
+
+    def send(self, kind: int, number: int, frames: Sequence[Any], slot: int = -1) -> None:
+        if self._folder is not None:
+            self._unsent.append((kind, number, frames, slot))
+        else:
+            with suppress(zmq.Again):  # it has died, and its tasks will be sent again
+                protocol.send(self.socket, kind, number, frames, slot)
+
+    def connected(self) -> None:
+        self._remove_folder()
+        unsent, self._unsent = self._unsent, []
+        for message in unsent:
+            self.send(*message)
+
+    @property
+    def death(self) -> str | None:
+        code = self.process.status
+        if code is None:
+            return None
+        return f"exited with status {code}" if code >= 0 else f"died of signal {-code} ({signal.strsignal(-code)})"
+
+    def close(self) -> None:
+        self.socket.close()
+        self._remove_folder()
+
+    def _remove_folder(self) -> None:
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder = None

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import mmap
+import os
+import signal
 import struct
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -83,3 +86,19 @@ class Heartbeat:
 
     def read(self) -> tuple[int, ...]:
         return tuple(self._words)
+
+
+# What a process in the background needs: open standard streams, and an end to what it started.
+
+
+def open_standard_streams() -> None:
+    """Otherwise our own files would get their numbers, which a child process takes for its streams."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+def kill_group(leader: int) -> None:
+    """Whatever a user's function started."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)

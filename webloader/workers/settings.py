@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from .holdings import holdings_of
-from .pickling import dumps
+from .wire import dumps
 
 # By module and dotted name, each value's pickle.
 Settings = dict[str, dict[str, bytes]]

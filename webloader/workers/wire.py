@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import ctypes
+import io
 import math
+import operator
 import pickle
+import pkgutil
 import sys
-from collections.abc import Sequence
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import cloudpickle
 import msgpack
 import numpy as np
 from numpy.typing import DTypeLike
 
 from .arena import SLOT_SIZE, Arena
-from .parcels import ALIGNMENT, LARGE
-from .pickling import dumps
+from .holdings import global_name
 
 _ARRAY, _TENSOR, _TUPLE, _PICKLE = range(101, 105)
 
@@ -111,3 +116,123 @@ def _tensor(dtype: str, shape: list[int], raw: np.ndarray) -> Any:
     if not raw.size:
         return torch.empty(shape, dtype=getattr(torch, dtype))
     return torch.from_numpy(raw).view(getattr(torch, dtype)).reshape(shape)
+
+
+# Several buffers as one value, which the parent can pass on without looking at any of them.
+
+LARGE = 1 << 15  # smaller arrays are copied, so that keeping the labels does not pin the images' slot
+ALIGNMENT = 64
+
+_TRIM_STEP = 1 << 26
+
+
+def wrap(buffers: list[Any], allocate: Callable[..., np.ndarray]) -> bytes | np.ndarray:
+    """Large parcels are arrays, so that the arena carries them. The list is emptied as its buffers are copied."""
+    sizes = [len(buffers), *map(len, buffers)]
+    buffers.insert(0, np.array(sizes, np.int64).tobytes())
+    starts = _starts([len(buffer) for buffer in buffers])
+    parcel = allocate((trimmed := starts.pop(),), np.uint8)
+    while buffers:
+        start = starts.pop()
+        parcel.data[start : start + len(buffers[-1])] = buffers[-1]
+        buffers.pop()
+        if trimmed - start > _TRIM_STEP:  # or glibc would keep a second copy's worth of freed memory
+            trimmed = start
+            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    return parcel if len(parcel) >= LARGE else parcel.tobytes()
+
+
+def unwrap(parcel: Any) -> list[memoryview]:
+    view = memoryview(parcel)
+    header = 8 + 8 * view[:8].cast("q")[0]
+    sizes = view[8:header].cast("q").tolist()
+    return [view[start : start + size] for start, size in zip(_starts([header, *sizes])[1:], sizes, strict=False)]
+
+
+def _starts(sizes: list[int]) -> list[int]:
+    starts = [0]
+    for size in sizes:
+        starts.append(starts[-1] + size + -size % ALIGNMENT)
+    return starts
+
+
+# Pickle functions and values for another interpreter.
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    largest: int | None = None
+
+    def reducer_override(self, value: Any) -> Any:
+        # An array is refused before it is copied, which for one that is mapped from a file would read all of it.
+        if self.largest and hasattr(type(value), "nbytes") and value.nbytes > self.largest:
+            raise OverflowError
+        # After `from random import uniform`, a function would carry a private copy of the
+        # global generator, which seeding misses. Send its name instead.
+        if name := global_name(value):
+            return pkgutil.resolve_name, (name,)
+        if isinstance(value, types.MethodType) and global_name(value.__self__):
+            return operator.attrgetter(value.__name__), (value.__self__,)
+        return super().reducer_override(value)
+
+
+class _BoundedFile(io.BytesIO):
+    largest = 0
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self.largest:
+            raise OverflowError
+        return super().write(data)
+
+
+def dumps(value: Any, largest: int | None = None) -> bytes:
+    """Raises OverflowError if it takes more than `largest` bytes."""
+    file: Any = _BoundedFile() if largest else io.BytesIO()
+    pickler = _Pickler(file)
+    file.largest = pickler.largest = largest
+    pickler.dump(value)
+    pickled: bytes = file.getvalue()
+    return pickled
+
+
+# A job whose tasks and results pass unopened through a process that cannot import what they hold.
+
+
+class RelayedJob:
+    """Its tasks and results are frames. It is opened where it is unpickled."""
+
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
+
+    def __getstate__(self) -> bytes:
+        return self._pickled
+
+    def __setstate__(self, pickled: bytes) -> None:
+        self._job = pickle.loads(pickled)
+
+    def __call__(self, frames: list[Any], allocate: Any, mark: Callable[[int], None]) -> list[Any]:
+        serializer = _LayoutKeeper(allocate)
+        return serializer.serialize(self._job(deserialize(frames), serializer.allocate, mark))
+
+    def close(self) -> None:
+        if hasattr(self._job, "close"):
+            self._job.close()
+
+
+class _LayoutKeeper(Serializer):
+    """A batch that was laid out channels first arrives so, as it does through the arena."""
+
+    def __init__(self, allocate: Callable[[tuple[int, ...], DTypeLike], np.ndarray]) -> None:
+        super().__init__()
+        self._allocate = allocate
+        self._allocated: dict[int, np.ndarray] = {}  # by address
+
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        array = self._allocate(shape, dtype)
+        self._allocated[array.ctypes.data] = array
+        return array
+
+    def _describe(self, array: np.ndarray) -> list[Any]:
+        whole = self._allocated.get(array.ctypes.data)
+        if whole is None or not LARGE <= array.nbytes == whole.nbytes:
+            return super()._describe(array)
+        return [array.dtype.str, list(array.shape), list(array.strides), super()._describe(whole)[-1]]

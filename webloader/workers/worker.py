@@ -22,9 +22,8 @@ import zmq
 from ..common.meter import Meter
 from . import protocol
 from .arena import Arena
-from .daemons import open_standard_streams
-from .pickling import dumps
-from .wire import Serializer, deserialize
+from .protocol import open_standard_streams
+from .wire import Serializer, deserialize, dumps
 
 _DESCRIPTORS = 1 << 14
 _GC_THRESHOLD = 20_000  # at the default, a window of samples is scanned over and over

@@ -1,0 +1,1 @@
+"""Samples that are still encoded, whatever format they came from."""

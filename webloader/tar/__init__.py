@@ -1,1 +1,0 @@
-"""From bytes to tables of samples that are still encoded, and back."""
