@@ -236,9 +236,10 @@ def test_a_dataset_works_in_a_dataloader_with_workers_and_a_sampler(shards, tmp_
     code = f"""
         from torch.utils.data import DataLoader
         from webloader import ShardDataset
-        dataset = ShardDataset({shards}, fields="png cls")
-        dataset[0]
-        print([classes.tolist() for _, classes in DataLoader(dataset, 2, sampler=[99, 3, 3, "00050"], num_workers=2)])
+        if __name__ == "__main__":
+            dataset = ShardDataset({shards}, fields="png cls")
+            dataset[0]
+            print([y.tolist() for _, y in DataLoader(dataset, 2, sampler=[99, 3, 3, "00050"], num_workers=2)])
     """
     assert subprocess.check_output(script(tmp_path, code), text=True, timeout=100) == "[[99, 3], [3, 50]]\n"
 

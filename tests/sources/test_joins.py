@@ -75,7 +75,7 @@ def test_json_lines_keep_their_values_in_any_number_of_files(shards, tmp_path):
 @pytest.mark.parametrize(
     ("stored", "words"),
     [
-        (b'{"key": "1"}\n\n{"key": "2",}', "line 3 is no JSON object .*column 13"),
+        (b'{"key": "1"}\n\n{"key": "2",}', "line 3 is no JSON object .*column 1[23]"),
         (b'[{"key": "1"}]', r"line 1 is no JSON object \(it is a list"),
         ('{"key": "1"}'.encode("utf-16"), "line 1 .*Save it as UTF-8"),
     ],

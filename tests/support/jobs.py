@@ -115,7 +115,7 @@ def jobs(draw, epochs=(1, 2, None), shuffles=(0, 9, "all", BLOCKS)):
 
 
 def noisy(value):
-    return np.append(value, random.randrange(-99, 0))
+    return np.concatenate([np.ravel(value), np.array([random.randrange(-99, 0)])])
 
 
 def is_bad(n):

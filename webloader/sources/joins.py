@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import json
 import re
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from ..errors import ShardError, restated
-from ..storage.access import Access, label
+from ..storage.access import Access, Unreadable, label
 from ..storage.specs import Urls, expand, matches
-from .manifest import Shards, find_shards
+from .manifest import Shards, find_shards, read_manifest
 from .source import Source
 from .table_join import TableJoin
-from .tables import OTHER_SUFFIXES, SUFFIXES, check_readable, has_suffix, is_table
+from .tables import MAX_LINE, OTHER_SUFFIXES, SUFFIXES, check_readable, has_suffix, inflated_chunks
 
 _FORMS = f"join takes shards, or tables whose names end in one of {', '.join(SUFFIXES)}."
 
@@ -28,6 +30,24 @@ def named_joins(source: Source) -> dict[str, Urls]:
     if len({name.lower() for name in joins}) < len(joins):
         raise ValueError(f"The joins {list(joins)} would share fields, since case does not count. Rename one.")
     return {name.lower(): joins[name] for name in sorted(joins)}
+
+
+def is_table(name: str, access: Access) -> bool:
+    """A .json file may be JSON Lines, as NeMo names them, or else a manifest of partner shards."""
+    if not has_suffix(name, ".json"):
+        return has_suffix(name, SUFFIXES)
+    url, head = matches(name, access)[0], b""
+    with suppress(Unreadable, ValueError, IndexError), closing(inflated_chunks(url, access)) as chunks:
+        while head.lstrip().count(b"\n") < 2 and len(head) <= MAX_LINE and (chunk := next(chunks, b"")):
+            head += chunk
+        first, *others = head.strip().splitlines()
+        if not isinstance(json.loads(first), dict):
+            return False
+        try:
+            return bool(others) or not read_manifest(url, access)
+        except ShardError:
+            return True
+    return False
 
 
 def find_joins(source: Source, urls: list[str], access: Access) -> Joins:

@@ -10,13 +10,13 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from itertools import islice, zip_longest
 from typing import Any, Protocol
 
 from ..common import from_msgpack, to_msgpack
-from ..errors import ShardError, missing_extra
-from ..storage.access import Access, DownloadState, Unreadable, label, scheme
+from ..errors import missing_extra
+from ..storage.access import Access, DownloadState, label, scheme
 
 Record = dict[str, Any]
 
@@ -39,27 +39,6 @@ def has_suffix(url: str, suffixes: str | tuple[str, ...]) -> bool:
     return label(url).lower().removesuffix(".gz").endswith(suffixes)
 
 
-def is_table(name: str, access: Access) -> bool:
-    """A .json file may be JSON Lines, as NeMo names them, or else a manifest of partner shards."""
-    if not has_suffix(name, ".json"):
-        return has_suffix(name, SUFFIXES)
-    from ..storage.specs import matches
-    from .manifest import read_manifest
-
-    url, head = matches(name, access)[0], b""
-    with suppress(Unreadable, ValueError, IndexError), closing(_chunks(url, access)) as chunks:
-        while head.lstrip().count(b"\n") < 2 and len(head) <= MAX_LINE and (chunk := next(chunks, b"")):
-            head += chunk
-        first, *others = head.strip().splitlines()
-        if not isinstance(json.loads(first), dict):
-            return False
-        try:
-            return bool(others) or not read_manifest(url, access)
-        except ShardError:
-            return True
-    return False
-
-
 def check_readable(url: str) -> None:
     """Without importing pyarrow, since only the reader needs it."""
     if has_suffix(url, ".parquet") and importlib.util.find_spec("pyarrow") is None:
@@ -77,7 +56,7 @@ def read_rows(url: str, access: Access, progress: Callable[[], None]) -> TableFi
 
 def read_whole(url: str, access: Access, progress: Callable[[], None]) -> bytes:
     whole, line = io.BytesIO(), 0
-    for chunk in _chunks(url, access):
+    for chunk in inflated_chunks(url, access):
         whole.write(chunk)
         progress()
         line += len(chunk)
@@ -88,7 +67,7 @@ def read_whole(url: str, access: Access, progress: Callable[[], None]) -> bytes:
     return whole.getvalue()
 
 
-def _chunks(url: str, access: Access) -> Generator[bytes, None, None]:
+def inflated_chunks(url: str, access: Access) -> Generator[bytes, None, None]:
     from ..storage.compression import decompressed
     from ..storage.fetch import fetch
 
@@ -101,7 +80,7 @@ class ParquetRows:
         import pyarrow.parquet
 
         file = pyarrow.parquet.ParquetFile(stored if isinstance(stored, str) else pyarrow.BufferReader(stored))
-        self._table = file.read().combine_chunks()  # taking from many chunks would join them every time
+        self._table = file.read().combineinflated_chunks()  # taking from many chunks would join them every time
         _check_names(self._table.column_names)
 
     def scan(self, column: str | None) -> Iterator[Record]:
