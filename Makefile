@@ -67,7 +67,7 @@ bench: .venv/has-bench
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 bench-all: .venv/has-bench
-	for name in peers engine index blocks mixing media workers order remote feeds ray; do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
+	for name in peers rows engine index blocks mixing media workers order remote feeds ray; do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 
 bench-gpu: .venv/has-bench
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

@@ -13,13 +13,15 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from webloader.contenders import litdata, webloader_for
-from webloader.measure import first_batch, in_turns, rate, ratios, run_table, served
 
-from webloader import Blocks, WebLoader, corpus
-from webloader.engine import reader_rate
+from webloader import Blocks, WebLoader
 from webloader.index.format import Index, Summary
-from webloader.order.blocks import BlockLayout
+from webloader.order.layouts import BlockLayout
+
+from . import corpus
+from .contenders import litdata, webloader_for
+from .engine import reader_rate
+from .measure import first_batch, in_turns, rate, ratios, run_table, served
 
 PHOTO = 112_640  # bytes in the archive
 

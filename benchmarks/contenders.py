@@ -21,7 +21,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from webloader.corpus import KINDS, LEAST_SIMILARITY, SAMPLES, tokenizer
+
+from .corpus import KINDS, LEAST_SIMILARITY, SAMPLES, tokenizer
 
 WORKERS = 2
 

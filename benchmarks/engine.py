@@ -8,15 +8,17 @@ from functools import partial
 from itertools import islice
 
 import numpy as np
-from webloader.contenders import BATCH, webloader_for
-from webloader.measure import in_turns, memory, rate, ratios, run_table
 
 from tests.support.helpers import workers
-from webloader import MultiWebLoader, corpus
+from webloader import MultiWebLoader
 from webloader.engine.reading import ReadJob
 from webloader.loader.loaders import run_of
 from webloader.state.positions import START, EpochPosition
 from webloader.workers.processes import ProcessPool
+
+from . import corpus
+from .contenders import BATCH, webloader_for
+from .measure import in_turns, memory, rate, ratios, run_table
 
 
 def reader_rate(workload, suffix=".tar", **options):

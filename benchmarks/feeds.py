@@ -6,9 +6,10 @@ from itertools import islice
 
 import numpy as np
 import torch
-from webloader.measure import in_turns, rate, run_table
 
 from webloader import AsyncDataLoader, DistributedDataLoader, batched_recycle, to_tensor_generator
+
+from .measure import in_turns, rate, run_table
 
 
 def slow_job(index):

@@ -9,10 +9,12 @@ from unittest import mock
 
 import numpy as np
 import torch
-from webloader.measure import in_turns, run_table
 
-from webloader import MultiWebLoader, TarWriter, async_gpu_transfer, contenders, corpus, normalize, sync_gpu_transfer
+from webloader import MultiWebLoader, TarWriter, async_gpu_transfer, normalize, sync_gpu_transfer
 from webloader.device.transfer import Mover, wait_for_gpu
+
+from . import contenders, corpus
+from .measure import in_turns, run_table
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SHAPE = (256, 3, 224, 224)  # 38.5 MB as uint8

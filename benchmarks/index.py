@@ -9,13 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from webloader.contenders import webloader_for
-from webloader.measure import first_batch, rate, ratios, run_table, served
 from zlib_ng import zlib_ng
 
-from webloader import corpus
 from webloader.index.building import index_shard
 from webloader.storage.access import Access
+
+from . import corpus
+from .contenders import webloader_for
+from .measure import first_batch, rate, ratios, run_table, served
 
 
 def true_shuffle(rounds, folder):

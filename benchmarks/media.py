@@ -6,10 +6,12 @@ from itertools import cycle, islice
 
 import numpy as np
 import torch
-from webloader.contenders import WORKERS
-from webloader.measure import rate, ratios, run_table
 
-from webloader import Audio, CenterCrop, Fit, MultiWebLoader, Video, corpus
+from webloader import Audio, CenterCrop, Fit, MultiWebLoader, Video
+
+from . import corpus
+from .contenders import WORKERS
+from .measure import rate, ratios, run_table
 
 ROW = 4096
 

@@ -6,11 +6,13 @@ from contextlib import ExitStack
 from itertools import islice
 
 import numpy as np
-from webloader.contenders import WORKERS, webloader_for
-from webloader.measure import rate, ratios, run_table
 
 from tests.support.helpers import workers
-from webloader import Buckets, Budget, MultiWebLoader, Pack, Source, WebLoader, corpus
+from webloader import Buckets, Budget, MultiWebLoader, Pack, Source, WebLoader
+
+from . import corpus
+from .contenders import WORKERS, webloader_for
+from .measure import rate, ratios, run_table
 
 
 def against(rounds, base, other):

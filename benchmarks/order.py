@@ -12,11 +12,13 @@ from itertools import islice
 
 import numpy as np
 import psutil
-from webloader.contenders import BATCH, webloader_for
-from webloader.measure import in_turns, rate, ratios, run_table
 
 from tests.support.many_ranks import Ranks
-from webloader import MultiWebLoader, WebLoader, corpus
+from webloader import MultiWebLoader, WebLoader
+
+from . import corpus
+from .contenders import BATCH, webloader_for
+from .measure import in_turns, rate, ratios, run_table
 
 BUFFER, MIXED_BATCH = 1000, 256
 

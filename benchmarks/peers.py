@@ -18,8 +18,9 @@ from functools import partial
 from pathlib import Path
 from subprocess import PIPE
 
-from webloader.chart import draw
-from webloader.contenders import (
+from . import corpus
+from .chart import draw
+from .contenders import (
     BATCH,
     CONTENDERS,
     WORKERS,
@@ -28,9 +29,7 @@ from webloader.contenders import (
     turboloader_archive,
     webloader_index,
 )
-from webloader.measure import DOCS, cpu_seconds, hardware, memory, publish, rate, table
-
-from webloader import corpus
+from .measure import DOCS, cpu_seconds, hardware, memory, publish, rate, table
 
 # Importing is not part of the time to the first batch.
 IMPORTS = {

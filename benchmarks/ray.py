@@ -11,12 +11,13 @@ from itertools import islice
 
 import numpy as np
 import psutil
-from webloader.contenders import BATCH, WORKERS, webloader_for
-from webloader.measure import rate, ratios, run_table
 
 from tests.support.helpers import own_processes
 from tests.support.isolated import NO_NAMESPACE, can_isolate, check_isolated, isolated
-from webloader import corpus
+
+from . import corpus
+from .contenders import BATCH, WORKERS, webloader_for
+from .measure import rate, ratios, run_table
 
 
 def trainers_cpu(loader, other_node):

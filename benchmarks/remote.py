@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-from webloader.contenders import webdataset, webloader_for
-from webloader.measure import in_turns, rate, run_table
-
 from tests.support.servers import Web, serving
-from webloader import corpus
+
+from . import corpus
+from .contenders import webdataset, webloader_for
+from .measure import in_turns, rate, run_table
 
 
 def rows(rounds):

@@ -4,11 +4,11 @@ import logging
 import time
 from itertools import islice
 
-from webloader.contenders import webloader_for
-from webloader.measure import in_turns, run_table
-
 from tests.support.helpers import own_processes, workers
-from webloader import corpus
+
+from . import corpus
+from .contenders import webloader_for
+from .measure import in_turns, run_table
 
 
 def endless(workload, processes, batch_size):

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -100,9 +101,9 @@ def test_info_decodes_and_crops_pictures_that_the_loader_leaves_as_bytes(field, 
 
 
 def test_info_names_a_decoder_for_other_usual_extensions():
-    write_tar("x.tar", [(f"0.{field}", b"1") for field in "jp2 transcript jsn ten tb xyz".split()])
-    decoders = {"jp2": "rgb8", "transcript": "text", "jsn": "json", "ten": "ten", "tb": "ten"}
-    assert f"decoders={decoders}," in facts("info", "x.tar")["code"]
+    write_tar("x.tar", [(f"0.{field}", b"1") for field in "jp2 transcript jsn ten tb xyz".split()] + [("0.bin", b"\0")])
+    decoders = {"xyz": "text", "jp2": "rgb8", "transcript": "text", "jsn": "json", "ten": "ten", "tb": "ten"}
+    assert eval(re.search(r"decoders=(.*),", facts("info", "x.tar")["code"])[1]) == decoders
 
 
 def test_a_damaged_picture_is_a_warning_to_info_show_and_bench():

@@ -3,6 +3,7 @@
 import json
 import os
 import unicodedata
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -284,3 +285,23 @@ def test_metadata_in_parquet_may_name_a_second_file():
 def test_metadata_that_is_unclear_is_refused(text, cause):
     folder(["0.jpg", "1.jpg"]), Path("in/metadata.csv").write_text(text)
     assert cause in refusal("pack", "in", "out/%d.tar")
+
+
+@pytest.mark.parametrize("top", ["", "pets/"])
+def test_a_zip_packs_as_its_folder_does(top):
+    names = ["cat/1.jpg", "cat/é.jpg", "dog/1.jpg"]
+    folder(names)
+    with zipfile.ZipFile("in.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in names:
+            archive.writestr(top + name.replace("dog/", "dog\\"), name)
+        archive.writestr("__MACOSX/cat/._1.jpg", "x")
+    (first,), (second,) = (facts("pack", source, f"{source}-out/%d.tar")["shards"] for source in ("in", "in.zip"))
+    assert Path(first).read_bytes() == Path(second).read_bytes() and not list(Path().glob(".*"))
+
+
+def test_a_zip_cannot_write_outside_or_be_cut_unnoticed():
+    with zipfile.ZipFile("in.zip", "w") as archive:
+        archive.writestr("../../a.jpg", "x")
+    assert facts("pack", "in.zip", "out/%d.tar")["samples"] == 1 and not list(Path("..").glob("a.jpg"))
+    Path("in.zip").write_bytes(Path("in.zip").read_bytes()[:-9])
+    assert "zip that can be read" in refusal("pack", "in.zip", "other/%d.tar")

@@ -43,3 +43,8 @@ def test_folders_import_only_earlier_ones():
 
 def test_only_what_opens_stored_data_knows_of_legacy():
     assert {a for a, b in EDGES if layer(b) == "legacy" != layer(a)} == OPENERS
+
+
+def test_orders_states_and_batching_know_of_no_single_format():
+    generic = {b for a, b in EDGES if layer(a) in ("order", "state", "batching") and layer(b) == "formats"}
+    assert generic == {"formats.reader"}

@@ -9,9 +9,8 @@ from helpers import document
 from hypothesis import Phase, example, given, settings, strategies as st
 from jobs import BATCHING, BLOCKS, PLAIN, WEIGHTS, in_turn, jobs, launch, names, numbers, oracle, picky, run, values
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:With .* streams on", "ignore:Most of this rank", "ignore:max_memory", "ignore:The epoch (ended|gave no)"
-)
+COSTLY = "With .* streams on|Most of this rank|max_memory|The epoch (ended|gave no)|These (shards cannot|Parquet)"
+pytestmark = pytest.mark.filterwarnings(f"ignore:{COSTLY}", "ignore:Source .* gave stream")
 examples = settings(max_examples=int(os.environ.get("EXAMPLES", 20)), phases=[Phase.generate])  # shrinking is slow
 stops = st.lists(st.tuples(st.integers(1, 5), st.integers(0, 4)), min_size=2, max_size=4)  # world size, steps
 
@@ -201,6 +200,8 @@ def test_ranks_batch_size_and_weights_may_all_change_with_no_sample_repeated_or_
     more = {"streams": "ranks"} if by_ranks and job["shuffle"] in ("all", BLOCKS) else {}
     more["map"] = with_its_pass if job["errors"] == "raise" else lambda sample: with_its_pass(picky(sample))
     job["pipeline"] = False  # which goes by the label
+    if job["kind"] == "budget":  # it would otherwise sort more samples at a time than this run delivers
+        job["shuffle"] = {0: 9, "all": BLOCKS}.get(job["shuffle"], job["shuffle"])
     seen, states = [], None
     for stage in [*stages, {"world_size": 1, "steps": 60, "batch_size": 8, "weights": WEIGHTS}]:
         batches, states = run(data, job, states=states, **stage, **more)

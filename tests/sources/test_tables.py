@@ -110,7 +110,7 @@ def test_lists_of_shards(tmp_path, monkeypatch, name, text):
     [
         (b"pipe:cat a.tar", "Commands run only"),
         (b"shard-*.tar", "cannot hold patterns"),
-        (b"cat\ndog", "not the name of a tar"),
+        (b"cat\ndog", "not the name of a shard"),
         ("a.tar".encode("utf-16"), "UTF-8"),
     ],
 )

@@ -29,7 +29,7 @@ with atheris.instrument_imports(include=["webloader"] if TARGET == "formats" els
     from webloader.decode import png
     from webloader.index.building import index_shard
     from webloader.index.format import Index, Summary, decode_head, decode_page, head_size, section_offsets
-    from webloader.index.tables import IndexedTables
+    from webloader.index.tables import IndexedTables, Lookup
     from webloader.samples.fields import Selection
     from webloader.sources.partners import read_members
     from webloader.state.formats import digest
@@ -88,7 +88,7 @@ def check_index(data):
     path, part = part_of(gzip.compress(data, 1) if len(data) % 3 else data)
     with suppress(LoaderError), closing(OpenFiles()) as files:
         index = Index([path], [Summary.of(part, part)])
-        tables = IndexedTables(index, Selection(None, 1 << 12), Fetcher(Access()), 1 << 30, int)
+        tables = IndexedTables(index, Lookup(Selection(None, 1 << 12), Fetcher(Access()), files, 1 << 30, int))
         table, walked = tables.fetched(tables[np.arange(len(index))]), groups(data)
         if all(len(group) == 2 and isinstance(group[0], tuple) and isinstance(group[0][0], tuple) for group in walked):
             expected = [

@@ -42,6 +42,20 @@ def write_tar(path, members, **options):
     return str(path)
 
 
+def write_rows(path, rows, group=None, **options):
+    """As Parquet with row groups of so many, or as JSON Lines."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    if str(path).endswith(".parquet"):
+        import pyarrow.parquet
+
+        table = rows if isinstance(rows, pyarrow.Table) else pyarrow.Table.from_pylist(rows)
+        pyarrow.parquet.write_table(table, path, group, **options)
+    else:
+        data = "".join(json.dumps(row) + "\n" for row in rows).encode()
+        Path(path).write_bytes(gzip.compress(data, 1) if str(path).endswith("gz") else data)
+    return str(path)
+
+
 def entry(name, kind, target=""):
     header = tarfile.TarInfo(name)
     header.type, header.linkname = kind, target

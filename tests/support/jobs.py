@@ -15,7 +15,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
-from helpers import described, document, make_manifest, make_shards
+from helpers import described, document, make_manifest, make_shards, write_rows
 from hypothesis import strategies as st
 
 from webloader import Blocks, Buckets, Budget, Fit, Pack, Source, WebLoader
@@ -26,6 +26,7 @@ NUMBERS = {"a": range(80), "b": range(1000, 1045)}
 WEIGHTS = {"a": 2, "b": 1}
 SUBSET = 0.1, 1
 EXCLUDED = [1, 2, 3, 4, 6, 8, 9, 31, 79, 1004, 1044]
+ROW_SUFFIXES = ".parquet", ".jsonl", ".jsonl.gz"
 BLOCKS = Blocks(11, 12_000)  # of four samples
 
 BATCHING = {
@@ -53,6 +54,7 @@ PLAIN = {
     "schedule": False,
     "counted": False,
     "suffix": ".tar",
+    "beside_tars": False,
     "shuffle": 0,
     "errors": "raise",
     "streams": 1,
@@ -64,6 +66,13 @@ PLAIN = {
 
 def captions(ids):
     return ((f"{n:05d}.txt", b"caption %d" % n) for n in ids if n % 3)
+
+
+def rows_of(ids):
+    return [
+        {"__key__": f"{n:05d}", "cls": n, "json": {"length": len(document(n))}, "npy": document(n).tolist()}
+        for n in ids
+    ]
 
 
 class Data(dict):
@@ -79,8 +88,16 @@ def make_data(folder):
         for suffix in ".tar", ".tgz":
             data[name, suffix, False] = shards = make_shards(folder / (name + suffix), sizes, suffix, described, first)
             data[name, suffix, True] = make_manifest(shards, sizes)
+        for suffix in ROW_SUFFIXES:
+            starts = np.cumsum([first, *sizes]).tolist()
+            paths = [folder / (name + suffix) / f"{n}{suffix}" for n in range(len(sizes))]
+            files = [
+                write_rows(path, rows_of(range(*ends)), 7)
+                for path, ends in zip(paths, itertools.pairwise(starts), strict=True)
+            ]
+            data[name, suffix, False], data[name, suffix, True] = files, make_manifest(files, sizes)
         data[name, "shards"] = make_shards(folder / f"{name}-captions", sizes, members=captions, first=first)
-        data[name, "table"] = table = folder / f"{name}.jsonl"
+        data[name, "table"] = table = folder / f"{name}-captions.jsonl"
         rows = [{"key": member[:5], "txt": text.decode()} for member, text in captions(NUMBERS[name])]
         table.write_text("\n".join(map(json.dumps, reversed(rows))))
         data[name], data[f"counted {name}"] = data[name, ".tar", False], data[name, ".tar", True]
@@ -100,7 +117,8 @@ def jobs(draw, epochs=(1, 2, None), shuffles=(0, 9, "all", BLOCKS)):
         "expand": [False, False, True],
         "schedule": [False, True],
         "counted": [False, True],
-        "suffix": [".tar", ".tgz"],
+        "suffix": [".tar", ".tgz", ".parquet", *ROW_SUFFIXES],
+        "beside_tars": [False, True],
         "shuffle": list(shuffles),
         "errors": ["raise", "skip", "replace"],
         "streams": [1, 2, 3, 4],
@@ -149,7 +167,7 @@ def copies(job, n):
 def build(data, job, make=WebLoader, weights=WEIGHTS, **more):
     sources = {
         name: Source(
-            data[name, job["suffix"], job["counted"]],
+            data[name, ".tar" if name == "b" and job["beside_tars"] else job["suffix"], job["counted"]],
             weight=weight(job, name, weights[name]),
             subset=SUBSET if job["subset"] else None,
             join=joins(data, job, name),

@@ -52,7 +52,7 @@ class Batcher:
         context, mix, number = self.context, self.mix, self.next_number
         begun = self.begun[0] if self.begun else None
         table, before = (EMPTY, b"") if self._halted else self.cut(number)
-        context.named_members.look_at(table)
+        context.named_members.look_at(table, context.members, context.progress)
         has_ended = mix.ended and not self.pending and not self.begun
         last = not table and (self._halted or (has_ended and not context.halted))
         self._halted = self._halted or context.halted

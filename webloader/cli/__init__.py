@@ -23,7 +23,7 @@ from .show import show
 )
 @click.version_option(package_name="webloader")
 def group() -> None:
-    """Make, inspect and time tar shards.
+    """Make, inspect and time shards: tar, Parquet or JSON Lines.
 
     URLS are paths, URLs, globs, folders or manifests, as the loader takes them.
     """

@@ -33,11 +33,11 @@ def bench(
     It loads the fields that `info` suggests, with images as uint8, and skips bad samples.
     """
     source = Source(urls, key=key)
-    suggested, cores = survey(source, 200).arguments(), default_processes()
+    suggested, cores = survey(source, 200).suggestion(), default_processes()
     options = {
-        "fields": suggested["fields"] or None,
-        "transforms": [RandomResizedCrop(224) if crop else None for crop in suggested["cropped"]] or None,
-        "tensor_batches": suggested["tensor_batches"],
+        "fields": suggested.fields or None,
+        "transforms": [RandomResizedCrop(224) if crop else None for crop in suggested.crops] or None,
+        "tensor_batches": suggested.tensor_batches,
         "batch_size": batch_size,
         "errors": "skip",
     }
@@ -55,7 +55,7 @@ def bench(
         f"Kernels: {kernels.instructions or 'none. Install webloader again with a C compiler to get them'}.",
         *warnings(errors),
     ]
-    report(as_json, {"fields": suggested["fields"], "kernels": kernels.instructions, "runs": runs}, lines)
+    report(as_json, {"fields": " ".join(suggested.fields), "kernels": kernels.instructions, "runs": runs}, lines)
 
 
 def _run(source: Source, processes: int, seconds: float, options: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 from ..errors import SampleError, ShardError
 from ..formats.reader import Cursor, Reading, miscount, open_buffer
-from ..formats.tar_headers import Damaged, Links, walk
+from ..formats.tar_headers import Links, walk
+from ..formats.walker import Damaged
 from ..formats.writer import EncodedMembers
 from ..samples.fields import Selection, split_name
 from ..samples.table import text

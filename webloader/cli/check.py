@@ -13,6 +13,7 @@ from typing import Any
 import click
 import numpy as np
 
+from ..decode.members import Codecs
 from ..errors import LoaderError, SampleError, ShardError
 from ..formats.reader import miscount
 from ..loader.loaders import MultiWebLoader, run_of
@@ -21,7 +22,7 @@ from ..samples.table import encoded, text
 from ..sources.manifest import find_shards
 from ..sources.source import KeyRule, Source
 from ..sources.table_join import TableJoin
-from ..storage.access import DEFAULT_TIMEOUT, Access, label
+from ..storage.access import DEFAULT_TIMEOUT, JSON_LINES, Access, label
 from .output import counted, json_option, key_option, progress, ray_option, report, some, urls_argument
 from .survey import media_decoders
 
@@ -145,6 +146,8 @@ class CheckJob:
         )
         run = run_of(loader)
         run.options = replace(run.options, plan=replace(run.options.plan, named_members={}, reports_joins=True))
+        if run.options.plan.sources[0].format == JSON_LINES:  # where a column named wav holds a file's name
+            run.options = replace(run.options, recipe=replace(run.options.recipe, codecs=Codecs("rgb8", {})))
         return loader
 
     def __call__(self, shard: tuple[str, int | None], allocate: object, mark: Callable[[int], None]) -> Findings:

@@ -6,6 +6,7 @@ import itertools
 import os
 import signal
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -90,6 +91,16 @@ class Destination(ShardWriter):
         )
         self._classes: list[str] = []
         self._fields: Counter[str] = Counter()
+
+    @property
+    def disk(self) -> Path:
+        """A folder near the output, with room for a copy of the data. The system's temporary one seldom has that."""
+        return next(filter(Path.is_dir, self.manifest.absolute().parents))
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        with _unwinding_on_signals(), tempfile.TemporaryDirectory(prefix=".webloader-", dir=self.disk) as folder:
+            yield Path(folder)
 
     def check_free(self, *, overwrite: bool) -> None:
         if self.earlier and not overwrite:

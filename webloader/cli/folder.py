@@ -28,12 +28,12 @@ def list_files(folder: Path) -> list[Path]:
     for root, folders, names in os.walk(folder, onerror=fail, followlinks=True):
         here = Path(root)
         above = {parent.resolve() for parent in (here, *here.parents)}  # a link to one of these would loop
-        folders[:] = [name for name in folders if _visible(name) and (here / name).resolve() not in above]
-        found += [(here / name).relative_to(folder) for name in names if _visible(name)]
+        folders[:] = [name for name in folders if is_visible(name) and (here / name).resolve() not in above]
+        found += [(here / name).relative_to(folder) for name in names if is_visible(name)]
     return sorted(found)
 
 
-def _visible(name: str) -> bool:
+def is_visible(name: str) -> bool:
     return not name.startswith(".") and name not in _CLUTTER
 
 
@@ -43,8 +43,8 @@ def looks_classified(paths: list[Path]) -> bool:
 
 
 def empty_folders(folder: Path) -> set[str]:
-    subfolders = (path for path in folder.iterdir() if path.is_dir() and _visible(path.name))
-    return {path.name for path in subfolders if not any(map(_visible, os.listdir(path)))}
+    subfolders = (path for path in folder.iterdir() if path.is_dir() and is_visible(path.name))
+    return {path.name for path in subfolders if not any(map(is_visible, os.listdir(path)))}
 
 
 def download_reports(paths: list[Path]) -> set[Path]:

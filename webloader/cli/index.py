@@ -20,8 +20,9 @@ from ..index.building import index_shard
 from ..index.format import PREFIX_SIZE, Summary, decode_head, head_size, section_offsets
 from ..index.store import cache_folder, hashed_name
 from ..samples.fields import Selection
+from ..sources.footers import read_footers
 from ..sources.manifest import ManifestEntry, find_shards, name_in, write_manifest
-from ..storage.access import CHUNK, Access, Unreadable, label, scheme, without_secrets
+from ..storage.access import CHUNK, PARQUET, Access, Unreadable, format_of, label, scheme, without_secrets
 from ..storage.drafts import check_writable, exists, write_whole
 from ..storage.excerpts import checksum
 from ..storage.fetch import fetch_ahead, identify
@@ -179,6 +180,8 @@ class ShardJob:
 
 class IndexJob(ShardJob):
     def _result(self, url: str, identity: ShardVersion, progress: Progress) -> list[Any]:
+        if format_of(url) == PARQUET:  # its footer is its index
+            return [False, _rows_in(url, self.access), None]
         place = self._beside_manifest(url, ".index")
         done = _is_current(part := self._stored(place, progress), identity, None if scheme(url) else probe(url))
         if not done:
@@ -214,6 +217,8 @@ class CountJob(ShardJob):
         return [False, samples, None]
 
     def _count(self, url: str, progress: Progress) -> int:
+        if format_of(url) == PARQUET:
+            return _rows_in(url, self.access)
         with closing(OpenFiles()) as files:
             reading = Reading(self.access, Selection((), sys.maxsize, self.last_dot), files, 0, read_ahead=8 * CHUNK)
             with closing(ShardReader(Shard(url), ShardSlice(0), Cursor(), reading, progress)) as reader:
@@ -221,6 +226,13 @@ class CountJob(ShardJob):
                     for error in reader.take(4096, sys.maxsize)[0].errors():
                         raise error
                 return reader.cursor.samples
+
+
+def _rows_in(url: str, access: Access) -> int:
+    summary = read_footers([url], access).summaries[url]
+    if summary.damage:
+        raise ShardError(label(url), *summary.damage)
+    return summary.samples
 
 
 def _is_current(part: bytes, identity: ShardVersion, probed: int | None) -> bool:

@@ -11,14 +11,12 @@ from typing import Any
 import click
 
 from ..errors import ShardError
-from ..samples.fields import LEFT_AS_BYTES, extension
 from ..sources.manifest import find_shards, read_manifest
 from ..sources.source import KeyRule, Source
 from ..storage.access import Access, is_archive, label
 from .output import counted, json_option, key_option, report, table, urls_argument, warnings
-from .survey import SUGGESTED, FieldSurvey, Survey, media_decoders, survey
+from .survey import OTHER_DECODERS, FieldSurvey, Survey, media_decoders, survey
 
-_DECODERS = LEFT_AS_BYTES | {"transcript": "text", "jsn": "json"}
 _NESTED = "If this is a tar of tars, `webloader repack` unpacks it into shards, with a class for each inner tar."
 _UNSORTED = (
     "The members of a sample lie apart, so only fields that most samples have are listed, and none can be optional. "
@@ -33,7 +31,7 @@ _UNSORTED = (
 @json_option
 def info(urls: tuple[str, ...], samples: int, key: KeyRule, as_json: bool) -> None:
     """Describe the fields, and print a loader call to paste."""
-    found = survey(Source(urls, key=key), samples, _DECODERS | media_decoders(frames=1))
+    found = survey(Source(urls, key=key), samples, OTHER_DECODERS | media_decoders(frames=1))
     fields = {name: _facts(field) for name, field in found.fields.items()}
     rows = [
         [name, f"{facts['count']:,}", _types(facts["types"]), _range(facts["shapes"]), _bytes(facts["bytes"])]
@@ -78,25 +76,20 @@ def _bytes(sizes: dict[str, int]) -> str:
 
 
 def _call(urls: tuple[str, ...], key: KeyRule, found: Survey) -> list[str]:
-    suggested = found.arguments()
-    crops = ", ".join("RandomResizedCrop(224)" if crop else "None" for crop in suggested["cropped"])
-    choices = {name: repr(choice) for name, choice in _DECODERS.items()}
-    readable = {extension(name) for name, field in found.fields.items() if field.types.keys() != {"unreadable"}}
-    choices |= {name: SUGGESTED[name] for name in media_decoders(frames=1) if name in readable}
-    decoders = {name: choices[name] for name in map(extension, found.fields) if name in choices}
+    fields, decoders, crops, tensor_batches = found.suggestion()
     entries = ", ".join(f"{name!r}: {choice}" for name, choice in decoders.items())
     arguments = [
-        *[f"fields={suggested['fields']!r}"] * bool(suggested["fields"]),
+        *[f"fields={(fields if any(' ' in field for field in fields) else ' '.join(fields))!r}"] * bool(fields),
         *[f"decoders={{{entries}}}"] * bool(decoders),
-        *[f"transforms=[{crops}]"] * any(suggested["cropped"]),
-        *["tensor_batches=False"] * (not suggested["tensor_batches"]),
+        *[f"transforms=[{', '.join(map(str, crops))}]"] * any(crops),
+        *["tensor_batches=False"] * (not tensor_batches),
         *["errors='skip'"] * bool(found.errors),
         "shuffle=True",
         "batch_size=64",
         "converters='torch'",
     ]
-    imports = "from webloader import MultiWebLoader" + ", RandomResizedCrop" * any(suggested["cropped"])
-    imports += "".join(f", {name}" for name in ("Audio", "Video") if f"{name}(" in entries)
+    used = {source.partition("(")[0] for source in [*filter(None, crops), *decoders.values()] if "(" in source}
+    imports = ", ".join(["from webloader import MultiWebLoader", *sorted(used)])
     shards, remark = _shards(urls)
     if key != "first_dot":
         imports, shards = f"{imports}, Source", f"Source({shards}, key={key!r})"

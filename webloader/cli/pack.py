@@ -19,6 +19,7 @@ from ..order.seeds import permutation
 from ..sources.tables import HEADER, Record, Text, check_readable, read_rows
 from ..storage.access import Access
 from .classes import class_of, number_classes, read_classes
+from .conversion import unzipped
 from .destination import LEFT_OUT, RENAMED, Destination, Note, packing_options
 from .folder import (
     Files,
@@ -40,7 +41,7 @@ _PARTS = frozenset("images imgs labels masks annotations captions".split())
 
 
 @click.command()
-@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.argument("folder", type=click.Path(exists=True, path_type=Path))
 @packing_options
 def pack(
     folder: Path,
@@ -56,10 +57,13 @@ def pack(
 ) -> None:
     """Pack a folder into shuffled shards, such as out-%03d.tar.
 
-    FOLDER has a subfolder for each class, or files that share a stem (0.jpg, 0.txt). Bytes are copied as they
-    are. Beside the shards go a manifest, out.json, and the class names, out.classes.txt.
+    FOLDER, which may be a zip, has a subfolder for each class, or files that share a stem (0.jpg, 0.txt). Bytes are
+    copied as they are. Beside the shards go a manifest, out.json, and the class names, out.classes.txt.
     """
     destination = Destination(pattern, maxcount, maxsize)
+    destination.check_free(overwrite=overwrite)
+    if not folder.is_dir():
+        folder = unzipped(folder, click.get_current_context().with_resource(destination.scratch()))
     earlier = {path.resolve() for path in destination.earlier}
     found = [path for path in list_files(folder) if not earlier or (folder / path).resolve() not in earlier]
     tables = [path for path in found if is_metadata(path)]
@@ -81,7 +85,6 @@ def pack(
             f"Sort the files of {folder} into such folders, or leave it out."
         )
     _warn_of_layout(subfolders, by_class=by_class)
-    destination.check_free(overwrite=overwrite)
     if by_class:
         samples = class_samples(paths, attached, last_dot=key == "last_dot")
     else:

@@ -20,12 +20,13 @@ from ..decode.members import Codecs
 from ..errors import LoaderError, raise_if_shortage
 from ..formats.writer import EncodedMembers
 from ..sources.manifest import find_shards
-from ..storage.access import CHUNK, DEFAULT_TIMEOUT, Access
+from ..storage.access import CHUNK, DEFAULT_TIMEOUT, TAR, Access, format_of
 from ..storage.specs import expand
 from ..workers.pool import default_processes
 from ..workers.processes import ProcessPool
 from .catalog import Catalog, Extents
 from .classes import Content, content, number_classes
+from .conversion import as_tars
 from .destination import Destination, Note, packing_options
 from .output import progress, urls_argument
 
@@ -49,8 +50,8 @@ def repack(
 ) -> None:
     """Shuffle all samples of any shards into new ones, such as out-%03d.tar.
 
-    The shards may be compressed, remote or unsorted, or be a tar with a tar for each class. Bytes are copied as
-    they are. Beside the new shards go a manifest, out.json, and any class names, out.classes.txt.
+    The shards may be compressed, remote or unsorted, Parquet or JSON Lines, or a tar with a tar for each class.
+    Bytes are copied as they are. Beside the new shards go a manifest, out.json, and any class names, out.classes.txt.
     """
     destination, access = Destination(pattern, maxcount, maxsize), Access()
     shards = find_shards(urls, access)
@@ -58,12 +59,13 @@ def repack(
     destination.check_free(overwrite=overwrite)
     unchanged = Note("not made smaller")
     with ExitStack() as stack:
-        # The output's disk has room for a copy of the data, which the system's temporary folder seldom has.
-        folder = next(filter(Path.is_dir, destination.manifest.absolute().parents))
-        catalog = stack.enter_context(closing(Catalog(stack.enter_context(closing(Extents(folder))), key)))
+        catalog = stack.enter_context(closing(Catalog(stack.enter_context(closing(Extents(destination.disk))), key)))
+        tars, counts = shards.urls, shards.counts
+        if format_of(tars[0]) != TAR:
+            tars, counts = as_tars(urls, stack.enter_context(destination.scratch())), None
         try:
-            for number, url in progress(enumerate(shards.urls), "Reading", len(shards.urls)):
-                catalog.add(url, shards.counts[number] if shards.counts else None, access)
+            for number, url in progress(enumerate(tars), "Reading", len(tars)):
+                catalog.add(url, counts[number] if counts else None, access)
             classes = _classes(set() if no_classes else catalog.find_classes(), given)
             if not (count := catalog.shuffle(seed)):
                 raise LoaderError("The shards hold no samples.")

@@ -17,13 +17,14 @@ import numpy as np
 
 from .. import kernels
 from ..samples.fields import LABELS, Field
-from ..samples.table import Table
+from ..samples.table import MEMBERS, PARSED, Layout, Table, is_member
 from . import images, png
 from .arrays import npy_layout
 from .batches import is_planar
 from .collate import Allocate, empty_batch, for_user
 from .crops import fusable, size_of
 from .headers import check_size
+from .members import Decoder
 from .recipe import Recipe
 from .sample import Members
 
@@ -76,32 +77,45 @@ class ColumnDecoder:
         assert recipe.fields
         if (names := self._names(recipe.fields[place])) is None:
             return None
-        name = next(iter(names.values()))
-        choice, chain = codecs.choice(name), recipe.chain(place)
-        if callable(choice) or any(other.endswith(".gz") or codecs.choice(other) != choice for other in names.values()):
+        chain, stored = recipe.chain(place), {(name, own.coding(name)) for own, name in names.items()}
+        name, coding = min(stored)
+        if not all(is_member(other) for _, other in stored):
+            return None if chain or len(stored) > 1 else self._values(name, coding, names)
+        choice = codecs.choice(name, coding)
+        if callable(choice) or any(other[0].endswith(".gz") or codecs.choice(*other) != choice for other in stored):
             return None
         if choice in images.ARRAY_MODES and self._allocate:
             if len(chain) == 1 and (crop := fusable(chain[0])):
                 return Column(self._image_batch(place, choice, *size_of(crop)), filled=False)
-            return None if chain else self._pngs(place, choice, name, names)
+            return None if chain else self._pngs(place, choice, self._members.decoder(name, coding), names)
         if choice in _CHEAP and not chain:
             cells = self._cells(names)
             data = cells.data if set(map(type, cells.data)) == {bytes} else map(cells.read, range(len(cells.data)))
-            return Column(list(map(self._members.decoder(name), data)))
+            return Column(list(map(self._members.decoder(name, coding), data)))
         return self._arrays(self._cells(names)) if choice == "npy" and not chain and kernels.instructions else None
 
-    def _names(self, field: Field) -> dict[tuple[str, ...], str] | None:
-        """For the members that a sample can have, the one that gives the field. None unless each has just one."""
-        if field.is_list or field.find(LABELS) or any(map(attrgetter("pickled"), self._distinct)):
+    def _names(self, field: Field) -> dict[Layout, str] | None:
+        """For each layout, the member that gives the field. None unless each has just one."""
+        if field.is_list or field.find(LABELS):
             return None
         found = {present: field.find(present) for present in set(map(attrgetter("fields"), self._distinct))}
-        return {present: own[0] for present, own in found.items()} if all(found.values()) else None
+        return {layout: found[layout.fields][0] for layout in self._distinct} if all(found.values()) else None
 
-    def _cells(self, names: dict[tuple[str, ...], str]) -> _Cells:
-        table, columns = self._table, {present: present.index(name) for present, name in names.items()}
-        cells: Any = slice(None), *set(columns.values())
-        if len(cells) > 2:
-            cells = np.arange(len(table)), [columns[layout.fields] for layout in self._layouts]
+    def _where(self, names: dict[Layout, str]) -> Any:
+        """The index of their cells."""
+        columns = {layout: layout.fields.index(name) for layout, name in names.items()}
+        if len(distinct := set(columns.values())) == 1:
+            return slice(None), *distinct
+        return np.arange(len(self._table)), list(map(columns.__getitem__, self._layouts))
+
+    def _values(self, name: str, coding: str, names: dict[Layout, str]) -> Column | None:
+        if coding == MEMBERS or name in self._recipe.codecs.overrides:
+            return None
+        data = self._table.data[self._where(names)].tolist()
+        return Column(list(map(self._members.decoder(name, coding), data if coding == PARSED else map(bytes, data))))
+
+    def _cells(self, names: dict[Layout, str]) -> _Cells:
+        table, cells = self._table, self._where(names)
         data, places = table.data[cells].tolist(), np.empty((len(table), 3), np.int64)
         places[:, 0] = self._descriptors if None in data else -1
         places[:, 1], places[:, 2] = table.offsets[cells], table.sizes[cells]
@@ -109,9 +123,8 @@ class ColumnDecoder:
 
     @cached_property
     def _descriptors(self) -> list[int]:
-        opened = self._members.files.descriptors(
-            map(attrgetter("file"), self._distinct)
-        )  # it fails unless all are plain
+        """It fails unless all the shards are local and plain."""
+        opened = self._members.files.descriptors(map(attrgetter("file"), self._distinct))
         return list(map(dict(zip(self._distinct, opened, strict=True)).__getitem__, self._layouts))
 
     def _image_batch(self, place: int, mode: str, height: int, width: int) -> np.ndarray:
@@ -119,7 +132,7 @@ class ColumnDecoder:
         shape, dtype = images.array_type(mode, height, width)
         return empty_batch(len(self._table), shape, dtype, self._allocate, is_planar(self._recipe, place))
 
-    def _pngs(self, place: int, mode: str, name: str, names: dict[tuple[str, ...], str]) -> Column | None:
+    def _pngs(self, place: int, mode: str, decode: Decoder, names: dict[Layout, str]) -> Column | None:
         """Small images of one size, of which the first is a PNG."""
         cells = self._cells(names)
         if not kernels.instructions or not (header := cells.read(0, png.HEADER_SIZE)).startswith(png.SIGNATURE):
@@ -128,7 +141,7 @@ class ColumnDecoder:
         batch, row = self._image_batch(place, mode, *png.shape(header)), 0
         while (row := png.decode_batch(cells.data, cells.places, row, batch)) < len(batch):
             self._mark(row)
-            image = for_user(self._members.decoder(name)(cells.read(row)))
+            image = for_user(decode(cells.read(row)))
             self._mark(-1)
             if image.shape != batch.shape[1:]:
                 return None

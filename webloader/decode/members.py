@@ -10,13 +10,14 @@ import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial, reduce
+from functools import cache, lru_cache, partial, reduce
 from typing import Any
 
 import msgpack
 import numpy as np
 
-from ..samples.fields import extension, is_image, member_type
+from ..samples.fields import extension, is_class, is_image, member_type, whole_number
+from ..samples.table import MEMBERS, PARSED, PICKLED, PROBLEM, TEXT, is_member
 from ..storage.access import Unreadable
 from ..storage.compression import detect, inflate
 from . import images
@@ -44,18 +45,21 @@ class Codecs:
     max_member_size: int = MAX_MEMBER_SIZE
     max_pixels: int = MAX_PIXELS
 
-    def choice(self, field: str) -> str | Decoder | None:
+    def choice(self, field: str, coding: str = "") -> str | Decoder | None:
         """A member's decoder or its name. None if the loader decodes nothing."""
-        choice = self.overrides.get(field) or self.overrides.get(extension(field))
+        name = field + coding
+        choice = self.overrides.get(field) or self.overrides.get(extension(name))
         if choice is None and self.mode:
-            return self.mode if is_image(field) else member_type(field) or "bytes"
+            return self.mode if is_image(name) else member_type(name) or "bytes"
         return choice
 
-    def decoder(self, field: str, transforms: Sequence[Callable[[Any], Any]] = ()) -> Decoder:
-        """The function from a member's bytes to its value, with `transforms` applied in turn."""
-        choice = self.choice(field)
+    def decoder(self, field: str, transforms: Sequence[Callable[[Any], Any]] = (), coding: str = "") -> Decoder:
+        """The function from a cell to its value, with `transforms` applied in turn."""
+        choice = self.choice(field, coding)
         decode: Decoder
-        if type(choice) is Video and transforms and (crop := fusable(transforms[0])):
+        if not is_member(coding):
+            decode = self._of_value(field, coding)
+        elif type(choice) is Video and transforms and (crop := fusable(transforms[0])):
             decode, transforms = partial(decode_clip, choice, crop), transforms[1:]
         elif callable(choice):
             decode = choice
@@ -70,9 +74,20 @@ class Codecs:
             transforms = transforms[1:] if crop else transforms
         else:
             decode = self._named(choice or "bytes")
-        if field.endswith(".gz") and choice:
+        if field.endswith(".gz") and choice and not coding:
             decode = _chain(partial(_gunzip, self.max_member_size), decode)
         return reduce(_chain, [for_user, *transforms], decode) if transforms else decode
+
+    def _of_value(self, field: str, coding: str) -> Decoder:
+        """A value stays what it is, but text goes to a decoder that names its very field."""
+        if coding == MEMBERS:
+            decoders = cache(partial(self.decoder, field, ()))
+            return lambda data: [member and for_user(decoders(own)(member)) for own, member in pickle.loads(data)]
+        decode = _OF_VALUES.get(coding) or partial(np.frombuffer, dtype=coding)
+        if field in self.overrides:
+            member = self.decoder(field)
+            return _chain(decode, lambda value: member(value.encode()) if type(value) is str else value)
+        return _chain(decode, whole_number) if is_class(field) else decode
 
     @property
     def clips(self) -> frozenset[str]:
@@ -108,6 +123,18 @@ class Codecs:
             "pickle": pickle.loads if self.allow_pickle else _refuse_pickle,
         }
         return decoders[name]
+
+
+def _raise_problem(data: bytes) -> None:
+    raise ValueError(data.decode())
+
+
+_OF_VALUES: dict[str, Decoder] = {
+    PICKLED: pickle.loads,
+    TEXT: bytes.decode,
+    PARSED: lambda value: value,
+    PROBLEM: _raise_problem,
+}
 
 
 def _shape(data: bytes) -> tuple[int, ...]:

@@ -52,6 +52,7 @@ class RowBuilder:
         """
         if self._recipe.pipeline:
             return self._by_pipeline(partial(self._samples, table, excluded), mark, singly)
+        table = self._members.unpacked(table)
         columns = [] if excluded else self._columns(table, mark, allocate)
         if columns and all(column and column.filled for column in columns):
             names = Zipped([table.layouts.tolist(), table.keys.tolist()])

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import hashlib
-import pickle
+import json
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from contextlib import closing, contextmanager, suppress
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..errors import LoaderError, ProgramError, SampleError, ShardError, raise_if_shortage
-from ..samples.fields import KEY, LABELS, SOURCE, URL, is_image
-from ..samples.table import Layout, Table, text
+from ..samples.fields import KEY, LABELS, LINE, SOURCE, URL, check_column_names, is_image
+from ..samples.lines import has_lines, parse, unpacked
+from ..samples.table import PARSED, Layout, Table, is_member, text
 from ..storage.access import Access, NotFound, Unreadable
 from ..storage.files import OpenFiles
 from .collate import for_user
@@ -38,6 +39,7 @@ class _Cells(NamedTuple):
     offsets: list[int]
     sizes: list[int]
     data: list[Any]
+    width: int
     fetch: TableFetch | None
 
 
@@ -47,7 +49,7 @@ class Members:
     def __init__(self, codecs: Codecs, files: OpenFiles, access: Access, identity: tuple[Any, ...] = (0, 0)) -> None:
         """`identity` is the seed and the epoch."""
         self.codecs, self.files, self._access, self.identity = codecs, files, access, identity
-        self._decoders: dict[str, Decoder] = {}
+        self._decoders: dict[tuple[str, str], Decoder] = {}
         self._fetch: TableFetch | None = None
 
     @cached_property
@@ -72,15 +74,28 @@ class Members:
 
     def samples(self, table: Table) -> list[Sample | None]:
         """None for a faulty row."""
+        return self._views(self.unpacked(table))
+
+    def unpacked(self, table: Table) -> Table:
+        """With its rows of JSON Lines parsed. Each call gives new values, since functions may change them."""
+        if not has_lines(table):
+            return table
+        lines = table.data[:, 0].tolist()
+        if set(map(type, lines)) == {bytes}:
+            return unpacked(table, lines.__getitem__)
+        views: list[Any] = self._views(table)
+        return unpacked(table, lambda row: _bytes(views[row], LINE))
+
+    def _views(self, table: Table) -> list[Sample | None]:
         offsets, sizes, data = (column.ravel().tolist() for column in (table.offsets, table.sizes, table.data))
-        cells = _Cells(self, offsets, sizes, data, self._fetch)
         names, width = zip(table.layouts.tolist(), table.keys.tolist(), strict=True), table.data.shape[1]
+        cells = _Cells(self, offsets, sizes, data, width, self._fetch)
         return [Sample(cells, row * width, name) if type(name[0]) is Layout else None for row, name in enumerate(names)]
 
-    def decoder(self, field: str) -> Decoder:
-        if field not in self._decoders:
-            self._decoders[field] = self.codecs.decoder(field)
-        return self._decoders[field]
+    def decoder(self, field: str, coding: str = "") -> Decoder:
+        if (field, coding) not in self._decoders:
+            self._decoders[field, coding] = self.codecs.decoder(field, (), coding)
+        return self._decoders[field, coding]
 
 
 class Sample(MutableMapping[str, Any]):
@@ -97,17 +112,25 @@ class Sample(MutableMapping[str, Any]):
     def _items(self) -> dict[str, Any]:
         if self._made is None:
             layout, key = self._name
+            if LINE in layout.fields:
+                self._raise_for_its_line()
             self._made = {KEY: text(key), URL: layout.url, **dict.fromkeys(layout.fields, _ENCODED)}
             if layout.source is not None:
                 self._made[SOURCE] = layout.source
         return self._made
+
+    def _raise_for_its_line(self) -> None:
+        try:
+            check_column_names(parse(_bytes(self, LINE)))
+        except ValueError as error:
+            raise SampleError(self._name[0].url, text(self._name[1]), None, f"{str(error).rstrip('.')}.") from None
 
     def __getitem__(self, field: str) -> Any:
         layout, key = self._name
         if field in LABELS and field not in self._items:
             return {KEY: text(key), URL: layout.url, SOURCE: layout.source}[field]
         if self._items[field := self._known_as(field)] is _ENCODED:
-            decode = pickle.loads if field in layout.pickled else self._cells.members.decoder(field)
+            decode = self._cells.members.decoder(field, layout.coding(field))
             try:
                 self._items[field] = for_user(decode(_bytes(self, field)))
             except Exception as error:
@@ -151,7 +174,11 @@ class Sample(MutableMapping[str, Any]):
 
     def size(self, field: str) -> int:
         """A member's bytes, as stored."""
-        return self._cells.sizes[self._first + self._name[0].fields.index(self._member(field))]
+        layout, field = self._name[0], self._member(field)
+        if layout.coding(field) == PARSED:
+            value: Any = _bytes(self, field)
+            return len((value if type(value) is str else json.dumps(value)).encode(errors="replace"))
+        return self._cells.sizes[self._first + layout.fields.index(field)]
 
     def seconds(self, field: str) -> float:
         """The length of audio or video, from its header."""
@@ -178,12 +205,14 @@ class Sample(MutableMapping[str, Any]):
         for name in field.lower().split(";"):
             if name in self._name[0].fields:
                 return name
+        if LINE in self._name[0].fields:
+            self._raise_for_its_line()
         raise KeyError(field)
 
     def shape(self, field: str) -> tuple[int, ...]:
         """An image's height and width, or an array's shape, from its header."""
         layout, shape, field = self._name[0], self._cells.members.codecs.shape, self._known_as(field)
-        if field not in layout.fields or field in self._assigned or field in layout.pickled:
+        if field not in layout.fields or field in self._assigned or not is_member(layout.coding(field)):
             value = self[field]
             if hasattr(value, "getbands"):
                 return value.height, value.width
@@ -220,12 +249,11 @@ def getter(codecs: Codecs, field: str, chain: Chain) -> Callable[..., Any]:
 
     A crop of an image may be given the `room` for its result.
     """
-    fused, is_member = codecs.decoder(str(field), chain), field not in LABELS
+    fused, is_stored = cache(partial(codecs.decoder, str(field), chain)), field not in LABELS
 
     def get(sample: Sample, *room: np.ndarray) -> Any:
-        encoded = is_member if sample._made is None else sample._made.get(field) is _ENCODED
-        if encoded and field not in sample._name[0].pickled:
-            return fused(_bytes(sample, field), *room)
+        if is_stored if sample._made is None else sample._made.get(field) is _ENCODED:
+            return fused(sample._name[0].coding(field))(_bytes(sample, field), *room)
         value = sample[field]
         return None if value is None else through(chain, value)
 
@@ -233,14 +261,17 @@ def getter(codecs: Codecs, field: str, chain: Chain) -> Callable[..., Any]:
 
 
 def _bytes(sample: Sample, field: str, most: int | None = None) -> bytes:
-    (members, offsets, sizes, data, fetch), layout = sample._cells, sample._name[0]
-    cell = sample._first + layout.fields.index(field)
+    """A cell's, or the value in one that is parsed."""
+    (members, offsets, sizes, data, width, fetch), layout = sample._cells, sample._name[0]
+    cell = sample._first + (column := layout.fields.index(field))
+    if type(stored := data[cell]) is bytes or (layout.codings and layout.codings[column] == PARSED):
+        return stored  # type: ignore[no-any-return]
     try:
-        if data[cell] is None:
+        if stored is None:
             return members.files.read(layout.file, most or sizes[cell], offsets[cell])  # type: ignore[arg-type]
-        if type(data[cell]) is str:
-            raise Unreadable(data[cell])
-        return fetch.get(cell) if fetch and type(data[cell]) is tuple else bytes(data[cell])
+        if type(stored) is str:
+            raise Unreadable(stored)
+        return fetch.get(*divmod(cell, width)) if fetch and type(stored) is tuple else bytes(stored)
     except Unreadable as error:
         raise ShardError(layout.url, str(error), None if isinstance(error, NotFound) else offsets[cell]) from None
 

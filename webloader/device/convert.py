@@ -98,6 +98,7 @@ class Converters:
     names: tuple[str, ...] | None  # of the fields, if items are dicts
     batched: bool
     clips: frozenset[str] = frozenset()  # the fields and extensions that `Video` decodes
+    pictures: frozenset[str] = frozenset()  # the fields that hold images, though their names do not say so
 
     def __call__(self, item: Any) -> Any:
         if not self.choices:
@@ -118,7 +119,10 @@ class Converters:
 
     def _moves_channels(self, field: int | str) -> bool:
         first = next(iter(self.choices[field]), None)
-        return isinstance(first, str) and first != "numpy" and any(map(is_image, self._members(field)))
+        return isinstance(first, str) and first != "numpy" and self._has_images(field)
+
+    def _has_images(self, field: int | str) -> bool:
+        return any(is_image(name) or name in self.pictures for name in self._members(field))
 
     def _members(self, field: int | str) -> tuple[str, ...]:
         place = self.names.index(field) if self.names and field in self.names else field
@@ -133,7 +137,7 @@ class Converters:
                     value = map_leaves(_frames_channels_first, value)
                 # A batch of grey images that happen to be three pixels wide has no channels to move.
                 grey = self.batched and getattr(value, "ndim", None) == 3
-                value = map_leaves(partial(NAMED[choice], any(map(is_image, members)) and not grey), value)
+                value = map_leaves(partial(NAMED[choice], self._has_images(field) and not grey), value)
             else:
                 value = map_leaves(choice, value) if self.choices.lone else choice(value)
         if field in BOUNDARIES and hasattr(value, "dtype"):

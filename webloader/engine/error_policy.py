@@ -62,8 +62,8 @@ class ErrorPolicy:
             for error in task.errors:
                 # A shard's lost samples may lie in many tasks, and each of them brings its error.
                 if isinstance(error, ShardError):
-                    offset = None if self._plan.keeps_lost_places else error.offset
-                    if (loss := (error.url, offset, *(passes or task.pass_numbers))) in lost_shards:
+                    where = error.args[1] if self._plan.keeps_lost_places else error.offset
+                    if (loss := (error.url, where, *(passes or task.pass_numbers))) in lost_shards:
                         continue
                     lost_shards.add(loss)
                 self._list(error)

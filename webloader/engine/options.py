@@ -194,6 +194,7 @@ def _source_setup(source: SourcePlan, counts: Sequence[int] | None) -> dict[str,
         "join": _joins(source),
         "expand": source.expand and ("join" if source.expand == "join" else "a function"),
         "key": source.selection.last_dot and "last_dot",
+        "key_column": source.selection.key_column,
     }
     return {
         "shards": shard_names(source.urls),

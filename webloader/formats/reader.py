@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import stat
-import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -17,11 +16,12 @@ import numpy as np
 from ..errors import ShardError, StateError
 from ..samples.fields import Selection
 from ..samples.table import EMPTY, Table
-from ..storage.access import CHUNK, Access, Unreadable, can_seek, label, scheme
+from ..storage.access import CHUNK, JSON_LINES, PARQUET, Access, Unreadable, can_seek, format_of, label, scheme
 from ..storage.compression import MAGIC_SIZE, detect
 from ..storage.files import Buffer, File, FileBuffer, OpenFiles
-from .tar_headers import Damaged
-from .tar_samples import Grouper, NeedsHistory, SampleRun
+from .json_lines import LineWalker
+from .tar_samples import Grouper, NeedsHistory
+from .walker import Damaged, SampleRun, Stored, Walker
 
 log = logging.getLogger("webloader")
 
@@ -53,13 +53,13 @@ _LOST_AT_A_TIME = 64
 
 
 class Cursor(NamedTuple):
-    offset: int = 0  # no incomplete sample lies before it
+    offset: int = 0  # no incomplete sample lies before it; in Parquet it counts rows
     since: int = 0  # samples passed since then
     strays: int = 0  # and members that came after their sample had left
     samples: int = 0  # samples passed in all
     plain: bool = False
     size: int | None = None  # the shard's, to notice another one under the same name
-    last_key: int | None = None  # likewise a checksum of the key passed last, which is why that sample is read again
+    last_key: int | None = None  # likewise the mark of the sample passed last, which is why that is read again
 
 
 Join = Callable[[Iterator[SampleRun], str, "Reading", Callable[[], None]], Iterator[SampleRun]]
@@ -67,7 +67,7 @@ Join = Callable[[Iterator[SampleRun], str, "Reading", Callable[[], None]], Itera
 
 class Shard(NamedTuple):
     url: str
-    samples: int | None = None  # from a manifest
+    samples: int | None = None  # from a manifest or a footer
     joins: Sequence[Join] = ()  # each adds the members of another shard
 
 
@@ -106,6 +106,21 @@ def open_buffer(url: str, cursor: Cursor, reading: Reading, progress: Callable[[
     return SequentialBuffer(url, reading.access, cursor.offset, cursor.plain and can_seek(url), ahead, progress)
 
 
+def _open_shard(
+    shard: Shard, stop: int | None, cursor: Cursor, reading: Reading, progress: Callable[[], None]
+) -> tuple[Stored, Walker]:
+    url, selection = label(shard.url), reading.selection
+    if format_of(url) == PARQUET:
+        from .parquet import ParquetShard, RowWalker  # which need an extra
+
+        file = ParquetShard(shard.url, reading.access, reading.files, progress)
+        return file, RowWalker(file, selection, reading.read_ahead, stop, shard.samples)
+    buffer = open_buffer(shard.url, cursor, reading, progress)
+    if format_of(url) == JSON_LINES:
+        return buffer, LineWalker(url, buffer, selection, progress)
+    return buffer, Grouper(url, buffer, selection, reading.max_held, progress)
+
+
 class ShardReader:
     def __init__(
         self, shard: Shard, piece: ShardSlice, cursor: Cursor, reading: Reading, progress: Callable[[], None]
@@ -114,10 +129,12 @@ class ShardReader:
         self._reading, self._progress = reading, progress
         if reading.verbose:
             log.info("opening %s", self._url)
+        if cursor == Cursor() and format_of(shard.url) == PARQUET and not shard.joins:
+            cursor = Cursor(piece.start, samples=piece.start)  # it can be entered at any row
         self._open(cursor)
         self._runs: Iterator[SampleRun] | None = None
         self._ends: Sequence[int | None] = ()  # of the run at hand, whose first sample has the number `_first`
-        self._keys, self._first = EMPTY.keys, 0
+        self._run, self._first = EMPTY, 0
         self._beyond = False  # whether that run goes on past the piece
         self._rows: Sequence[int] = ()  # the run's rows that are in the piece
         self._table, self._totals, self._taken = EMPTY, [0], 0  # those rows, and their footprints summed
@@ -125,9 +142,8 @@ class ShardReader:
         self.done = False
 
     def _open(self, cursor: Cursor) -> None:
-        reading = self._reading
-        self._buffer = open_buffer(self._shard.url, cursor, reading, self._progress)
-        self._grouper = Grouper(self._url, self._buffer, reading.selection, reading.max_held, self._progress)
+        stop = None if self._shard.joins else self._piece.stop  # a partner is checked against all of it
+        self._stored, self._walker = _open_shard(self._shard, stop, cursor, self._reading, self._progress)
         self._start, self._offset, self._samples = cursor, cursor.offset, cursor.samples
         self._clean = cursor.samples - cursor.since  # samples before `_offset`
         self._strays, self._last_key = cursor.strays, cursor.last_key
@@ -141,7 +157,7 @@ class ShardReader:
         # Stragglers and partners are told only by a walk that has seen the samples before, so they pin the cursor.
         pinned = self._strays or self._shard.joins
         offset, clean = (start.offset, start.samples - start.since) if pinned else (self._offset, self._clean)
-        shard = self._buffer.plain, self._buffer.size, self._last_key
+        shard = self._stored.plain, self._stored.size, self._last_key
         return Cursor(offset, self._samples - clean, self._strays, self._samples, *shard)
 
     def take(self, count: int, budget: int) -> tuple[Table, int]:
@@ -174,7 +190,7 @@ class ShardReader:
                 self._offset, self._clean = start, self._first + row
                 break
         self._samples, self._last_end = self._first + rows, self._ends[rows - 1]
-        self._last_key = _checksum(self._keys[rows - 1])
+        self._last_key = self._walker.mark(self._run, rows - 1)
 
     def _next_run(self) -> bool:
         """Go on to a run that has rows in the piece, or else close."""
@@ -191,17 +207,17 @@ class ShardReader:
                 count, self._beyond = bound - first, True
             self._strays += run.stray
             self._first, self._ends, self._rows = first, run.ends[:count], piece.rows(first, count)
-            self._keys = run.table.keys
+            self._run = run.table
             if self._rows:
                 self._table = run.table if len(self._rows) == len(run.table) else run.table[np.array(self._rows)]
                 self._totals, self._taken = [0, *self._table.footprints.cumsum().tolist()], 0
                 return True
-        if not self._beyond or piece.stop is None:
+        if not (self._beyond or self._samples == piece.stop) or piece.stop is None:
             if self._beyond or counted not in (None, self._samples):
-                self._buffer.judge(sound=False)
+                self._stored.judge(sound=False)
                 found = "more" if self._beyond else self._samples
                 raise miscount(self._url, counted, found, last_dot=self._reading.selection.last_dot)
-            self._buffer.judge(sound=self._sound)
+            self._stored.judge(sound=self._sound)
         self.close()
         return False
 
@@ -209,8 +225,8 @@ class ShardReader:
         try:
             yield from self._after(self._start.since + self._start.strays)
         except NeedsHistory:
-            self._buffer.close()
-            self._open(Cursor(0, self._samples, self._strays, self._samples, False, self._buffer.size, self._last_key))
+            self._stored.close()
+            self._open(Cursor(0, self._samples, self._strays, self._samples, False, self._stored.size, self._last_key))
             yield from self._after(self._samples + self._strays)
 
     def _after(self, count: int) -> Iterator[SampleRun]:
@@ -218,7 +234,7 @@ class ShardReader:
         runs, rest, last_key = self._walked(), [], None
         while count and (run := next(runs, None)):
             if passed := min(count, len(run.ends)):
-                last_key, self._last_end = _checksum(run.table.keys[passed - 1]), run.ends[passed - 1]
+                last_key, self._last_end = self._walker.mark(run.table, passed - 1), run.ends[passed - 1]
             if count < len(run.ends):
                 rest.append(SampleRun(run.table[count:], run.ends[count:]))
             count -= passed or 1
@@ -228,7 +244,7 @@ class ShardReader:
         yield from runs
 
     def _replaced(self, how: str) -> StateError:
-        self._buffer.judge(sound=False)
+        self._stored.judge(sound=False)
         return StateError(f"{self._url} {how}. Restore the shard, or start the epoch afresh.")
 
     def _walked(self) -> Iterator[SampleRun]:
@@ -236,12 +252,12 @@ class ShardReader:
         saved, shard = self._start, self._shard
         passed = saved.samples - saved.since
         try:
-            self._buffer.window(saved.offset, 1)
-            if None not in (saved.size, self._buffer.size) and saved.size != self._buffer.size:
+            self._stored.enter(saved.offset)
+            if None not in (saved.size, self._stored.size) and saved.size != self._stored.size:
                 raise self._replaced(
-                    f"had {saved.size} bytes when the position was taken, and has {self._buffer.size} now"
+                    f"had {saved.size} bytes when the position was taken, and has {self._stored.size} now"
                 )
-            runs = self._grouper.runs(saved.offset)
+            runs = self._walker.runs(saved.offset, passed)
             for join in shard.joins:
                 runs = join(runs, self._url, self._reading, self._progress)
             for run in runs:
@@ -257,18 +273,13 @@ class ShardReader:
 
     def _failure(self, error: Unreadable) -> ShardError:
         self._sound = False
-        self._buffer.judge(sound=False)
-        offset = error.offset if isinstance(error, Damaged) else self._grouper.offset or None
+        self._stored.judge(sound=False)
+        offset = error.offset if isinstance(error, Damaged) else self._walker.offset or None
         return ShardError(self._url, str(error), offset)
 
     def close(self) -> None:
-        self.done, self._runs = True, iter(())  # the generator refers to this reader, and holds a buffer
-        self._buffer.close()
-
-
-def _checksum(key: bytes | None) -> int | None:
-    """The place of a lost sample has no key."""
-    return zlib.crc32(key) if key else None
+        self.done, self._runs, self._run = True, iter(()), EMPTY  # the generator refers to this reader, and holds much
+        self._stored.close()
 
 
 def miscount(url: str, counted: int | None, found: object, *, last_dot: bool) -> ShardError:

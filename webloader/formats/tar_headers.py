@@ -18,6 +18,7 @@ from zlib_ng.zlib_ng import adler32
 
 from ..storage.access import Unreadable
 from ..storage.files import Buffer
+from .walker import Damaged
 
 BLOCK = 512
 MAX_NAME = 4096
@@ -52,12 +53,6 @@ class Link(NamedTuple):
 # Where its headers start, its name, where its data starts, the data's size, and the link that it is.
 # The end of an archive has no name, and its data starts where the next archive does, if one follows.
 Member = tuple[int, bytes | None, int, int, Link | None]
-
-
-class Damaged(Unreadable):
-    def __init__(self, offset: int, problem: str) -> None:
-        super().__init__(problem)
-        self.offset = offset
 
 
 class MissingEnd(Damaged):

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,20 +15,13 @@ from ..samples.table import EMPTY, OVERHEAD, Cell, Layout, Row, Table, objects, 
 from ..storage.access import Unreadable
 from ..storage.files import Buffer, FileBuffer
 from .tar_headers import Link, Links, Member, MissingEnd, walk
+from .walker import SampleRun, Walker
 
 _KEYS_REMEMBERED = 1 << 17
 _PROOF_OF_SORTING = 3  # samples in a row whose members are adjacent; it decides the order
 _MOST_KINDS = 8  # of samples that the kernel knows, each by its members' suffixes
 _MOST_ROWS, _MOST_BYTES = 32, 1 << 20  # that are gathered singly before they are passed on
 _SORT = "If the shard was packed unsorted, pack it again with `tar --sort=name`"
-
-
-class SampleRun(NamedTuple):
-    """Samples that follow one another. An error is always its run's last row."""
-
-    table: Table
-    ends: Sequence[int | None]  # for each row, an offset from which the rest can be read with nothing lost
-    stray: bool = False  # it is no sample, only a member that came late; with no row if its loss is known already
 
 
 class NeedsHistory(Exception):
@@ -46,7 +38,7 @@ class _Partial:
         return OVERHEAD + sum(size for _, size, data in self.members.values() if data is not None)
 
 
-class Grouper:
+class Grouper(Walker):
     """A sample is complete when the key changes and its required fields are there. Others are held."""
 
     def __init__(
@@ -71,9 +63,8 @@ class Grouper:
         self._rows: list[Row] = []
         self._ends: list[int | None] = []
         self._gathered = 0  # bytes read for those rows
-        self.offset = 0  # of the member being read
 
-    def runs(self, start: int) -> Iterator[SampleRun]:
+    def runs(self, start: int, first: int = 0) -> Iterator[SampleRun]:
         self._from_the_middle, self._archive = start > 0, None if start else 0
         try:
             run = yield from self._singly(start)

@@ -16,12 +16,14 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from ..errors import SampleError, ShardError
+from ..formats.json_lines import LineWalker
 from ..formats.reader import plain_file
-from ..formats.tar_headers import Damaged
 from ..formats.tar_samples import Grouper
+from ..formats.walker import Damaged, SampleRun, Walker
 from ..samples.fields import Selection
+from ..samples.lines import NAMES_ITS_KEY
 from ..samples.table import Table, objects
-from ..storage.access import CHUNK, Access, Unreadable, label, scheme
+from ..storage.access import CHUNK, TAR, Access, Unreadable, format_of, label, scheme
 from ..storage.compression import (
     LONGEST_HEADER,
     WINDOW,
@@ -37,9 +39,10 @@ from ..storage.compression import (
 from ..storage.excerpts import TINY, checksum
 from ..storage.fetch import fetch_ahead
 from ..storage.files import Buffer, ChunkBuffer, FileBuffer, OpenFiles, probe
-from .format import Head, Samples, encode_part
+from .format import OWN_KEY, Head, Samples, encode_part
 
 _READ_AHEAD = 4 * CHUNK
+_LONGEST_LINE = 1 << 28
 
 
 def index_shard(
@@ -49,7 +52,8 @@ def index_shard(
     selection = Selection(None, sys.maxsize, last_dot, inline=sys.maxsize if portable else TINY, keep_last_sample=True)
     try:
         walk = _Walk(url, access, selection, progress)
-        if walk.table.faulty or len(set(walk.table.keys)) < len(walk.table):  # it may be unsorted: a slower walk
+        may_be_unsorted = walk.table.faulty or len(set(walk.table.keys)) < len(walk.table)
+        if may_be_unsorted and format_of(url) == TAR:  # that takes a slower walk
             walk = _Walk(url, access, replace(selection, scattered=True), progress)
     except Unreadable as error:  # unlike damage it may pass, so it is not stored
         raise ShardError(label(url), str(error)) from None
@@ -61,6 +65,20 @@ class _SummingGrouper(Grouper):
 
     def _member(self, offset: int, size: int) -> Any:
         return checksum(super()._member(offset, size))
+
+
+class _SummingLineWalker(LineWalker):
+    """Keys are not stored, only whether a line names its own, so that one index serves any key column."""
+
+    def runs(self, start: int, first: int = 0) -> Iterator[SampleRun]:
+        for lines in self.lines(start, _LONGEST_LINE):
+            keys = [OWN_KEY if line and NAMES_ITS_KEY in line else b"" for line in lines.data]
+            sums = objects([checksum(line or b"") for line in lines.data])[:, None]
+            table = Table.of_cells([self._layout] * len(keys), keys, sums, lines.sizes[:, None])
+            table.offsets = lines.offsets[:, None]
+            if lines.data[0] is None:
+                table.lose(0, None, f"its line has over {_LONGEST_LINE:,} bytes, which is an index's fixed limit.")
+            yield SampleRun(table, lines.ends)
 
 
 class _Walk:
@@ -79,14 +97,18 @@ class _Walk:
                     stored = stack.enter_context(closing(fetch_ahead(url, _READ_AHEAD, access, progress)))
                     self._inflater = Inflater(stored)
                     buffer = ChunkBuffer(self._inflater.chunks(), 0)
-                tables.extend(self._tables(_SummingGrouper(label(url), buffer, selection, sys.maxsize, progress)))
+                if format_of(url) == TAR:
+                    walker: Walker = _SummingGrouper(label(url), buffer, selection, sys.maxsize, progress)
+                else:
+                    walker = _SummingLineWalker(label(url), buffer, selection, progress)
+                tables.extend(self._tables(walker))
             except (Damaged, Corrupt) as error:
                 self._damage = [str(error), getattr(error, "offset", None)]
         self.table = Table.joined(tables)
 
-    def _tables(self, grouper: Grouper) -> Iterator[Table]:
+    def _tables(self, walker: Walker) -> Iterator[Table]:
         samples, inflater = 0, self._inflater
-        for run in grouper.runs(0):
+        for run in walker.runs(0):
             # In the slower walk, only a sample that is already refused can have a stray.
             if run.stray and self._selection.scattered:
                 continue
@@ -118,7 +140,7 @@ class _Walk:
             sizes, points = (inflater.stored_size, inflater.archive_size), inflater.points
         else:
             sizes, points = (self._file.size, self._file.size), [SeekPoint()]  # type: ignore[union-attr]
-        starts = table.offsets.min(1, initial=sizes[1], where=table.offsets > 0)
+        starts = table.offsets.min(1, initial=sizes[1], where=(table.offsets > 0) | (table.sizes > 0))
         ends = (table.offsets + table.sizes).max(1, initial=0)
         samples = Samples(
             np.array(list(map(kinds.__getitem__, fields)), int),

@@ -12,7 +12,7 @@ from __future__ import annotations
 import json
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -20,11 +20,13 @@ import numpy as np
 from zlib_ng import zlib_ng
 
 from ..errors import ShardError
+from ..samples.fields import LINE
 from ..storage.access import label
 from ..storage.compression import DeflateError, SeekPoint
 from ..storage.excerpts import checksum
 
 VERSION = 3
+OWN_KEY = b"?"  # stands for the key of a line that names one; other lines have an empty key
 PAGE_LENGTH = 128  # records; with a seek point a page may have more
 
 _MAGIC = b"webloader index part\n"
@@ -85,7 +87,9 @@ def encode_part(head: Head, samples: Samples, points: Sequence[SeekPoint], point
     for start, stop in pairwise(firsts):
         own = Samples(*(column[start:stop] for column in samples))  # type: ignore[arg-type]
         sections.append(encode_page(own, head.kinds, points[point_numbers[start]] if head.compression else None))
-    sections.append(np.array(list(map(zlib_ng.crc32, samples.keys)), "<u4").tobytes())
+    is_lines = [LINE] in head.kinds  # whose own checksums tell them apart, as keys would
+    hashes = samples.members[:, 0, 2] if is_lines else np.array(list(map(zlib_ng.crc32, samples.keys)))
+    sections.append(hashes.astype("<u4").tobytes())
     head = head._replace(firsts=firsts, sizes=list(map(len, sections)), checksums=list(map(checksum, sections)))
     packed = zlib_ng.compress(json.dumps(head._asdict()).encode())
     return b"".join([_MAGIC, len(packed).to_bytes(4, "little"), packed, *sections])
@@ -176,6 +180,7 @@ class Summary(NamedTuple):
     damage: Sequence[Any] | None = None
     keys: int | None = None  # a checksum of them all, in their order
     probe: int | None = None
+    row_groups: Sequence[int] = ()  # of a Parquet file, whose footer is all the index that it has
 
     @classmethod
     def of(cls, place: str | bytes, start: bytes) -> Summary:
@@ -198,6 +203,11 @@ class Index:
 
     def __len__(self) -> int:
         return int(self.starts[-1])
+
+    @cached_property
+    def group_starts(self) -> np.ndarray:
+        """The first sample of each of Parquet's row groups that has any, and last the number of samples."""
+        return np.cumsum([0, *(rows for summary in self.summaries for rows in summary.row_groups if rows)])
 
     def shards(self, numbers: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, numbers, "right") - 1

@@ -6,6 +6,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from io import BytesIO
 from typing import Any, NamedTuple
@@ -13,16 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from ..errors import SampleError, ShardError
+from ..errors import ShardError
 from ..samples.fetching import TableFetch, lose
 from ..samples.fields import Selection
-from ..samples.table import Layout, Table, objects, text
+from ..samples.table import Layout, Table, objects
 from ..storage.access import CHUNK, DownloadState, Unreadable, is_web, label, scheme
 from ..storage.cache import CachedPlace
 from ..storage.compression import LEAST_SPACING, Corrupt, SeekPoint, decompressed
 from ..storage.excerpts import TINY, Fetcher
 from ..storage.fetch import place_of, read_range
-from ..storage.files import Archive, File
+from ..storage.files import Archive, File, OpenFiles
 from ..storage.readahead import Chunks, ReadAhead
 from ..storage.remote import server_of
 from .format import Head, Index
@@ -47,28 +48,77 @@ class _Whole(NamedTuple):
     obstacle: str
 
 
-class IndexedTables:
-    """An eighth of `memory` is for the pages of so many `sharers`, and a quarter for all shards that are held whole."""
+@dataclass(frozen=True)
+class Lookup:
+    """How the indexes of a source are read. An eighth of `memory` is for the pages of so many `sharers`."""
 
-    def __init__(
-        self,
-        index: Index,
-        selection: Selection,
-        fetcher: Fetcher,
-        memory: int,
-        progress: Callable[[], None],
-        sharers: int = 1,
-        *,
-        raise_on_error: bool = True,
-    ) -> None:
-        self.index, self._selection, self._fetcher, self._progress = index, selection, fetcher, progress
-        self._raise_on_error, self._room = raise_on_error, max(memory // 8 // sharers, _LEAST_ROOM)
-        self._parts = Parts(index, fetcher, progress)
-        self.whole_shards = WholeShards(fetcher, memory // 4, progress)
+    selection: Selection
+    fetcher: Fetcher
+    files: OpenFiles
+    memory: int  # a quarter is for what is held whole
+    progress: Callable[[], None]
+    sharers: int = 1
+    raise_on_error: bool = True
+
+
+class Tables:
+    """Any of an index's samples, by their numbers or their keys."""
+
+    reads_again = False  # whether it has had to read much a second time, for want of memory
+    holds_bytes = False  # whether its tables come with all their cells
+    goes_forward = False  # a hint that no row group's rows will be asked for after later ones
+
+    def __init__(self, index: Index, lookup: Lookup) -> None:
+        self.index, self._how = index, lookup
+        self._selection, self._fetcher, self._progress = lookup.selection, lookup.fetcher, lookup.progress
+
+    def __getitem__(self, numbers: np.ndarray) -> Table:
+        """The selected members. Those of remote and compressed shards may be still to fetch."""
+        raise NotImplementedError
+
+    def fetched(self, table: Table) -> Table:
+        """With all its members' bytes, unless they lie in a local plain file."""
+        with closing(TableFetch(table, self._fetcher, self._progress)) as fetch:
+            fetch.start()
+            return fetch.finish_or_lose(raise_on_error=self._how.raise_on_error)
+
+    def find(self, key: bytes) -> list[int]:
+        """The numbers of the samples with this key. The first call takes every sample's hash."""
+        hashes, numbers = self._by_hash
+        code = np.uint32(crc32(key))
+        numbers = numbers[np.searchsorted(hashes, code) : np.searchsorted(hashes, code, "right")]
+        return [number for number, found in zip(numbers.tolist(), self.keys(numbers), strict=True) if found == key]
+
+    def keys(self, numbers: np.ndarray) -> list[bytes]:
+        raise NotImplementedError
+
+    def hashes(self, shards: Sequence[int]) -> list[np.ndarray]:
+        """Of each shard's keys."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Most hold nothing open."""
+
+    @cached_property
+    def _by_hash(self) -> tuple[np.ndarray, np.ndarray]:
+        shards = range(len(self.index.urls))
+        groups = (self.hashes(shards[first : first + _SHARDS_AT_A_TIME]) for first in shards[::_SHARDS_AT_A_TIME])
+        hashes = np.concatenate([own for group in groups for own in group])
+        numbers = np.argsort(hashes, kind="stable")
+        return hashes[numbers], numbers
+
+
+class IndexedTables(Tables):
+    """From the pages of an index's parts."""
+
+    def __init__(self, index: Index, lookup: Lookup) -> None:
+        super().__init__(index, lookup)
+        self._room = max(lookup.memory // 8 // lookup.sharers, _LEAST_ROOM)
+        self._parts = Parts(index, lookup.fetcher, lookup.progress)
+        self._whole_shards = WholeShards(lookup.fetcher, lookup.memory // 4, lookup.progress)
         self._forget()
 
     def __getitem__(self, numbers: np.ndarray) -> Table:
-        """The selected members. Those of remote and compressed shards are still to be fetched."""
         if not len(numbers):
             return Table.of([])
         self._load(numbers)
@@ -84,19 +134,6 @@ class IndexedTables:
                 self._fill_from_whole(table, np.flatnonzero(shards == shard), self._whole[shard])
         return table
 
-    def fetched(self, table: Table) -> Table:
-        """With all its members' bytes, unless they lie in a local plain tar."""
-        with closing(TableFetch(table, self._fetcher, self._progress)) as fetch:
-            fetch.start()
-            return fetch.finish_or_lose(raise_on_error=self._raise_on_error)
-
-    def find(self, key: bytes) -> list[int]:
-        """The numbers of the samples with this key. The first call reads four bytes of every sample's record."""
-        hashes, numbers = self._lookup
-        code = np.uint32(crc32(key))
-        numbers = numbers[np.searchsorted(hashes, code) : np.searchsorted(hashes, code, "right")]
-        return [number for number, found in zip(numbers.tolist(), self.keys(numbers), strict=True) if found == key]
-
     def keys(self, numbers: np.ndarray) -> list[bytes]:
         self._load(numbers)
         found = [next(self._resident.find(number)) for number in numbers[:, None]]
@@ -106,20 +143,11 @@ class IndexedTables:
         self._make_room()
         return self._parts.hashes(shards)
 
-    @cached_property
-    def _lookup(self) -> tuple[np.ndarray, np.ndarray]:
-        shards = range(len(self.index.urls))
-        groups = (self.hashes(shards[first : first + _SHARDS_AT_A_TIME]) for first in shards[::_SHARDS_AT_A_TIME])
-        hashes = np.concatenate([own for group in groups for own in group])
-        numbers = np.argsort(hashes, kind="stable")
-        return hashes[numbers], numbers
-
     def _forget(self) -> None:
         self._parts.clear()
         self._resident = Resident()
-        self._entered: dict[
-            ShardIndex, tuple[tuple[Any, ...], int]
-        ] = {}  # each one's form but for the record, and layouts
+        # Each one's form but for the record, and its layouts.
+        self._entered: dict[ShardIndex, tuple[tuple[Any, ...], int]] = {}
         self._faults: dict[int, list[str]] = {}
         self._whole: dict[int, _Whole] = {}
 
@@ -151,7 +179,7 @@ class IndexedTables:
             file = File(path, summary.size, int(summary.stamp))
         else:
             file = Archive(path, summary.size, head.compression)
-            if obstacle := self.whole_shards.obstacle(file, head):
+            if obstacle := self._whole_shards.obstacle(file, head):
                 self._whole[part.shard] = _Whole(file, head.archive_size, obstacle)
         columns = tuple(tuple(n for n, field in enumerate(kind) if selection.wants(field)) for kind in head.kinds)
         fields = (tuple(kind[n] for n in own) for kind, own in zip(head.kinds, columns, strict=True))
@@ -190,17 +218,17 @@ class IndexedTables:
         faults = {r: [table.layouts[r].fields[c], self._selection.too_large(table.sizes[r, c])] for r, c in large}
         faults |= {row: self._faults[number] for row, number in enumerate(numbers) if number in self._faults}
         for row, (field, problem) in faults.items():
-            table.layouts[row] = SampleError(table.layouts[row].url, text(table.keys[row]), field, problem)
-            table.sizes[row], table.data[row], table.faulty = 0, None, True
+            table.lose(row, field, problem)
 
     def _fill_from_whole(self, table: Table, rows: np.ndarray, whole: _Whole) -> None:
         own = table[rows]
         try:
-            self.whole_shards.hold(*whole)
+            self._whole_shards.hold(*whole)
             self.fetched(own)
         except Unreadable as error:
             for row in range(len(own)):
-                lose(own, row, None, error, raise_on_error=self._raise_on_error)
+                lose(own, row, None, error, raise_on_error=self._how.raise_on_error)
+        self.reads_again = self._whole_shards.reads_again
         table.layouts[rows], table.data[rows], table.faulty = own.layouts, own.data, own.faulty or table.faulty
 
 

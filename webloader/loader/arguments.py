@@ -21,12 +21,13 @@ from ..device.transfer import async_gpu_transfer, sync_gpu_transfer
 from ..order.mix import phases
 from ..order.plan import Blocks, Plan, Shuffle
 from ..samples.fields import LABELS, Field, Selection, extension, is_misspelling, misspelt_extension, parse_fields
+from ..sources.footers import read_footers
 from ..sources.indexes import check_indexed
 from ..sources.joins import find_joins, named_joins
 from ..sources.manifest import find_shards
 from ..sources.plan import Exclusion, Partners, SourcePlan
 from ..sources.source import Source
-from ..storage.access import Access, label, scheme
+from ..storage.access import PARQUET, TAR, Access, common_folder, label, scheme
 
 MOST_SOURCES = 1 << 16
 DEFAULT_MAX_ERRORS, DEFAULT_SEED = checks.Default(1000), checks.Default(0)
@@ -296,12 +297,13 @@ def source_plans(
         sees_whole_sample = sorts or source.join or any(functions)
         own_fields = None if sees_whole_sample else recipe.fields
         fields = None if recipe.reshapes else own_fields
+        selection = Selection(fields, recipe.codecs.max_member_size, source.key == "last_dot", name or None)
         plan = SourcePlan(
             name=name,
             weights=tuple(sorted((int(start), float(weight)) for start, weight in schedule.items())),
             urls=shards.urls,
             counts=shards.counts,
-            selection=Selection(fields, recipe.codecs.max_member_size, source.key == "last_dot", name or None),
+            selection=selection,
             first_shard=first_shard,
             subset=source.subset and (source.subset[0], source.subset[1]),
             selects=selects,
@@ -312,12 +314,36 @@ def source_plans(
             manifest=_manifest(source),
             summaries=summaries if indexed or may_index else {},
         )
-        plans.append(plan)
+        plans.append(_for_its_format(plan, source, access, may_index=indexed or may_index))
         first_shard += len(shards.urls)
     for start, weights in phases([plan.weights for plan in plans]):
         if not any(weights):
             raise ValueError(f"From sample {start:,} on, every source has weight 0. End the run with batches instead.")
     return tuple(plans)
+
+
+def _for_its_format(plan: SourcePlan, source: Source, access: Access, *, may_index: bool) -> SourcePlan:
+    if plan.format == TAR:
+        if source.key_column:
+            raise ValueError("key_column is for Parquet and JSON Lines. In a tar, the members' names give the keys.")
+        return plan
+    key_column = source.key_column and source.key_column.lower()
+    plan = replace(plan, selection=replace(plan.selection, key_column=key_column, folder=common_folder(plan.urls)))
+    if plan.format != PARQUET:
+        return plan
+    is_counted = plan.counts is not None and not may_index  # then a manifest saves reading all the footers
+    footers = read_footers(plan.urls[:1] if is_counted else plan.urls, access)
+    counts = plan.counts or [footers.summaries[url].samples for url in plan.urls]
+    summaries = {**plan.summaries, **footers.summaries} if may_index else {}
+    return replace(plan, counts=counts, summaries=summaries, media=footers.media, open_size=footers.open_size)
+
+
+def with_media(converters: Converters, sources: Sequence[SourcePlan]) -> Converters:
+    """Columns of pictures and videos are converted as such members are, whatever their names."""
+    media = [(field, kind) for source in sources for field, kind in source.media.items()]
+    clips = converters.clips and converters.clips | {field for field, kind in media if kind == "Video"}
+    pictures = frozenset(field for field, kind in media if kind in ("Image", "") and field not in clips)
+    return replace(converters, clips=clips, pictures=pictures)
 
 
 def exclusion(exclude: Any, sources: Sequence[SourcePlan]) -> Exclusion | None:

@@ -17,7 +17,8 @@ from ..decode.members import MAX_MEMBER_SIZE, MAX_PIXELS
 from ..decode.recipe import Function, Recipe
 from ..decode.rows import RowBuilder
 from ..decode.sample import Members
-from ..index.tables import IndexedTables
+from ..index.rows import tables_of
+from ..index.tables import Lookup, Tables
 from ..samples.table import encoded
 from ..sources.indexes import indexed
 from ..sources.source import KeyRule, Source
@@ -33,7 +34,7 @@ class _Reader(NamedTuple):
 
     process: int
     members: Members
-    tables: IndexedTables
+    tables: Tables
     builder: RowBuilder
 
 
@@ -50,6 +51,7 @@ class ShardDataset:
         map: Function | None = None,
         transforms: Any = None,
         key: KeyRule = "first_dot",
+        key_column: str | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int = DEFAULT_CACHE_SIZE,
         storage_options: Mapping[str, Any] | None = None,
@@ -68,7 +70,7 @@ class ShardDataset:
         )
         self._access = access = arguments.access(DEFAULT_TIMEOUT, storage_options, cache_dir, cache_size)
         self._memory = checks.whole("max_memory", max_memory, 1 << 12)
-        given = Source(urls, key=key)
+        given = Source(urls, key=key, key_column=key_column)
         (source,) = arguments.source_plans({"": given}, None, recipe, access, sorts=False, indexed=True)
         arguments.named_members(recipe, None, [source])
         index = indexed(source, access, default_processes(), raise_on_error=True).index
@@ -101,7 +103,9 @@ class ShardDataset:
         if reader is None or reader.process != os.getpid():
             members = Members(self._recipe.codecs, OpenFiles(), self._access)
             weakref.finalize(members, members.files.close)
-            tables = IndexedTables(self._index, self._selection, members.fetcher, self._memory, lambda: None)
+            tables = tables_of(
+                self._index, Lookup(self._selection, members.fetcher, members.files, self._memory, lambda: None)
+            )
             reader = self._local.reader = _Reader(os.getpid(), members, tables, RowBuilder(self._recipe, members))
         return reader
 

@@ -206,7 +206,6 @@ class WebLoader(DataLoaderHabits):
             batch_transforms=on_batches["batch_transforms"],
             collate=collate,
             tensor_batches=tensor_batches,
-            planar=not batch_transforms and convert.channels_first(),
             raise_on_error=errors == "raise",
             joins=any(source.join is not None for source in sources.values()),
         )
@@ -222,8 +221,9 @@ class WebLoader(DataLoaderHabits):
         source_plans = arguments.source_plans(
             sources, select, recipe, access, sorts=mode.sorts, indexed=indexed, may_index=may_index
         )
-        exclusion = arguments.exclusion(exclude, source_plans)
-        recipe = recipe if mode.whole_tasks else replace(recipe, exclude=exclusion)
+        exclusion, convert = arguments.exclusion(exclude, source_plans), arguments.with_media(convert, source_plans)
+        planar = not batch_transforms and convert.channels_first()
+        recipe = replace(recipe, planar=planar, exclude=None if mode.whole_tasks else exclusion)
         if isinstance(shuffle, str) and any(source.expand for source in source_plans):
             raise ValueError('expand does not go with shuffle="all", which permutes stored samples. Use Blocks().')
         seekable = (

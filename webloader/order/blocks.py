@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 
-from ..index.format import Index
 from ..samples.fetching import TableFetch
 from ..samples.table import OVERHEAD, Table
 from ..sources.plan import SourcePlan
 from ..state.unread import NUMBER, Expanded, Listed, Piece, Stretch, Unread, Window, share_of_pass
 from .context import Prepared, ReaderContext
 from .indexed import IndexedSamples, NumberedOrder
-from .permutation import permuted
-from .seeds import SeedKey, number, permutation
+from .layouts import BandLayout, layout_of
+from .seeds import permutation
 
 _AHEAD = 1 << 26  # bytes beyond a window, so that the next one's first batch need not wait
 _MOST_WINDOWS = 8
@@ -27,13 +27,12 @@ _SCATTERED_WINDOW = 4096  # samples whose numbers are worked out at a time; it d
 class PieceOrder(NumberedOrder):
     """Goes through what is `Unread`. By itself it is a true shuffle, which can be dealt again."""
 
-    def __init__(
-        self, source: SourcePlan, context: ReaderContext, position: Unread | None, length: int = 1, window: int = 0
-    ) -> None:
+    def __init__(self, source: SourcePlan, context: ReaderContext, position: Unread | None, window: int = 0) -> None:
         super().__init__(source, context, fresh=position is None)
         plan = context.plan
         self._identity = "blocks", plan.seed, plan.epoch, source.name
-        self._layout = BlockLayout(self._index, length, self._identity)
+        self._layout = layout_of(source, plan, self._identity)
+        self._samples.tables.goes_forward = isinstance(self._layout, BandLayout)
         unread = position or Unread(len(self._index), source.items)
         self._window = unread.window or window or _SCATTERED_WINDOW
         self.position = self._with_window_first(unread._replace(window=self._window, items=source.items))
@@ -107,7 +106,7 @@ class BlockOrder(PieceOrder):
     """`share` is the source's part of the window and the memory."""
 
     def __init__(
-        self, source: SourcePlan, context: ReaderContext, position: Unread | None, window: int, size: int, share: float
+        self, source: SourcePlan, context: ReaderContext, position: Unread | None, window: int, share: float
     ) -> None:
         assert source.index is not None
         plan, index = context.plan, source.index
@@ -120,8 +119,13 @@ class BlockOrder(PieceOrder):
                 f"max_memory closes the shuffle window at {fitting:,} of {window:,} samples, so the shuffle is weaker. "
                 "Raise max_memory, or give Blocks a smaller size."
             )
-        length = block_length(index, min(size, plan.max_memory // 8))  # not by its share, which a resume may change
-        super().__init__(source, context, position, length, min(window, fitting))
+        super().__init__(source, context, position, min(window, fitting))
+        length = self._layout.block_length(self._window)
+        if isinstance(self._layout, BandLayout) and length * 4 > self._window and not plan.is_padding:
+            context.warning = (
+                "These Parquet files have such large row groups that few can be read at a time, so the shuffle is "
+                "weaker. Write them with row groups of about 1,000 rows, or raise max_memory."
+            )
         ahead = int(min(_AHEAD * share, memory // 4 // plan.streams_per_rank)) // mean
         self._group = min(max(ahead // 2 // length, 1), _MOST_IN_A_GROUP)  # blocks that are started together
         self._most_held = self._window + ahead - self._group * length  # before another group is started
@@ -164,6 +168,7 @@ class BlockOrder(PieceOrder):
     def close(self) -> None:
         for window in self._windows:
             window.close()
+        super().close()
 
 
 # `Blocks` with `expand`: a window's samples are all expanded, and then what they gave is shuffled.
@@ -173,9 +178,9 @@ _PROBED = 8
 
 class ExpandedBlockOrder(BlockOrder):
     def __init__(
-        self, source: SourcePlan, context: ReaderContext, position: Unread | None, window: int, size: int, share: float
+        self, source: SourcePlan, context: ReaderContext, position: Unread | None, window: int, share: float
     ) -> None:
-        super().__init__(source, context, position, window, size, share)
+        super().__init__(source, context, position, window, share)
         self._table: Table | None = None  # of the first piece
         self._rows = np.arange(0)  # those that remain, in their order
         self._key_sum = 0  # of the others
@@ -185,7 +190,9 @@ class ExpandedBlockOrder(BlockOrder):
         if not source.index or (position and position.window):
             return 2 * mean
         samples, numbers = IndexedSamples(source, context), np.unique(np.arange(_PROBED) * len(source.index) // _PROBED)
-        return 2 * (mean + OVERHEAD * len(samples.prepared(samples.table(numbers)).table) // len(numbers))
+        with closing(samples.tables):
+            samples.tables.goes_forward = True
+            return 2 * (mean + OVERHEAD * len(samples.prepared(samples.table(numbers)).table) // len(numbers))
 
     def _prepared(self, drawn: Table) -> Prepared:
         return Prepared(drawn)
@@ -291,63 +298,3 @@ class BlockWindow:
     def close(self) -> None:
         for group in self._started:
             group.fetch.close()
-
-
-# Which sample stands at each place of a pass, when blocks of neighbouring samples are permuted.
-#
-# A block has a fixed number of samples, so all of it is arithmetic. Each shard is cut into blocks from its start. The
-# shards' tails are laid end to end and cut likewise, and the few samples that then remain are one short block.
-
-_FEW_BLOCKS = 4096  # are quicker to permute outright; it decides the order
-
-
-def block_length(index: Index, size: int) -> int:
-    """The power of two that comes nearest to `size` bytes. Seek points lie at such numbers of samples."""
-    mean = max(index.archive_size, 1) / max(len(index), 1)
-    return 1 << max(math.floor(math.log2(1.4 * size / mean)), 0)
-
-
-class BlockLayout:
-    def __init__(self, index: Index, length: int, identity: SeedKey) -> None:
-        self.length, self._identity, self._starts = length, identity, index.starts
-        tails = np.diff(index.starts) % length
-        self._before_tail = np.diff(index.starts) - tails
-        self._body_starts = np.concatenate([[0], np.cumsum(self._before_tail)])
-        self._tail_starts = np.concatenate([[0], np.cumsum(tails)]) + self._body_starts[-1]
-        self._blocks, self._short = divmod(len(index), length)
-
-    def samples(self, pass_number: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """The numbers of the samples at these places, and each one's block, counted from the first."""
-        key, short_start = self._drawn(pass_number)
-        places = np.arange(start, stop)
-        in_short = (places >= short_start) & (places < short_start + self._short)
-        slots, within = np.divmod(places - self._short * (places >= short_start), self.length)
-        slots[in_short], within[in_short] = self._blocks, places[in_short] - short_start
-        distinct, block_of = np.unique(slots, return_inverse=True)
-        if (whole := distinct < self._blocks).any():
-            distinct[whole] = self._permuted(distinct[whole], key)
-        return self._stored(distinct[block_of] * self.length + within), block_of
-
-    def block_start(self, pass_number: int, place: int) -> int:
-        """The latest place up to this one at which a block begins."""
-        _, short_start = self._drawn(pass_number)
-        if place >= short_start + self._short:
-            return place - (place - self._short) % self.length
-        return min(place - place % self.length, short_start)
-
-    def _permuted(self, slots: np.ndarray, key: int) -> np.ndarray:
-        if self._blocks <= _FEW_BLOCKS:
-            return np.asarray(permutation(self._blocks, (key,))[slots])
-        return permuted(slots, self._blocks, np.full(len(slots), key, np.uint64))
-
-    def _drawn(self, pass_number: int) -> tuple[int, int]:
-        """A pass's key, and the place of its short block."""
-        key = number((*self._identity, pass_number))
-        return key, key % (self._blocks + 1) * self.length
-
-    def _stored(self, laid_out: np.ndarray) -> np.ndarray:
-        in_body = np.searchsorted(self._body_starts, laid_out, "right") - 1
-        in_tail = np.maximum(np.searchsorted(self._tail_starts, laid_out, "right") - 1, 0)
-        from_body = self._starts[in_body] + laid_out - self._body_starts[in_body]
-        from_tail = self._starts[in_tail] + self._before_tail[in_tail] + laid_out - self._tail_starts[in_tail]
-        return np.asarray(np.where(laid_out < self._body_starts[-1], from_body, from_tail))

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..decode.sample import Members, Sample, blame, name_of
-from ..errors import LoaderError, SampleError, StateError, restated
+from ..errors import LoaderError, StateError, restated
 from ..samples.fields import LABELS, extension, is_image, is_misspelling
-from ..samples.table import Table, text
+from ..samples.table import Table
 from ..sources.plan import MOST_ITEMS, SourcePlan
 from ..storage.files import OpenFiles
 from .plan import IDLE_PASSES, Plan
@@ -73,9 +73,7 @@ class ReaderContext:
         def expanded(items: Sequence[Any]) -> Table:
             nonlocal filtered
             for row in (row for row, own in enumerate(items) if len(own or ()) > MOST_ITEMS):
-                problem = f"it expands to {len(items[row]):,} samples, over the fixed limit of {MOST_ITEMS:,}."
-                table.layouts[row] = SampleError(table.layouts[row].url, text(table.keys[row]), None, problem)
-                table.faulty = True
+                table.lose(row, None, f"it expands to {len(items[row]):,} samples, over the limit of {MOST_ITEMS:,}.")
             filtered += sum(sound and not own for own, sound in zip(items, table.sound_rows.tolist(), strict=True))
             return table.expanded(items)
 
@@ -209,9 +207,11 @@ class NamedMembers:
         self._seen: dict[str, None] = {}
         self._samples = 0
 
-    def look_at(self, table: Table) -> None:
+    def look_at(self, table: Table, members: Members, progress: Callable[[], None]) -> None:
         if not self._unseen:
             return
+        with members.fetching(table, progress):
+            table = members.unpacked(table)
         self._samples += len(table)
         for layout in set(table.layouts.tolist()):
             for field in getattr(layout, "fields", ()):

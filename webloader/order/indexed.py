@@ -8,9 +8,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from ..formats.tar_headers import BLOCK
 from ..index.format import Index
-from ..index.tables import IndexedTables
+from ..index.rows import tables_of
+from ..index.tables import Lookup, Tables
 from ..samples.fetching import TableFetch
 from ..samples.table import Table
 from ..sources.partners import IndexedPartners
@@ -23,6 +23,7 @@ _COLD_TASKS = 16  # after one miss of the page cache, so many tasks are read ahe
 _LONGEST_ADVICE = 1 << 26  # a longer run is of an unsorted shard, and mostly other samples
 _JUDGED = 32  # samples, by which the cost of entering a compressed shard is known
 _WORTH_A_WARNING = 8  # times a sample's own bytes
+_HEADER = 512  # bytes that a member takes beside its own
 _NEGLIGIBLE = 1 << 17  # bytes a sample
 
 
@@ -93,33 +94,25 @@ class IndexedSamples:
     def table(self, numbers: np.ndarray) -> Table:
         table = self.tables[numbers % len(self.index)]
         table.numbers = numbers * self._source.items
-        if self.tables.whole_shards.reads_again:
+        if self.tables.reads_again:
             self._context.warning = (
                 "These shards cannot be entered in the middle, and do not fit in memory together, so each is read "
                 "many times over. Raise max_memory, or run `webloader repack` and use Blocks."
             )
         return table
 
-    def _tables_of(self, index: Index) -> IndexedTables:
+    def _tables_of(self, index: Index) -> Tables:
         context, plan = self._context, self._context.plan
-        memory, selection = plan.max_memory, self._source.selection
         sharers = sum(1 + len(source.partners) for source in plan.sources)
-        return IndexedTables(
-            index,
-            selection,
-            context.members.fetcher,
-            memory,
-            context.progress,
-            sharers,
-            raise_on_error=plan.raise_on_error,
-        )
+        means = context.members.fetcher, context.files, plan.max_memory, context.progress
+        return tables_of(index, Lookup(self._source.selection, *means, sharers, plan.raise_on_error))
 
     def _judge(self, table: Table) -> None:
         for _, _, cells in table.rows():
             if inflated := [offset + size - at[2].offset for offset, size, at in cells if type(at) is tuple and at[2]]:
                 self._judged += 1
                 self._inflated_bytes += max(inflated)
-                self._own_bytes += sum(size + BLOCK for _, size, _ in cells)
+                self._own_bytes += sum(size + _HEADER for _, size, _ in cells)
         factor = self._inflated_bytes / max(self._own_bytes, 1)
         if self._judged >= _JUDGED and factor >= _WORTH_A_WARNING and self._inflated_bytes > _NEGLIGIBLE * self._judged:
             self._context.warning = (
@@ -133,7 +126,7 @@ class IndexedSamples:
 
     def _joined(self, table: Table) -> Table:
         for partners in self._partners if table else ():
-            table = partners.joined(table, self.index.shards(self._stored(table) % len(self.index)))
+            table = partners.joined(table, self._stored(table) % len(self.index))
         return table
 
 
@@ -196,5 +189,5 @@ class NumberedOrder(ABC):
     def _read_ahead(self, table: Table) -> None:
         self._samples.read_ahead(table)
 
-    def close(self) -> None:  # noqa: B027
-        """It opens nothing of its own."""
+    def close(self) -> None:
+        self._samples.tables.close()

@@ -38,7 +38,7 @@ class Order(Protocol):
 
 def open_order(source: SourcePlan, context: ReaderContext, position: Any, share: float) -> Order:
     """`share` is the source's part of the window and the memory. Orders are imported late, since workers need none."""
-    kind, window, block_size = context.plan.shuffle
+    kind, window, _ = context.plan.shuffle
     if kind == "window":
         from .window import WindowOrder
 
@@ -48,7 +48,7 @@ def open_order(source: SourcePlan, context: ReaderContext, position: Any, share:
 
     if kind == "blocks":
         order = ExpandedBlockOrder if source.expand else BlockOrder
-        return order(source, context, position, window, block_size, share)
+        return order(source, context, position, window, share)
     return (PieceOrder if kind == "dealt" else PermutationOrder)(source, context, position)
 
 

@@ -59,7 +59,7 @@ class PermutationOrder(NumberedOrder):
         self.position = position or 0
         self._chunk, self._chunk_start = np.arange(0), 0
         self._ahead, self._ahead_start = EMPTY, self.position  # samples that are looked up and not yet drawn
-        self._looked_up, self._only_local_plain = 0, True
+        self._looked_up, self._is_light = 0, True
         self._last_pass_with_data = self.pass_number if self.position else -1
 
     @property
@@ -80,10 +80,11 @@ class PermutationOrder(NumberedOrder):
     def _draw(self, count: int) -> Table:
         if self.position != self._ahead_start or len(self._ahead) < count:
             # A look-up costs about the same for any number of samples, so a reader that goes straight on takes more.
-            goes_on = self.position == self._ahead_start and self._only_local_plain
+            goes_on = self.position == self._ahead_start and self._is_light
             self._looked_up = max(count, min(2 * self._looked_up, _MOST_AHEAD) if goes_on else 0)
             self._ahead = self._samples.scattered(self._next_numbers(self._looked_up))
-            self._only_local_plain = self._only_local_plain and not self._ahead.needs_fetching
+            is_large = self._samples.tables.holds_bytes and self._ahead.footprints.sum() > self._plan.max_memory // 128
+            self._is_light = self._is_light and not self._ahead.needs_fetching and not is_large
         table, self._ahead = self._ahead[:count], self._ahead[count:]
         self.position = self._ahead_start = self.position + len(table)
         return table

@@ -53,7 +53,7 @@ class WindowOrder:
         self._raise_on_error = plan.raise_on_error
 
         whole_width = min(max(shuffle // NARROWEST, NARROWEST), WIDEST) if shuffle else 1
-        self._width = math.ceil(whole_width * share)  # shards that are open at a time
+        self._width = math.ceil(min(whole_width, source.most_open(plan.max_memory)) * share)  # shards that are open
         self._shards_ahead = math.ceil(_SHARDS_AHEAD * share)
         self._size = math.ceil(shuffle * share) or plan.task_size
         self._run = min(1 if source.expand else LONGEST_RUN, math.ceil(self._size / min(self._width, len(source.urls))))

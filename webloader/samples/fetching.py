@@ -13,6 +13,7 @@ from ..errors import SampleError, ShardError
 from ..storage.access import NotFound, Unreadable, scheme
 from ..storage.excerpts import Fetch, Fetcher
 from ..storage.files import File, OpenFiles
+from .fields import LINE
 from .table import Layout, Table, objects, text
 
 
@@ -42,10 +43,9 @@ class TableFetch:
             self._fetches.append((fetch, cells))
             self._started.update((cell, (fetch, number)) for number, cell in enumerate(cells))
 
-    def get(self, cell: int) -> bytes:
+    def get(self, row: int, column: int) -> bytes:
         """Raises `Unreadable`. The rest of its column is fetched meanwhile, since it is likely to be wanted next."""
-        row, column = divmod(cell, self._table.data.shape[1])
-        if cell not in self._started:
+        if (cell := row * self._table.data.shape[1] + column) not in self._started:
             self.start(column)
         fetch, number = self._started[cell]
         if isinstance(data := fetch.get(number, self._waiting), Unreadable):
@@ -95,7 +95,9 @@ def lose(table: Table, row: int, column: int | None, cause: Unreadable, *, raise
     elif raise_on_error:
         table.layouts[row] = ShardError(layout.url, str(cause), offset)
     else:
-        table.layouts[row] = SampleError(layout.url, text(table.keys[row]), field, str(cause))
+        table.layouts[row] = SampleError(
+            layout.url, text(table.keys[row]), None if field == LINE else field, str(cause)
+        )
     table.faulty = True
 
 

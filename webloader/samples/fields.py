@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, KeysView, Set
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 KEY, URL, SOURCE = LABELS = "__key__", "__url__", "__source__"  # fields that are no member
+LINE = "__Line__"  # holds a row of JSON Lines until it is parsed; no other field's name has a capital
 
 _CLUTTER = (b"Thumbs.db", b"desktop.ini")
 _DIGITS = re.compile(r"(\d+)").split
+_WHOLE_NUMBER = re.compile(r"\s*(-?\d+)(?:\.0*)?\s*", re.ASCII).fullmatch
 
 _EXTENSIONS = {
     "image": "jpg jpeg png ppm pgm pbm webp bmp gif tif tiff img image",
@@ -54,6 +57,22 @@ def member_type(field: str) -> str | None:
 
 def is_image(field: str) -> bool:
     return member_type(field) == "image"
+
+
+def is_class(field: str) -> bool:
+    return extension(field) in ("cls", "cls2", "class")
+
+
+def whole_number(value: Any) -> Any:
+    """The int that was saved as text or as a float, or else the value itself."""
+    return int(match[1]) if isinstance(value, str | float) and (match := _WHOLE_NUMBER(str(value))) else value
+
+
+def check_column_names(names: Collection[str], advice: str = "") -> None:
+    counts = Counter(name.lower() for name in names)
+    if alike := [name for name in names if counts[name.lower()] > 1][:6]:
+        problem = f"its columns {alike} would be one field, since case does not count. Rename one. {advice}"
+        raise ValueError(problem.strip())
 
 
 def is_misspelling(name: str, member: str) -> bool:
@@ -132,9 +151,16 @@ class Selection:
     keep_last_sample: bool = False  # whether the last sample is kept when only the end mark is missing
     wildcards_fail_early: bool = False  # whether a sorted shard's sample is lost at once if it lacks a `*` field
     scattered: bool = False  # whether every sample waits for the archive's end, since more members may come
+    key_column: str | None = None  # of Parquet and JSON Lines, in lower case
+    folder: str = ""  # the source's, below which a file's name begins its rows' keys
+
+    def row_keys(self, url: str, rows: Iterable[int]) -> list[bytes]:
+        """For rows that name no key of their own."""
+        name = url.removeprefix(self.folder).encode("utf-8", "surrogateescape")
+        return [b"%s/%d" % (name, row) for row in rows]
 
     def wants(self, name: str) -> bool:
-        return self.fields is None or any(field.find([name]) for field in self.fields)
+        return self.fields is None or name == LINE or any(field.find([name]) for field in self.fields)
 
     @property
     def required(self) -> list[Field]:

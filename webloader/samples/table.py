@@ -12,12 +12,24 @@ from typing import Any
 import numpy as np
 
 from ..common import from_msgpack, to_msgpack
-from ..errors import LoaderError
+from ..errors import LoaderError, SampleError
 from ..storage.files import Archive, File
 
 OVERHEAD = 400  # a sample's footprint beside its members, so that empty ones fill the memory bound too
 
+# A field's *coding* says how its cell holds a value. With none, the cell is a member, and its name picks the decoder.
+# With one such as ".wav", it is a member of that extension, and with one such as "<i4" the bytes of a vector.
+PICKLED = "pickled"
+TEXT = "text"  # in UTF-8
+MEMBERS = "members"  # a pickled list, each with its coding
+PROBLEM = "problem"  # the text of why there is no value
+PARSED = "parsed"  # the value itself, in a table that never leaves its process
+
 _LARGE_MEMBER = 1 << 15  # from here on, a member is copied straight to its place in a message
+
+
+def is_member(coding: str) -> bool:
+    return coding[:1] in ("", ".")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -28,9 +40,12 @@ class Layout:
     file: File | Archive | None  # where the members lie that are not in the table
     fields: tuple[str, ...]
     source: str | None = None  # its name in a mix
-    pickled: tuple[str, ...] = ()  # the fields that hold a joined table's values
+    codings: tuple[str, ...] = ()  # of the fields, unless all are plain members
     matches: int = 0  # how many joins had something for it
     pass_number: int = 0  # if a function may ask for its seed
+
+    def coding(self, field: str) -> str:
+        return self.codings[self.fields.index(field)] if self.codings else ""
 
 
 # A member's offset, its size, and its bytes. Those are None if they are left in a local plain tar, and if they are
@@ -70,6 +85,11 @@ class Table:
         layouts, keys = objects([row[0] for row in rows]), objects([row[1] for row in rows])
         faulty = not all(type(row[0]) is Layout for row in rows)
         return cls(layouts, keys, offsets.astype(np.int64), sizes.astype(np.int64), data.copy(), faulty)
+
+    @classmethod
+    def of_cells(cls, layouts: Sequence[Any], keys: Sequence[bytes], data: np.ndarray, sizes: np.ndarray) -> Table:
+        """Of samples whose cells are all at hand."""
+        return cls(objects(layouts), objects(keys), np.zeros_like(sizes), sizes, data)
 
     @classmethod
     def joined(cls, tables: Sequence[Table]) -> Table:
@@ -138,6 +158,11 @@ class Table:
     def errors(self) -> list[LoaderError]:
         return [kind for kind in dict.fromkeys(self.layouts) if isinstance(kind, LoaderError)] if self.faulty else []
 
+    def lose(self, row: int, field: str | None, problem: str) -> None:
+        """Make a sample a faulty row."""
+        error = SampleError(self.layouts[row].url, text(self.keys[row]), field, problem)
+        self.layouts[row], self.sizes[row], self.data[row], self.faulty = error, 0, None, True
+
     def extended(self, fields: Sequence[Mapping[str, Any] | None]) -> Table:
         """With more fields for each row, if any, beside its members or in their place. Bytes become members."""
         layouts: dict[Any, Layout] = {}
@@ -145,13 +170,12 @@ class Table:
         for (layout, key, cells), extra in zip(self.rows(), fields, strict=True):
             if extra is not None and type(layout) is Layout:
                 merged = dict(zip(layout.fields, cells, strict=False))
-                pickled = [field for field in layout.pickled if field not in extra]
+                codings = {field: layout.coding(field) for field in layout.fields}
                 for field, value in extra.items():
                     data = value if isinstance(value, bytes) else pickle.dumps(value)
-                    merged[field] = 0, len(data), data
-                    pickled += [field] * (data is not value)
-                if (kind := (layout, tuple(merged), tuple(pickled))) not in layouts:
-                    layouts[kind] = replace(layout, fields=kind[1], pickled=kind[2], matches=layout.matches + 1)
+                    merged[field], codings[field] = (0, len(data), data), PICKLED * (data is not value)
+                if (kind := (layout, tuple(merged), tuple(codings.values()) * any(codings.values()))) not in layouts:
+                    layouts[kind] = replace(layout, fields=kind[1], codings=kind[2], matches=layout.matches + 1)
                 layout, cells = layouts[kind], list(merged.values())
             rows.append((layout, key, cells))
         return replace(Table.of(rows), numbers=self.numbers)
@@ -185,7 +209,7 @@ class Table:
             self.data[place] = None
         layouts = self.layouts.tolist()
         numbers = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
-        kinds = [k and (k.url, k.file, k.fields, k.source, k.pickled, 0, k.pass_number) for k in numbers]
+        kinds = [k and (k.url, k.file, k.fields, k.source, k.codings, 0, k.pass_number) for k in numbers]
         rows = list(map(numbers.__getitem__, layouts)), self.keys.tolist(), self.data.ravel().tolist()
         cells = self.data.shape, self.offsets.tobytes(), self.sizes.tobytes()
         return [to_msgpack((kinds, *rows, *cells, large)), *moved]

@@ -9,13 +9,14 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from ..errors import ShardError
+from ..formats.json_lines import LineWalker
 from ..formats.reader import miscount
 from ..formats.tar_headers import walk
-from ..index.format import Summary
+from ..index.format import Index, Summary
 from ..index.store import IndexStore, Parts
 from ..index.tables import WholeShards
-from ..samples.fields import split_name
-from ..storage.access import CHUNK, Access, Unreadable, is_web, label, scheme
+from ..samples.fields import Selection, split_name
+from ..storage.access import CHUNK, PARQUET, TAR, Access, Unreadable, format_of, is_web, label, scheme
 from ..storage.compression import decompressed
 from ..storage.excerpts import Fetcher
 from ..storage.fetch import fetch_ahead, identify
@@ -39,7 +40,7 @@ def check_indexed(shards: Shards, given: Urls, key: str) -> None:
 
 def _without_index(urls: Sequence[str], summaries: Mapping[str, Summary], *, last_dot: bool) -> str | None:
     """Indexing reads all of a shard, so a remote one is never indexed unasked."""
-    remote = (url for url in urls if scheme(url) not in ("", "pipe"))
+    remote = (url for url in urls if scheme(url) not in ("", "pipe") and format_of(url) != PARQUET)
     return next((url for url in remote if url not in summaries or summaries[url].last_dot != last_dot), None)
 
 
@@ -67,7 +68,7 @@ def _is_named_pipe(url: str, access: Access) -> bool:
 def why_not_entered(sources: Sequence[SourcePlan], access: Access, memory: int) -> str | None:
     """Of indexed sources. Shards that cannot be entered are no obstacle if they can all be held whole."""
     found = [*(source.index for source in sources), *(own.index for source in sources for own in source.partners)]
-    indexes = [index for index in found if index is not None]
+    indexes = [index for index in found if index is not None and format_of(index.urls[0]) != PARQUET]
     if sum(index.archive_size for index in indexes) <= memory // 8:
         return None
     fetcher = Fetcher(access)
@@ -87,7 +88,10 @@ def why_not_entered(sources: Sequence[SourcePlan], access: Access, memory: int) 
 def indexed(source: SourcePlan, access: Access, processes: int, *, raise_on_error: bool) -> SourcePlan:
     """The source with its index and the counts from that. One that it has is kept, unless the shards have changed."""
     store = IndexStore(access, last_dot=source.selection.last_dot, processes=processes)
-    index = store.find(source.urls, source.summaries, source.index, source.manifest)
+    if source.format != PARQUET:
+        index = store.find(source.urls, source.summaries, source.index, source.manifest)
+    elif (index := source.index) is None:  # type: ignore[assignment]
+        index = Index(source.urls, [source.summaries[url] for url in source.urls])
     partners = [store.find(own.urls, source.summaries, own.index, None) for own in source.partners]
     if index is source.index and partners == [own.index for own in source.partners]:
         return source
@@ -136,7 +140,7 @@ def _samples(source: SourcePlan, access: Access) -> float:
 
 def _probe(url: str, access: Access, last_dot: bool) -> tuple[float, int]:
     """How many samples lie in so many of the shard's first bytes, as they are stored."""
-    keys: set[bytes | None] = set()
+    keys: set[object] = set()
     stored = 0
 
     def first_bytes() -> Iterator[bytes]:
@@ -152,6 +156,11 @@ def _probe(url: str, access: Access, last_dot: bool) -> tuple[float, int]:
                         return
 
     with suppress(Unreadable), closing(first_bytes()) as chunks:  # type: ignore[type-var]
-        for _, name, *_ in walk(ChunkBuffer(decompressed(chunks)[1], 0)):
-            keys.add(name and split_name(name, last_dot)[0])
+        buffer = ChunkBuffer(decompressed(chunks)[1], 0)
+        if format_of(url) == TAR:
+            for _, name, *_ in walk(buffer):
+                keys.add(name and split_name(name, last_dot)[0])
+        else:
+            for lines in LineWalker(url, buffer, Selection(None, 0), int).lines(0, CHUNK):  # type: ignore[arg-type]
+                keys.update(lines.offsets.tolist())
     return len(keys - {None}), stored

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from ..errors import ShardError, restated
-from ..storage.access import Access, Unreadable, label
+from ..storage.access import TAR, Access, Unreadable, format_of, label
 from ..storage.specs import Urls, expand, matches
 from .manifest import Shards, find_shards, read_manifest
 from .source import Source
@@ -80,6 +80,10 @@ def _partners(source: Source, names: list[str], urls: list[str], access: Access)
         found = find_shards(names, access)
     except ShardError as error:
         raise restated(error, f"{{}} {_FORMS}") from None
+    if format_of(found.urls[0]) != TAR:
+        raise ValueError(
+            f"{_FORMS} Name {label(found.urls[0])} and those beside it with a pattern, as in folder/*.parquet."
+        )
     if len(partners := found.urls) != len(urls):
         raise ValueError(
             f"join has {len(partners)} shards from {label(partners[0])}, but the source has {len(urls)} from "

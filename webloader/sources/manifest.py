@@ -7,6 +7,7 @@ import operator
 import os
 import posixpath
 import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -20,17 +21,21 @@ from ..index.format import Summary
 from ..storage.access import (
     Access,
     DownloadState,
+    NotFound,
     Unreadable,
+    format_of,
     is_archive,
     is_web,
     label,
+    named_format,
     origin,
     scheme,
     without_secrets,
 )
+from ..storage.cache import cached_place
 from ..storage.compression import decompressed
 from ..storage.drafts import write_whole
-from ..storage.fetch import fetch
+from ..storage.fetch import fetch, read_range
 from ..storage.specs import MAX_SHARDS, Urls, expand, expand_braces, has_wildcard, matches
 from ..storage.stores import pin_commits
 from .tables import read_list
@@ -41,6 +46,7 @@ MAX_COUNT = 10**12  # a shard of half a petabyte; with ten million of them the s
 
 _PART = "offsets_v2"  # the key under which a shard's entry describes its part of the index
 _READ_AT_ONCE = 16  # img2dataset leaves a small file for each shard, and a store takes a round trip for each
+_LONGEST_ENTRY = 1 << 16  # of a manifest in JSON Lines
 _EXPECTED = "Expected a list of shards, or their counts by name; `webloader index` writes one."
 _MANIFEST = re.compile(r"\.(?:jsonl?|txt|list)", re.IGNORECASE)
 _SPLIT = re.compile(r"(.*\.json(?:\?.*)?)#([^/]+)", re.DOTALL | re.IGNORECASE)
@@ -66,6 +72,9 @@ class ManifestEntry(NamedTuple):
 
 def find_shards(urls: Urls, access: Access) -> Shards:
     names = [match for url in expand(urls) for match in _matches(url, access)]
+    lines = [name.url for name in names if isinstance(name, _Manifest) and _suffix(name.url) == ".jsonl"]
+    if lines and not _lists_shards(lines[0], access):  # the first speaks for all, which may be thousands
+        names = [own.url if isinstance(own, _Manifest) and _suffix(own.url) == ".jsonl" else own for own in names]
     _note_origins(access.named, (name.url if isinstance(name, _Manifest) else name for name in names))
     manifests = iter(_read_all([name for name in names if isinstance(name, _Manifest)], access))
     found: list[str] = []
@@ -81,6 +90,11 @@ def find_shards(urls: Urls, access: Access) -> Shards:
             summaries |= {shard.url: shard.summary for shard in listed if shard.summary}
         else:
             found.append(name)
+    if other := next((url for url in found if format_of(url) != format_of(found[0])), None):
+        raise ValueError(
+            f"A source has shards of one format, but {label(found[0])} is {format_of(found[0])} and {label(other)} is "
+            f'{format_of(other)}. Narrow the pattern, or mix sources, as in {{"a": "*.tar", "b": "*.parquet"}}.'
+        )
     if access.cache_dir is None:  # a warm cache must serve without the network
         pin_commits(found, access)
     return Shards(found, counts if len(counts) == len(found) else None, summaries)
@@ -103,6 +117,25 @@ def _matches(url: str, access: Access) -> Iterable[str | _Manifest]:
         return matches(url, access)
     files = matches(file, access) if has_wildcard(file) else [file]
     return [_Manifest(f"{file}#{split}" if split else file) for file in files]
+
+
+def _lists_shards(url: str, access: Access) -> bool:
+    """Whether a .jsonl file is a manifest. A row of data may have a `url` too, as C4's have."""
+    if not scheme(url) and not os.path.isfile(url):  # a named pipe can be read only once
+        return False
+    try:
+        head = read_range(cached_place(url, access), 0, _LONGEST_ENTRY, lambda: None)
+    except NotFound:
+        return False
+    except Unreadable as error:
+        raise ShardError(label(url), str(error)) from None
+    try:
+        first, *_ = next(decompressed(iter([head]))[1], b"").removeprefix(BOM_UTF8).lstrip().split(b"\n")
+        name, count = _list_entry(entry := json.loads(first))
+    except (ValueError, RecursionError, Unreadable):
+        return False
+    is_shard = isinstance(name, str) and (isinstance(count, int | float | str) or is_archive(name.partition("?")[0]))
+    return is_shard and not (isinstance(entry, dict) and "text" in entry)
 
 
 def _suffix(url: str) -> str:
@@ -137,7 +170,8 @@ def read_manifest(url: str, access: Access) -> list[ManifestEntry]:
     except RecursionError:
         problem = f"not a manifest (it is nested too deeply). {_EXPECTED}"
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        problem = f"not a manifest ({type(error).__name__}: {error}). {_EXPECTED}"
+        advice = "If it is JSON Lines, call it .jsonl." if str(error).startswith("Extra data") else _EXPECTED
+        problem = f"not a manifest ({type(error).__name__}: {error}). {advice}"
     except MemoryError as error:
         raise_if_shortage(error)
     raise ShardError(label(file), problem)
@@ -153,7 +187,7 @@ def _listed(locate: Callable[[str], str], access: Access, name: Any, count: Any,
         raise ValueError(f"the entry of {label(url)} is damaged")
     place = place if scheme(place) else os.path.join(access.folder, place)
     facts = str(part["stamp"]), part["key"] == "last_dot", None, part.get("keys"), part.get("probe")
-    return ManifestEntry(url, samples, Summary._make([place, *numbers, *facts]))
+    return ManifestEntry(url, samples, Summary._make([place, *numbers, *facts, ()]))
 
 
 def write_manifest(url: str, shards: Iterable[ManifestEntry], access: Access) -> None:
@@ -289,8 +323,8 @@ def _list_entry(item: Any) -> tuple[Any, Any]:
     else:
         name, count = item, None
     # Class names and annotations come as lists too.
-    if count is None and isinstance(name, str) and not scheme(name) and not is_archive(name.partition("?")[0]):
-        raise ValueError(f"{name.partition('?')[0][:200]!r} is not the name of a tar")
+    if count is None and isinstance(name, str) and not scheme(name) and not named_format(name.partition("?")[0]):
+        raise ValueError(f"{name.partition('?')[0][:200]!r} is not the name of a shard")
     return name, count
 
 

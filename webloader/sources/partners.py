@@ -12,8 +12,8 @@ from zlib_ng.zlib_ng import crc32
 
 from ..errors import ShardError
 from ..formats.reader import Cursor, Reading, Shard, ShardReader, ShardSlice
-from ..formats.tar_samples import SampleRun
-from ..index.tables import IndexedTables
+from ..formats.walker import SampleRun
+from ..index.tables import Tables
 from ..samples.table import Layout, Row, Table, text
 from ..storage.access import Unreadable, label
 from ..storage.files import OpenFiles
@@ -75,18 +75,19 @@ def out_of_line(partner: str, key: bytes | None, url: str) -> ShardError:
 
 
 class IndexedPartners:
-    def __init__(self, partners: Partners, theirs: IndexedTables, ours: IndexedTables, files: OpenFiles) -> None:
+    def __init__(self, partners: Partners, theirs: Tables, ours: Tables, files: OpenFiles) -> None:
         self._prefix, self._theirs, self._ours, self._files = prefix_of(partners.name), theirs, ours, files
-        self._lined_up: set[int] = set()  # the shards that have been checked
+        self._lined_up: dict[int, bool] = {}  # the shards that are checked, and whether their keys are all alike
 
-    def joined(self, table: Table, shards: np.ndarray) -> Table:
+    def joined(self, table: Table, own_numbers: np.ndarray) -> Table:
         """Hashes tell which of the partner's samples may have a key, and then the keys themselves are compared."""
-        rows = np.flatnonzero(table.sound_rows).tolist()
-        own_shards = shards[rows].tolist()
-        self._check_lined_up(sorted(set(own_shards) - self._lined_up))
+        rows, shards = np.flatnonzero(table.sound_rows).tolist(), self._ours.index.shards(own_numbers)
+        own_shards, places = shards[rows].tolist(), (own_numbers - self._ours.index.starts[shards]).tolist()
+        self._check_lined_up(sorted(set(own_shards) - self._lined_up.keys()))
         asking, numbers = [], []
         for row, shard, hashes in zip(rows, own_shards, self._theirs.hashes(own_shards), strict=True):
-            for number in np.flatnonzero(hashes == crc32(table.keys[row])).tolist():
+            is_complete = self._lined_up[shard]
+            for number in [places[row]] if is_complete else np.flatnonzero(hashes == crc32(table.keys[row])).tolist():
                 asking.append(row)
                 numbers.append(self._theirs.index.starts[shard] + number)
         found = self._theirs.fetched(self._theirs[np.array(numbers, np.int64)])
@@ -99,18 +100,17 @@ class IndexedPartners:
             else:
                 table.layouts[row], table.faulty = partner[0], True
         for row, shard in zip(rows, own_shards, strict=True):
-            if members[row] is None and (
-                damage := self._theirs.index.summaries[shard].damage
-            ):  # it may lie beyond that
+            if members[row] is None and (damage := self._theirs.index.summaries[shard].damage):  # it may lie beyond
                 table.layouts[row], table.faulty = ShardError(label(self._theirs.index.urls[shard]), *damage), True
         return table.extended(members)
 
     def _check_lined_up(self, shards: list[int]) -> None:
         index = self._theirs.index
         for shard, ours, theirs in zip(shards, self._ours.hashes(shards), self._theirs.hashes(shards), strict=True):
-            if self._ours.index.summaries[shard].damage:  # which has lost keys that the partner still has
-                continue
-            for number in np.flatnonzero(~np.isin(theirs, ours))[:1]:
+            # Damage has lost keys that the partner still has.
+            for number in (
+                () if self._ours.index.summaries[shard].damage else np.flatnonzero(~np.isin(theirs, ours))[:1]
+            ):
                 (key,) = self._theirs.keys(np.array([index.starts[shard] + number]))
                 raise out_of_line(index.urls[shard], key, label(self._ours.index.urls[shard]))
-        self._lined_up.update(shards)
+            self._lined_up[shard] = np.array_equal(ours, theirs)

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..samples.fields import Field, Selection
 from ..samples.table import Layout, Table, encoded, text
+from ..storage.access import format_of
 
 if TYPE_CHECKING:
     from ..index.format import Index, Summary
@@ -43,6 +44,16 @@ class SourcePlan:
     manifest: str | None = None  # a local one, beside which an index of format 1 may lie
     summaries: Mapping[str, Summary] = field(default_factory=dict)  # by shard or partner, from manifests
     index: Index | None = None
+    media: Mapping[str, str] = field(default_factory=dict)  # these two are from Parquet's footers
+    open_size: int = 0
+
+    @property
+    def format(self) -> str:
+        return format_of(self.urls[0])
+
+    def most_open(self, memory: int) -> int:
+        """How many of its shards can be read side by side."""
+        return max(memory // 4 // max(self.open_size, 1), 1)
 
     @property
     def filters(self) -> bool:

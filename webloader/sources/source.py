@@ -31,6 +31,7 @@ class Source:
     on: KeyOf | Mapping[str, KeyOf] = "key"
     key: KeyRule = "first_dot"
     expand: Callable[[Any], Iterable[Mapping[str, Any]]] | Literal["join"] | None = None
+    key_column: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.urls, Mapping):
@@ -58,6 +59,8 @@ class Source:
                 raise ValueError(f"subset={self.subset!r} must be (low, high), with 0 <= low < high <= 1.")
         if not all(isinstance(on, str) or callable(on) for on in _values(self.on)):
             raise TypeError(f"on={self.on!r} must be a column's name, or a function from a row to its key.")
+        if self.key_column is not None and not (isinstance(self.key_column, str) and self.key_column):
+            raise TypeError(f"key_column={self.key_column!r} must be a column's name.")
         checks.one_of("key", self.key, ("first_dot", "last_dot"))
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import ShardError, raise_if_shortage
-from ..samples.fields import extension, member_type
+from ..samples.fields import is_class, member_type, whole_number
 from ..samples.table import Layout, Table, encoded, text
 from ..storage.access import Access, label
 from .source import KeyOf, prefix_of
@@ -23,8 +23,6 @@ from .tables import HEADER, Record, TableFile, Text, read_rows
 _PATIENCE = 1000  # samples without a row, after which the keys are compared by their form
 _MOST_NEAR_MISSES = 8  # fewer may be by chance, with the row's own sample still to come
 _LETTERS = re.compile(r"[^\W_]+")
-_LABELS = ("cls", "cls2", "class")
-_WHOLE_NUMBER = re.compile(r"\s*(-?\d+)(?:\.0*)?\s*", re.ASCII).fullmatch
 _loaded: dict[object, Columns] = {}  # a reader process keeps its tables from one epoch to the next
 
 
@@ -172,9 +170,9 @@ def _as_value(field: str, value: Any, layout: Layout, has_decoder: Callable[[str
     """Bytes for what is to be decoded as a member: a CSV's cell, or a label that was saved as text or as a float."""
     is_cell = isinstance(value, Text)
     if member_type(field) == "integer" and isinstance(value, str | float):
-        is_label = is_cell or extension(field) in _LABELS or field in layout.fields
-        if is_label and (number := _WHOLE_NUMBER(str(value))):
-            return number[1].encode()
+        is_label = is_cell or is_class(field) or field in layout.fields
+        if is_label and isinstance(number := whole_number(value), int):
+            return b"%d" % number
     if is_cell:
         return value.encode() if has_decoder(field) else str(value)
     return value

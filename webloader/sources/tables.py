@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import csv
-import importlib.util
 import io
 import json
 import os
 import re
-from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice, zip_longest
 from typing import Any, Protocol
 
 from ..common import from_msgpack, to_msgpack
-from ..errors import missing_extra
+from ..samples.fields import check_column_names
 from ..storage.access import Access, DownloadState, label, scheme
+from .footers import check_extra
 
 Record = dict[str, Any]
 
@@ -40,9 +39,8 @@ def has_suffix(url: str, suffixes: str | tuple[str, ...]) -> bool:
 
 
 def check_readable(url: str) -> None:
-    """Without importing pyarrow, since only the reader needs it."""
-    if has_suffix(url, ".parquet") and importlib.util.find_spec("pyarrow") is None:
-        raise missing_extra("Reading a Parquet table", "parquet")
+    if has_suffix(url, ".parquet"):
+        check_extra()
 
 
 def read_rows(url: str, access: Access, progress: Callable[[], None]) -> TableFile:
@@ -80,8 +78,8 @@ class ParquetRows:
         import pyarrow.parquet
 
         file = pyarrow.parquet.ParquetFile(stored if isinstance(stored, str) else pyarrow.BufferReader(stored))
-        self._table = file.read().combineinflated_chunks()  # taking from many chunks would join them every time
-        _check_names(self._table.column_names)
+        self._table = file.read().combine_chunks()  # taking from many chunks would join them every time
+        check_column_names(self._table.column_names)
 
     def scan(self, column: str | None) -> Iterator[Record]:
         named = [name for name in self._table.column_names if name.lower() == column]
@@ -114,7 +112,7 @@ class JsonRows:
                     "Save it as UTF-8, with one object on each line."
                 ) from None
             if record.keys() != names:
-                _check_names(list(names := record.keys()))
+                check_column_names(list(names := record.keys()))
             yield record
 
     def take(self, numbers: list[int]) -> list[Record]:
@@ -134,7 +132,7 @@ class DelimitedRows:
             return to_msgpack(cells)
 
         self._names, self._rows = read_table(stored, separator, packed)
-        _check_names([name for name in self._names if name], HEADER)
+        check_column_names([name for name in self._names if name], HEADER)
 
     def scan(self, column: str | None) -> Iterator[Record]:
         return map(self._record, self._rows)
@@ -145,14 +143,6 @@ class DelimitedRows:
     def _record(self, row: bytes) -> Record:
         cells = zip_longest(self._names, from_msgpack(row))
         return {name: Text(cell) if cell else None for name, cell in cells if name}
-
-
-def _check_names(names: list[str], advice: str = "") -> None:
-    counts = Counter(name.lower() for name in names)
-    if alike := [name for name in names if counts[name.lower()] > 1][:6]:
-        raise ValueError(
-            f"its columns {alike} would be one field, since case does not count. Rename one. {advice}".strip()
-        )
 
 
 # CSV and TSV files and plain lists, as people save them. What has one meaning is read, and the rest is refused.

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import StateError
-from ..storage.access import label
+from ..storage.access import common_folder, label
 from .formats import State, digest
 
 Setup = Mapping[str, Any]
@@ -116,11 +115,10 @@ def unknown_sources() -> StateError:
     )
 
 
-def shard_names(urls: Iterable[str]) -> str:
+def shard_names(urls: Sequence[str]) -> str:
     """Below their common folder and without their queries, so that a state outlives a move and a signature."""
-    names = [label(url) for url in urls]
-    folder = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071 (these are URLs too)
-    return described([name[folder:] for name in names])
+    folder = common_folder(urls)
+    return described([label(url).removeprefix(folder) for url in urls])
 
 
 def described(names: list[str]) -> str:

@@ -7,6 +7,7 @@ import re
 import shlex
 import threading
 import time
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
@@ -22,6 +23,9 @@ ARCHIVE_SUFFIXES = tuple(
     f".{suffix}" for suffix in "tar tgz tar.gz tzst tar.zst tar.zstd txz tar.xz tbz tbz2 tar.bz2".split()
 )
 
+TAR, PARQUET, JSON_LINES = "tar", "Parquet", "JSON Lines"  # the formats of shards
+
+_JSON_LINES = re.compile(r"\.(?:jsonl|ndjson)$|\.(?:jsonl?|ndjson)\.(?:gz|zstd?|xz|bz2)$")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 # A password may hold a slash or a space. It is told from a path with an @ by not being a port number.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]*@|[^/:@\s\[]+:(?!\d*(?:[/?#\s]|$))[^@?]*@)")
@@ -62,9 +66,32 @@ def is_archive(name: str) -> bool:
     return name.lower().endswith(ARCHIVE_SUFFIXES)
 
 
-def is_shard(path: str) -> bool:
-    """Whether a folder's entry is taken when the folder is named. macOS leaves ._x.tar beside x.tar."""
-    return is_archive(path) and not path.rpartition("/")[2].startswith(".")
+def named_format(name: str) -> str | None:
+    """The format that a name's suffix tells, if it tells one."""
+    if is_archive(name := name.lower()):
+        return TAR
+    return PARQUET if name.endswith(".parquet") else JSON_LINES if _JSON_LINES.search(name) else None
+
+
+def format_of(url: str) -> str:
+    return named_format(label(url)) or TAR
+
+
+def shards_among(paths: Collection[str]) -> list[str]:
+    """The entries that are taken when a folder is named. Tables beside tars or loose files only describe those."""
+    hidden = ".", "metadata."  # macOS leaves ._x.tar beside x.tar
+    tars = [path for path in paths if is_archive(path) and not _base(path).startswith(".")]
+    return tars or [path for path in paths if named_format(path) and not _base(path).startswith(hidden)]
+
+
+def _base(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def common_folder(urls: Iterable[str]) -> str:
+    """What the shards' labels begin with, up to a slash."""
+    start = os.path.commonprefix(list(map(label, urls)))  # noqa: RUF071 (these are URLs too)
+    return start[: start.rfind("/") + 1]
 
 
 def label(url: str) -> str:
@@ -110,7 +137,7 @@ def _command_label(command: str) -> str:
     except ValueError:  # the shell will complain too
         words = []
     program = next((word for word in words if "=" not in word), "")
-    shards = [label(word) for word in words if _SCHEME.match(word) or (is_archive(word) and "=" not in word)]
+    shards = [label(word) for word in words if _SCHEME.match(word) or (named_format(word) and "=" not in word)]
     return PIPE + " ".join([program, *shards])
 
 

@@ -359,3 +359,8 @@ def _advance(part: Range, start: int, data: bytes) -> bytes:
     wanted = data[part.offset - start : None if part.end is None else max(part.end - start, 0)]
     part.offset += len(wanted)
     return wanted
+
+
+def cached_place(url: str, access: Access, *, whole: bool = False) -> Place:
+    """Through the cache, if there is one and the shard is not local."""
+    return CachedPlace(url, access, whole=whole) if access.cache_dir and scheme(url) else place_of(url, access)

@@ -14,7 +14,7 @@ from zlib_ng.zlib_ng import crc32
 
 from ..legacy import cache as legacy
 from .access import Access, DownloadState, Unreadable, can_seek, scheme
-from .cache import CachedPlace
+from .cache import CachedPlace, cached_place
 from .compression import Corrupt, SeekPoint, inflate_from
 from .fetch import fetch_range, place_of
 from .files import Archive, ChunkBuffer
@@ -49,7 +49,7 @@ class Fetcher:
 
     def __init__(self, access: Access) -> None:
         self.access = access
-        self._remote = lru_cache(_OBJECTS_KEPT)(partial(CachedPlace if access.cache_dir else place_of, access=access))
+        self._remote = lru_cache(_OBJECTS_KEPT)(partial(cached_place, access=access))
         self.cores = threading.Semaphore(min(os.cpu_count() or 1, _MOST_INFLATING))
         self.held: dict[Archive, bytes] = {}  # inflated whole, since they cannot be entered
 

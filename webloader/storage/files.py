@@ -1,4 +1,4 @@
-"""A shard's uncompressed bytes in a buffer, and local plain tars, which are read at any offset."""
+"""A shard's uncompressed bytes in a buffer, and local plain files, which are read at any offset."""
 
 from __future__ import annotations
 
@@ -36,6 +36,10 @@ class Buffer:
         if offset + need > self._base + len(self._buffer):
             self._buffer, self._base = self._load(offset, need), offset
         return self._buffer, self._base
+
+    def enter(self, offset: int) -> None:
+        """Wait for the first byte from here on, after which the size is known if it ever will be."""
+        self.window(offset, 1)
 
     def at_hand(self, offset: int) -> tuple[int, bytes, int, int]:
         """For a kernel that reads from `offset` on: a descriptor or -1, a buffer, its offset, and where to stop."""

@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable
 from contextlib import closing
 
-from .access import Access, DownloadState, can_seek, scheme
-from .cache import CachedPlace
+from .access import Access, DownloadState, can_seek
+from .cache import CachedPlace, cached_place
 from .compression import decompressed
-from .fetch import MOST_REQUESTED, place_of, stream
+from .fetch import MOST_REQUESTED, stream
 from .files import ChunkBuffer
 from .readahead import Chunks, ReadAhead
 
@@ -25,9 +25,7 @@ class SequentialBuffer(ChunkBuffer):
         self._progress = progress
         room = min(ahead // 2, MOST_REQUESTED) if can_seek(url) else 0
         self._transfer = transfer = DownloadState(room=room, awaited=threading.Event())
-        self._place = (
-            CachedPlace(url, access, whole=True) if access.cache_dir and scheme(url) else place_of(url, access)
-        )
+        self._place = cached_place(url, access, whole=True)
         self._ahead = ReadAhead(self._archive(start, offset - start), ahead - room, transfer, access.timeout)
 
     def _archive(self, start: int, surplus: int) -> Chunks:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from ..errors import ShardError
-from .access import Access, is_archive, is_shard, is_web, label, scheme
+from .access import Access, is_archive, is_web, label, named_format, scheme, shards_among
 from .stores import list_store
 
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -54,13 +54,13 @@ def has_wildcard(url: str) -> bool:
 def matches(url: str, access: Access) -> list[str]:
     """The shards behind one name. A plain shard name costs no look-up: there may be a million."""
     wild = has_wildcard(url)
-    if (not wild and is_archive(url)) or is_web(url) or scheme(url) == "pipe":
+    is_plain_name = is_archive(url) or (scheme(url) and named_format(url))  # Spark writes folders named x.parquet
+    if (is_plain_name and not wild) or is_web(url) or scheme(url) == "pipe":
         return [url]
     if scheme(url):
         found = list_store(url, access, wild=wild)
     elif os.path.isdir(url):
-        names = [name for name in os.listdir(url) if is_shard(name)]
-        found = [_as_path(os.path.join(url, name)) for name in names]
+        found = [_as_path(os.path.join(url, name)) for name in shards_among(os.listdir(url))]
     elif wild and not os.path.lexists(url):
         found = [_as_path(path) for path in _glob(url) if not os.path.isdir(path)]
     else:

@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 from urllib3 import BaseHTTPResponse
 
 from ..errors import ShardError, missing_extra
-from .access import CHUNK, Access, NotFound, Unreadable, is_shard, label, scheme, scrub
+from .access import CHUNK, Access, NotFound, Unreadable, label, scheme, scrub, shards_among
 from .places import Changed, Range
 from .readahead import Chunks
 from .remote import MOST_REQUESTS, Interrupted, RemoteObject, raise_any_shortage, retry_after
@@ -189,14 +189,15 @@ _LARGEST_BLOCK = 1 << 23
 
 
 def list_store(url: str, access: Access, *, wild: bool) -> list[str]:
-    """The objects that a pattern matches, the archives in a folder, or the object itself."""
+    """The objects that a pattern matches, the shards in a folder, or the object itself."""
     try:
         store, path = connect(at_commit(url, access) if scheme(url) == "hf" else url, access)
         store.invalidate_cache()
         if wild:
             entries = store.glob(path, detail=True).values()
         elif store.isdir(path):
-            entries = [entry for entry in store.ls(path, detail=True) if is_shard(entry["name"])]
+            listed = {entry["name"]: entry for entry in store.ls(path, detail=True)}
+            entries = [listed[name] for name in shards_among(listed)]
         else:
             return [url]
         store.invalidate_cache()  # the Hub's driver would copy the listing for each thread
