@@ -132,5 +132,5 @@ def test_lines_are_found_wherever_the_chunks_end(parts, step):
     chunks = (data[at : at + step] for at in range(0, len(data), step))
     runs = json_lines.LineWalker("x", ChunkBuffer(chunks, 0), json_lines.Selection(None, 0), int).lines(0, 99)
     found = [own for run in runs for own in zip(run.offsets, run.sizes, run.data, strict=True)]
-    assert [line for _, _, line in found] == [line for line in data.split(b"\n") if line.strip()]
+    assert [line for _, _, line in found] == [line for line in data.splitlines(keepends=True) if line.strip()]
     assert all(data[offset : offset + size] == line for offset, size, line in found)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
+from io import BytesIO
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ _ADVICE = "Save it as JSON Lines in UTF-8, with one whole object on each line."
 
 
 class Lines(NamedTuple):
-    """Lines that follow one another, without their newlines. One that is too long comes alone, as None."""
+    """Lines that follow one another, with their newlines. One that is too long comes alone, as None."""
 
     offsets: np.ndarray
     sizes: np.ndarray
@@ -41,7 +42,7 @@ class LineWalker(Walker):
         for lines in self.lines(start, selection.max_member_size):
             count = len(lines.data)
             keys = selection.row_keys(self._url, range(first, first := first + count))
-            table = Table.of_cells([self._layout] * count, keys, objects(lines.data)[:, None], lines.sizes[:, None])
+            table = self._table(lines, keys, lines.data)
             for row, line in enumerate(lines.data):
                 if line is None or len(line) > selection.max_member_size:
                     limit = selection.max_member_size
@@ -49,6 +50,10 @@ class LineWalker(Walker):
                 elif selection.key_column or NAMES_ITS_KEY in line:
                     name_row(table, row, line, selection.key_column)
             yield from SampleRun(table, lines.ends).cut_after_errors()
+
+    def _table(self, lines: Lines, keys: list[bytes], cells: list[Any]) -> Table:
+        layouts = np.full(len(keys), self._layout)
+        return Table(layouts, objects(keys), lines.offsets[:, None], lines.sizes[:, None], objects(cells)[:, None])
 
     def mark(self, table: Table, row: int) -> int | None:
         """Its key may tell no more than its place."""
@@ -58,10 +63,11 @@ class LineWalker(Walker):
         """A line over the limit is reported at once, and is then passed over without being held."""
         begun: list[bytes] | None = []  # the parts so far of the line that begins at `start`
         for offset, chunk in self._chunks(start):
-            *whole, rest = chunk.split(b"\n")
+            whole = BytesIO(chunk).readlines()  # which is several times as fast as splitting
+            rest = b"" if chunk.endswith(b"\n") else whole.pop()
             if whole:
                 if begun is None:
-                    start, whole = offset + len(whole[0]) + 1, whole[1:]
+                    start, whole = offset + len(whole[0]), whole[1:]
                 else:
                     whole[0] = b"".join([*begun, whole[0]])
                 yield from _filled(start, whole)
@@ -90,8 +96,8 @@ class LineWalker(Walker):
 def _filled(start: int, lines: list[bytes]) -> Iterator[Lines]:
     """Those that are not blank, if there are any."""
     sizes = np.fromiter(map(len, lines), np.int64, len(lines))
-    offsets = start + np.cumsum(sizes + 1) - sizes - 1
-    if (sizes <= len(BOM_UTF8) + 1).any() or any(map(bytes.isspace, lines)):
+    offsets = start + np.cumsum(sizes) - sizes
+    if (sizes <= len(BOM_UTF8) + 2).any() or any(map(bytes.isspace, lines)):
         rows = [row for row, line in enumerate(lines) if line.removeprefix(BOM_UTF8).strip()]
         offsets, sizes, lines = offsets[rows], sizes[rows], [lines[row] for row in rows]
     if lines:

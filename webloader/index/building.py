@@ -73,9 +73,7 @@ class _SummingLineWalker(LineWalker):
     def runs(self, start: int, first: int = 0) -> Iterator[SampleRun]:
         for lines in self.lines(start, _LONGEST_LINE):
             keys = [OWN_KEY if line and NAMES_ITS_KEY in line else b"" for line in lines.data]
-            sums = objects([checksum(line or b"") for line in lines.data])[:, None]
-            table = Table.of_cells([self._layout] * len(keys), keys, sums, lines.sizes[:, None])
-            table.offsets = lines.offsets[:, None]
+            table = self._table(lines, keys, [checksum(line or b"") for line in lines.data])
             if lines.data[0] is None:
                 table.lose(0, None, f"its line has over {_LONGEST_LINE:,} bytes, which is an index's fixed limit.")
             yield SampleRun(table, lines.ends)

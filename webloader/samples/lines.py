@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import json
-from codecs import BOM_UTF8
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,15 +16,20 @@ from .table import PARSED, Layout, Table, encoded, objects
 
 NAMES_ITS_KEY = f'"{KEY}"'.encode()  # a line without this need not be parsed for its key
 
-_decode = json.JSONDecoder().decode
-_Form = tuple[Layout, list[str], list[int]]  # of a parsed row: its layout, its own fields, and its other cells
+_decode = json.JSONDecoder().raw_decode
+_SPACE = " \t\r\n\ufeff"
+# A parsed row's layout, which of the line's values it has unless it has all, and how many fields were joined to it.
+_Form = tuple[Layout, list[str] | None, int]
 
 
 def parse(line: bytes) -> dict[str, Any]:
     """Without its nulls."""
     try:
-        if type(record := _decode(line.removeprefix(BOM_UTF8).decode())) is not dict:
-            raise ValueError(f"it is a {type(record).__name__}")
+        record, end = _decode(text := line.decode().strip(_SPACE))
+        if type(record) is not dict or end < len(text):
+            raise ValueError(
+                f"more follows at column {end + 1}" if end < len(text) else "it is a single value or a list"
+            )
     except (ValueError, RecursionError) as error:
         cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
         raise ValueError(f"its line is no JSON object ({cause}): {line[:60]!r}") from None
@@ -58,36 +62,32 @@ def unpacked(table: Table, line_of: Callable[[int], bytes]) -> Table:
     layouts, rows, kept = table.layouts.tolist(), table.data.tolist(), []
     for row, layout in enumerate(layouts):
         if type(layout) is Layout and LINE in layout.fields:
-            with suppress(ValueError, LoaderError):
+            try:
                 record = parse(line_of(row))
-                if (form := forms.get(kind := (layout, *record))) is None:
-                    form = forms[kind] = _form(layout, list(record))
-                layouts[row], names, others = form
-                rows[row] = [rows[row][column] for column in others] + [record[name] for name in names]
-                if not others:
+                form = forms.get(kind := (layout, *record)) or forms.setdefault(kind, _form(layout, list(record)))
+            except (ValueError, LoaderError):
+                pass
+            else:
+                layouts[row], names, joined = form
+                own = list(record.values()) if names is None else [record[name] for name in names]
+                rows[row] = rows[row][1 : 1 + joined] + own
+                if not joined:
                     continue
         kept.append(row)
     width = max(table.data.shape[1], *map(len, rows))
-    data = objects([cell for cells in rows for cell in (*cells, *[None] * (width - len(cells)))]).reshape(-1, width)
+    cells = chain.from_iterable(own + [None] * (width - len(own)) if len(own) < width else own for own in rows)
+    data = objects(list(cells)).reshape(-1, width)
     offsets, sizes = np.zeros((2, *data.shape), np.int64)
-    result = Table(objects(layouts), table.keys, offsets, sizes, data, table.faulty)
     for row in kept:
-        _copy_places(table, result, row)
-    return result
+        gone = int(layouts[row] is not table.layouts[row])
+        count = table.data.shape[1] - gone
+        offsets[row, :count], sizes[row, :count] = table.offsets[row, gone:], table.sizes[row, gone:]
+    return Table(objects(layouts), table.keys, offsets, sizes, data, table.faulty)
 
 
 def _form(layout: Layout, names: list[str]) -> _Form:
-    """A joined field takes the place of the line's own."""
+    """The line is always a row's first cell. A joined field takes the place of the line's own."""
     check_column_names(names)
-    others = [column for column, field in enumerate(layout.fields) if field != LINE]
-    own = [name for name in names if name.lower() not in (*LABELS, *layout.fields)]
-    fields = *(layout.fields[column] for column in others), *map(str.lower, own)
-    codings = *(layout.coding(field) for field in fields[: len(others)]), *[PARSED] * len(own)
-    return replace(layout, fields=fields, codings=codings), own, others
-
-
-def _copy_places(table: Table, result: Table, row: int) -> None:
-    """The line is always a row's first cell, so its going moves the others by one."""
-    gone = int(result.layouts[row] is not table.layouts[row])
-    width = table.data.shape[1] - gone
-    result.offsets[row, :width], result.sizes[row, :width] = table.offsets[row, gone:], table.sizes[row, gone:]
+    joined, own = layout.fields[1:], [name for name in names if name.lower() not in (*LABELS, *layout.fields)]
+    fields, codings = (*joined, *map(str.lower, own)), (*map(layout.coding, joined), *[PARSED] * len(own))
+    return replace(layout, fields=fields, codings=codings), None if own == names else own, len(joined)

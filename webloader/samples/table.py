@@ -87,11 +87,6 @@ class Table:
         return cls(layouts, keys, offsets.astype(np.int64), sizes.astype(np.int64), data.copy(), faulty)
 
     @classmethod
-    def of_cells(cls, layouts: Sequence[Any], keys: Sequence[bytes], data: np.ndarray, sizes: np.ndarray) -> Table:
-        """Of samples whose cells are all at hand."""
-        return cls(objects(layouts), objects(keys), np.zeros_like(sizes), sizes, data)
-
-    @classmethod
     def joined(cls, tables: Sequence[Table]) -> Table:
         tables = [table for table in tables if len(table.keys)]
         if len(tables) < 2:
