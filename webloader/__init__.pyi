@@ -29,6 +29,7 @@ from .feeds.sources import SampleInfo as SampleInfo
 from .feeds.timer import EasyTimer as EasyTimer
 from .formats.writer import ShardWriter as ShardWriter, TarWriter as TarWriter
 from .loader.dataset import ShardDataset as ShardDataset
+from .loader.deriving import derive as derive
 from .loader.loaders import MultiWebLoader as MultiWebLoader, WebLoader as WebLoader
 from .loader.stateful import stateful as stateful
 from .loader.trial import loader_test as loader_test

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import errno
+import pickle
+from contextlib import suppress
+from typing import Any
 
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_LARGEST_CAUSE = 1 << 16  # bytes; an exception may hold all of a member
 
 
 class LoaderError(Exception):
@@ -23,14 +27,37 @@ class ShardError(LoaderError):
         return f"{self.url}{where}: {self.args[1]}"
 
 
+class OriginalTraceback(Exception):
+    """The text of an exception whose frames are gone."""
+
+
 class SampleError(LoaderError):
-    """A sample cannot be delivered. `traceback` is the text of the exception behind it, if any."""
+    """A sample cannot be delivered. Any exception behind it is its cause, whose text is `traceback`."""
 
     def __init__(self, url: str, key: str, field: str | None, problem: str, traceback: str | None = None) -> None:
         super().__init__(url, key, field, problem, traceback)
         self.url, self.key, self.field, self.traceback = url, key, field, traceback
-        if traceback:  # as a cause it is printed first, so the last line names the sample
-            self.__cause__ = Exception(f"\n{traceback.rstrip()}")
+        self.forget_cause()
+
+    def forget_cause(self) -> None:
+        """Keep only its text, since its frames hold on to their samples."""
+        self.__traceback__ = self.__context__ = None
+        self.__cause__ = OriginalTraceback(f"\n{self.traceback.rstrip()}") if self.traceback else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        cause = b""
+        with suppress(Exception):
+            if self.traceback and not isinstance(self.__cause__, OriginalTraceback):
+                cause = cloudpickle.dumps(self.__cause__)
+        return type(self), self.args, cause if 0 < len(cause) < _LARGEST_CAUSE else None
+
+    def __setstate__(self, pickled_cause: Any) -> None:
+        """Frames cannot leave their process, so their text stands behind the cause."""
+        with suppress(Exception):
+            cause = pickle.loads(pickled_cause)
+            cause.__cause__, self.__cause__ = self.__cause__, cause
 
     def __str__(self) -> str:
         field = "" if self.field is None else f", field {self.field!r}"
@@ -79,4 +106,6 @@ def restated(error: LoaderError, template: str) -> LoaderError:
     arguments = list(error.args)
     problem = 3 if isinstance(error, SampleError) else 1 if isinstance(error, ShardError) else 0
     arguments[problem] = template.format(arguments[problem])
-    return type(error)(*arguments)
+    other = type(error)(*arguments)
+    other.__cause__ = error.__cause__
+    return other

@@ -101,7 +101,8 @@ def test_info_decodes_and_crops_pictures_that_the_loader_leaves_as_bytes(field, 
 
 
 def test_info_names_a_decoder_for_other_usual_extensions():
-    write_tar("x.tar", [(f"0.{field}", b"1") for field in "jp2 transcript jsn ten tb xyz".split()] + [("0.bin", b"\0")])
+    members = [(f"0.{field}", b"1") for field in "transcript jsn ten tb xyz".split()]
+    write_tar("x.tar", [*members, ("0.jp2", encoded(noise(8, 8, 3), "JPEG2000")), ("0.bin", b"\0")])
     decoders = {"xyz": "text", "jp2": "rgb8", "transcript": "text", "jsn": "json", "ten": "ten", "tb": "ten"}
     assert eval(re.search(r"decoders=(.*),", facts("info", "x.tar")["code"])[1]) == decoders
 
@@ -245,3 +246,39 @@ def test_bench_says_which_kernels_run(choice, shown):
     command = "bench", SAMPLE, "--processes", 0, "--seconds", 0.01
     said = run(sys.executable, "-m", "webloader", *command, env=os.environ | {"WEBLOADER_KERNELS": choice}).stdout
     assert f"Kernels: {shown}" in said
+
+
+def blocks(n, values, dtype=np.uint8):
+    return np.kron(np.random.default_rng(n).choice(values, (6, 8 + n)), np.ones((9, 9))).astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("field", "values", "dtype"),
+    [
+        ("mask.png", [0, 7, 21], np.uint8),
+        ("png", [0, 7, 21], np.uint8),
+        ("d.png", [0, 700, 40_000], np.uint16),
+        ("depth.tif", [0, 0.5, 80], np.float32),
+    ],
+)
+def test_the_call_keeps_classes_and_depths_and_lines_them_up_with_the_photo(field, values, dtype):
+    def members(n):
+        photo = np.dstack([(blocks(n, values, dtype) == 0) * np.uint8(255)] * 3)
+        kind = "TIFF" if field.endswith("tif") else "PNG"
+        return [
+            (f"{n}.jpg", encoded(photo, "JPEG", quality=95)),
+            (f"{n}.{field}", encoded(blocks(n, values, dtype), kind)),
+        ]
+
+    write_tar("x.tar", [member for n in range(4) for member in members(n)])
+    ((photos, maps),) = suggested(facts("info", "x.tar"))
+    assert maps.shape == (4, 224, 224) and set(maps.unique().tolist()) == set(values)
+    assert ((photos[:, 0] > 0.5) == (maps == 0)).float().mean() > 0.93
+
+
+def test_the_call_gives_a_pair_of_photos_one_box():
+    write_tar(
+        "x.tar", [(f"{n}.{field}", encoded(noise(40 + n, 50, 3))) for n in range(3) for field in ("in.png", "out.png")]
+    )
+    ((first, second),) = suggested(facts("info", "x.tar"))
+    assert first.shape == (3, 3, 224, 224) and first.equal(second)

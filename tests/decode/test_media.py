@@ -295,3 +295,20 @@ def test_the_default_track_sounds_at_the_videos_own_times(form, silent):
         container.mux([*packets, *packets_of(comment, tone(16_000, 3))])
     peaks = [Audio()(file.getvalue(), second + 0.3, 0.4).max() for second in range(3)]
     assert peaks == pytest.approx([0 if second == silent else 0.2 * (second + 1) for second in range(3)], abs=0.05)
+
+
+@pytest.mark.parametrize("kind", ["mp4", "matroska", "avi"])
+@pytest.mark.parametrize(("offset", "duration"), [(0, 0.5), (0.7, 0.4), (1.5, None), (1.01, 0.01), (1.8, 0.25)])
+def test_a_stretch_of_video_is_that_part_of_a_full_decode(kind, offset, duration):
+    with av.open(file := io.BytesIO(), "w", kind) as container:
+        stream = container.add_stream("libx264", 30, {"g": "12"}, width=32, height=32)
+        for n in range(60):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((32, 32, 3), 4 * n, np.uint8))))
+        container.mux(stream.encode())
+    frames = every_frame(data := file.getvalue())
+    numbers = [n for n in range(60) if offset <= n / 30 + 1e-9 < offset + (duration or 9)] or [int(offset * 30)]
+    assert np.array_equal(Video(len(numbers))(data, offset, duration), np.array(frames)[numbers])
+    assert np.array_equal(Video(2)(data, offset, duration), np.array(frames)[[numbers[0], numbers[-1]]])
+    for stretch in (2.0, None), (1.5, 0.7), (-1, 1), (1, 0):
+        with pytest.raises(ValueError, match=r"ends at 2\.00 s|no stretch"):
+            Video(2)(data, *stretch)

@@ -15,6 +15,7 @@ JOBS = [
     "-Wignore",
     "tests/support/lightning_job.py",
     "tests/support/huggingface_job.py",
+    "tests/support/trl_job.py",
 ]
 
 
@@ -23,6 +24,7 @@ def environment_for(folder):
         "TRAINER_FOLDER": str(folder),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PYTEST_ADDOPTS": "-o addopts= --tb=short",
+        "HF_HOME": str(folder / "hub"),
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }

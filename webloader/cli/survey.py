@@ -62,6 +62,7 @@ class FieldSurvey:
         try:
             value = codecs.decoder(self.name, (), coding)(stored)
         except Exception as error:
+            self.is_text = False
             self.types["pickle" if choice == "pickle" else "unreadable"] += 1
             return None if choice == "pickle" else str(error) or repr(error)
         self._add_value(value, "image" if choice == codecs.mode else "video" if isinstance(choice, Video) else None)
@@ -131,8 +132,7 @@ class Survey:
                 decoders[own.name if own.extension != extension(own.name) else extension(own.name)] = decoder
         lacks = [sum(len(own.sizes) for own in group) < self.samples for group in groups]
         fields = [";".join(own.name for own in group) + "?" * rare for group, rare in zip(groups, lacks, strict=True)]
-        has_sound = any(decoder.startswith("Audio") for decoder in decoders.values())  # whose lengths seldom stay alike
-        return Suggestion(fields, decoders, crops, all(group in cropped for group in ragged) and not has_sound)
+        return Suggestion(fields, decoders, crops, all(group in cropped for group in ragged))
 
     def _groups(self) -> list[list[FieldSurvey]]:
         """Images first and labels last. Image formats that stand in for one another are joined."""
@@ -148,11 +148,11 @@ class Survey:
 
 
 def _decoder_for(found: FieldSurvey) -> str | None:
-    if found.extension is None or found.types.keys() == {"unreadable"}:
+    if found.extension is None:
         return None
     if found.video:
         return "Video(8)"
-    if found.extension in _AUDIO and "bytes" not in found.types:
+    if found.extension in _AUDIO and "float32" in found.types:
         return "Audio(16_000)"
     choice = OTHER_DECODERS.get(found.extension) or ("text" if found.is_text else None)
     return choice and repr(choice)

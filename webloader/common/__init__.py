@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import msgpack
@@ -41,6 +42,26 @@ class Clock:
         previous, self._read = self._read, time.monotonic()
         self._elapsed += min(self._read - previous, _LONGEST_GAP)
         return self._elapsed
+
+
+LONG_WAIT = 30.0  # seconds, after which the user is told what is awaited
+
+
+def log_wait(what: str) -> None:
+    logging.getLogger("webloader").warning("The loader has waited %g s for %s. It keeps waiting.", LONG_WAIT, what)
+
+
+@contextmanager
+def waiting_for(what: Callable[[], str]) -> Iterator[None]:
+    """For a wait that has no loop in which to look at a clock."""
+    timer = threading.Timer(LONG_WAIT, lambda: log_wait(what()))
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 # Looking ahead in an iterator, and ending one from another thread.

@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..common import checks
-from .video import CUT, check_installed, container_seconds, is_container, open_container
+from .video import CUT, OVERRUN, check_installed, container_seconds, is_container, open_container
 
 MAX_SAMPLES = 1 << 29  # of all channels, before and after resampling: 2 GiB, or over nine hours of mono at 16 kHz
 
-_OVERRUN = 0.1  # seconds by which a stretch may pass the end, since manifests round their times
 _MP3_LEAD = 1 << 15  # samples; an MP3 frame borrows bits from those before it, so the first after a seek are silent
 _UNKNOWN_LENGTH = 1 << 62  # and more, as libsndfile gives it
 _JITTER = 0.02  # seconds by which a packet's time may be off, since containers round them
@@ -72,7 +71,7 @@ class TimeRange(NamedTuple):
     def within(self, frames: int, rate: int) -> range:
         start = round(self.offset * rate)
         stop = frames if self.duration is None else start + round(self.duration * rate)
-        if max(start, stop - _OVERRUN * rate) > frames:
+        if max(start, stop - OVERRUN * rate) > frames:
             raise ValueError(
                 f"it ends at {frames / rate:.2f} s, and is asked for as far as {max(start, stop) / rate:.2f} s"
             )

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import SampleError
-from ..samples.fields import is_image
+from ..samples.fields import is_image, member_type
 from ..samples.table import text
-from .collate import Allocate, UnequalShapes, Unscaled, as_list, for_user, stack
+from .collate import Allocate, UnequalShapes, Unlike, Unscaled, as_list, for_user, is_record, stack, stack_nested
 from .recipe import Recipe, through
 from .sample import Name, blame
 
@@ -112,13 +112,21 @@ def _stack_column(
         return values
     if not recipe.tensor_batches and hasattr(values[0], "shape") and values[0].shape:
         return as_list(values)
+    label = str(recipe.fields[field] if recipe.fields and isinstance(field, int) else field)
     try:
+        if recipe.tensor_batches and is_record(values[0]) and _is_made_by_a_function(recipe, field, label):
+            return stack_nested(values, allocate)
         return stack(values, allocate, planar=is_planar(recipe, field))
     except UnequalShapes as shapes:
-        problem = (
-            f"shape {shapes.other} cannot be stacked with {shapes.first} of key {text(names[0][1])!r}. "
-            "Crop or resize in transforms, pad in collate, or pass tensor_batches=False."
-        )
-        layout, key = names[shapes.row]
-        label = recipe.fields[field] if recipe.fields and isinstance(field, int) else field
-        raise SampleError(layout.url, text(key), str(label), problem) from None
+        row = shapes.row
+        problem = f"shape {shapes.other} cannot be stacked with {shapes.first} of key {text(names[0][1])!r}. "
+        problem += "Crop or resize in transforms, pad in collate, or pass tensor_batches=False."
+    except (Unlike, TypeError, AttributeError) as error:
+        row, problem = 0, f"its batch cannot be collated. {error} To get lists, pass tensor_batches=False."
+    raise SampleError(names[row][0].url, text(names[row][1]), label, problem)
+
+
+def _is_made_by_a_function(recipe: Recipe, field: int | str, name: str) -> bool:
+    """Stored records, such as JSON, seldom have one form, and so stay a list."""
+    chain = recipe.chain(field) if isinstance(field, int) else recipe.transforms[field]
+    return bool(chain) or (recipe.reshapes and member_type(name) in (None, "image", "integer", "text", "npy"))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -20,7 +22,11 @@ class Unscaled(np.ndarray):
     """Bytes that stand for floats from 0 to 1. Scaling a whole batch is cheaper than scaling each image."""
 
 
-class UnequalShapes(ValueError):
+class Unlike(ValueError):
+    """Samples differ in form, so that they make no batch."""
+
+
+class UnequalShapes(Unlike):
     def __init__(self, row: int, first: tuple[int, ...], other: tuple[int, ...]) -> None:
         super().__init__(f"sample {row} of a batch has shape {other}, but sample 0 has {first}. Resize or pad them.")
         self.row, self.first, self.other = row, first, other
@@ -55,18 +61,30 @@ def stack(values: Sequence[Any], allocate: Allocate = np.empty, *, planar: bool 
     return as_list(values)
 
 
-def stack_nested(samples: Sequence[Any]) -> Any:
-    """Stack dicts by key and lists by position, at any depth."""
+def is_record(value: object) -> bool:
+    return isinstance(value, Mapping | tuple) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
+
+
+def stack_nested(samples: Sequence[Any], allocate: Allocate = np.empty) -> Any:
+    """As torch's `default_collate`: dicts by key, dataclasses by field, and tuples and lists by position."""
     first = samples[0]
-    if isinstance(first, Mapping):
-        if other := next((sample for sample in samples if sample.keys() != first.keys()), None):
-            raise ValueError(f"One sample of a batch has the keys {list(first)}, and another {list(other)}.")
-        return {name: stack_nested([sample[name] for sample in samples]) for name in first}
+    if not (is_record(first) or isinstance(first, list)) or any(sample is None for sample in samples):
+        return stack(samples, allocate)
     if isinstance(first, list | tuple):
         if len(lengths := set(map(len, samples))) > 1:
-            raise ValueError(f"The samples of a batch have {sorted(lengths)} parts. Pass a function that pads them.")
-        return [stack_nested(column) for column in zip(*samples, strict=True)]
-    return stack(samples)
+            raise Unlike(f"The samples of a batch have {sorted(lengths)} parts. Pass a function that pads them.")
+        parts = [stack_nested(column, allocate) for column in zip(*samples, strict=True)]
+        return type(first)(*parts) if hasattr(first, "_fields") else parts
+    if not isinstance(first, Mapping):
+        batch = copy.copy(first)
+        for field in dataclasses.fields(first):
+            object.__setattr__(batch, field.name, stack_nested([getattr(s, field.name) for s in samples], allocate))
+        return batch
+    if others := [sample for sample in samples if sample.keys() != first.keys()]:
+        raise Unlike(f"One sample of a batch has the keys {list(first)}, and another {list(others[0])}.")
+    batch = copy.copy(first) if isinstance(first, MutableMapping) else {}
+    batch.update({name: stack_nested([sample[name] for sample in samples], allocate) for name in first})
+    return batch
 
 
 def as_list(values: Sequence[Any]) -> list[Any]:

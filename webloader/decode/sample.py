@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from contextlib import closing, contextmanager, suppress
 from functools import cache, cached_property, partial
+from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -288,4 +289,14 @@ def blame(name: Name, field: str | None, error: Exception, prefix: str = "") -> 
         problem += f" The sample's members are {', '.join(map(repr, name[0].fields))}."
     is_bug = isinstance(error, NameError | ImportError) or type(error).__name__ == "BdbQuit"  # a debugger's quit
     kind = ProgramError if is_bug else SampleError
-    return kind(name[0].url, text(name[1]), field, problem, "".join(traceback.format_exception(error)))
+    error.__traceback__ = _from_first_foreign(error.__traceback__)
+    blamed = kind(name[0].url, text(name[1]), field, problem, "".join(traceback.format_exception(error)))
+    blamed.__cause__ = error
+    return blamed
+
+
+def _from_first_foreign(frames: TracebackType | None) -> TracebackType | None:
+    """Without the frames of ours that lead to a user's function or a library."""
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__", "").startswith("webloader."):
+        frames = frames.tb_next
+    return frames

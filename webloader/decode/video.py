@@ -9,7 +9,6 @@ from bisect import bisect_right
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -22,6 +21,8 @@ from . import crops
 MAX_FRAME_PIXELS = 1 << 26  # twice 8K
 MAX_CLIP_PIXELS = 1 << 29  # before any crop, unless that leads the transforms
 
+OVERRUN = 0.1  # seconds by which a stretch may pass the end, since manifests round their times
+_ROUNDING = 0.0006  # seconds; Matroska keeps times in whole milliseconds
 _INTRA = 1  # FFmpeg's type of a picture that needs no other
 
 
@@ -41,18 +42,28 @@ class Video:
             raise ValueError("random=True chooses where frames that are `stride` apart start. Pass a stride too.")
         check_installed("Video", "video", "av")
 
-    def __call__(self, data: bytes) -> np.ndarray:
-        return decode_clip(self, None, data)
+    def __call__(self, data: bytes, offset: float = 0, duration: float | None = None) -> np.ndarray:
+        """Of all of the video, or of `duration` seconds from `offset` on."""
+        if offset < 0 or (duration is not None and duration <= 0):
+            raise ValueError(f"no stretch of video has the offset {offset} and the duration {duration}")
+        return decode_clip(self, None, data, offset, duration)
 
 
-def decode_clip(video: Video, crop: crops.Crop | None, data: bytes) -> np.ndarray:
+def decode_clip(
+    video: Video, crop: crops.Crop | None, data: bytes, offset: float = 0, duration: float | None = None
+) -> np.ndarray:
     """With a crop, each frame is cut as it comes."""
-    choose = partial(_chosen, video, crops.generator.get().random() if video.random else 0.5)
+    place = crops.generator.get().random() if video.random else 0.5
+
+    def choose(times: Sequence[Any]) -> list[int]:
+        first, stop = _between(times, tick, rate, offset, duration) if offset or duration else (0, len(times))
+        return [first + number for number in _chosen(video, place, times[first:stop])]
+
     with open_container(data) as container:
         if not container.streams.video:
             raise ValueError("it has no video track")
         stream = container.streams.video[0]
-        codec = stream.codec_context
+        codec, tick, rate = stream.codec_context, float(stream.time_base or 0), float(stream.guessed_rate or 25)
         codec.thread_count = 1  # the other cores have workers of their own
         to_pixels = _Display(stream, crop, video.frames)
         packets = [packet for packet in container.demux(stream) if packet.size]
@@ -65,7 +76,10 @@ def decode_clip(video: Video, crop: crops.Crop | None, data: bytes) -> np.ndarra
             if pictures.keys() == set(wanted):
                 return np.stack([pictures[time] for time in wanted])
     # Packets tell which frames are likely to be wanted, and decoding them all which really are.
-    pictures, times = _in_turn(data, choose(times), to_pixels)
+    likely: list[int] = []
+    with suppress(ValueError):
+        likely = choose(times)
+    pictures, times = _in_turn(data, likely, to_pixels)
     if not times:
         raise ValueError("it has no frames")
     if not pictures.keys() >= set(wanted := choose(times)):
@@ -106,6 +120,17 @@ def _check_size(pixels: int, frames: int) -> None:
             f"its frames have {pixels:,} pixels. The fixed limits are {MAX_FRAME_PIXELS:,} for a frame, and "
             f"{MAX_CLIP_PIXELS:,} for a clip that no crop leads"
         )
+
+
+def _between(times: Sequence[Any], tick: float, rate: float, offset: float, duration: float | None) -> tuple[int, int]:
+    """The numbers of the frames that begin within a stretch, or else of the one that is shown all through it."""
+    is_timed = tick and len(times) and _increase(times)
+    seconds = (np.array(times, float) - times[0]) * tick if is_timed else np.arange(len(times)) / rate
+    end, asked = seconds.max(initial=0) + 1 / rate, offset + (duration or 0)
+    if offset >= end - _ROUNDING or asked > end + OVERRUN:
+        raise ValueError(f"it ends at {end:.2f} s, and is asked for as far as {asked:.2f} s")
+    first, stop = np.searchsorted(seconds + _ROUNDING, [offset, asked if duration else np.inf]).tolist()
+    return (first, stop) if first < stop else (first - 1, first)
 
 
 def _chosen(video: Video, place: float, times: Sequence[int | None]) -> list[int]:

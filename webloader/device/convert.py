@@ -135,14 +135,23 @@ class Converters:
                 _warn_of_bytes(members[0], value)
                 if choice != "numpy" and not self.clips.isdisjoint([*members, *map(extension, members)]):
                     value = map_leaves(_frames_channels_first, value)
-                # A batch of grey images that happen to be three pixels wide has no channels to move.
-                grey = self.batched and getattr(value, "ndim", None) == 3
-                value = map_leaves(partial(NAMED[choice], self._has_images(field) and not grey), value)
+                stacked = self.batched and not _is_list_of_rows(value)
+                value = map_leaves(partial(_by_name, choice, self._has_images(field), stacked), value)
             else:
                 value = map_leaves(choice, value) if self.choices.lone else choice(value)
         if field in BOUNDARIES and hasattr(value, "dtype"):
             return value.int() if is_tensor(value) else value.astype(np.int32)
         return value
+
+
+def _by_name(choice: str, is_image: bool, stacked: bool, value: Any) -> Any:
+    """A batch of grey images that happen to be three pixels wide has no channels to move, nor has one of boxes."""
+    return NAMED[choice](is_image and not (stacked and getattr(value, "ndim", None) == 3), value)
+
+
+def _is_list_of_rows(value: Any) -> bool:
+    """And not of the parts of a tuple, among which one at least is a batch of pictures."""
+    return isinstance(value, list) and not any(getattr(part, "ndim", 0) == 4 for part in value)
 
 
 def _frames_channels_first(value: Any) -> Any:

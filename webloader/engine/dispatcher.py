@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from .. import common
 from ..batching.records import Outputs, Step, Task
 from ..batching.steps import lone_sample
 from ..errors import LoaderError, SampleError, ShardError, WorkerError
@@ -122,6 +123,7 @@ class Dispatcher:
 
     def _work_until(self, ready: Callable[[], bool], first: TaskQueue | None) -> None:
         """Keep the workers busy, with `first` before the others."""
+        clock, is_logged = common.Clock(), False
         with self.tally.timing("wait"):
             while True:
                 with self._working():
@@ -131,6 +133,22 @@ class Dispatcher:
                         self._dispatch(first)
                     if ready():
                         return
+                    if not is_logged and (is_logged := clock.now() > common.LONG_WAIT):
+                        common.log_wait(self._awaited(first))
+
+    def _awaited(self, queue: TaskQueue | None) -> str:
+        if queue and not queue.sent:
+            shard = self._reader.mark_of(queue.requests[0]) if queue.requests else None
+            return "the reader" if shard is None else f"the reader, which is at {label(self.plan.url(shard))}"
+        task = queue.sent[0] if queue else None
+        # Earlier messages may keep its worker busy.
+        for ticket, message in sorted(self._messages, key=lambda sent: task not in sent[1]):
+            if (mark := self._decoders.mark_of(ticket)) is not None:
+                number, row = divmod(mark, ROWS_A_REQUEST)
+                if isinstance(work := message[number], Task):
+                    table = Table.from_buffers(unwrap(work.samples))
+                    return f"a worker, which is at {table.layouts[row].url}, key {text(table.keys[row])!r}"
+        return "a worker that is starting, or making a batch"
 
     def _dispatch(self, first: TaskQueue | None) -> bool:
         """Share the workers between the queues whose turns come next. Return whether one waits for the reader."""

@@ -13,8 +13,9 @@ from typing import Any
 from ..batching.records import Outputs, Step
 from ..errors import LoaderError
 from ..order.plan import Plan
-from ..ranks.agreement import AgreedDropping, AgreedPadding, Counted, StepPolicy, agreement_in
+from ..ranks.agreement import agreement_in
 from ..ranks.discovery import find_group
+from ..ranks.steps import AgreedDropping, AgreedPadding, Counted, StepPolicy
 from ..state.positions import EpochPosition, StreamPosition
 from .counting import Counts
 from .dispatcher import Dispatcher
@@ -105,7 +106,9 @@ class Epoch:
                 dispatcher.start_join(step)
             dispatcher.wait_for_join(step)
             if step.ended and self._uneven == "short":
-                step.reply, step.size, step.padding = Outputs(item=without_rows(step.outputs.item)), 0, 0
+                recipe = self._options.recipe
+                stacked = step.size if recipe.tensor_batches and not recipe.has_batch_functions else None
+                step.reply, step.size, step.padding = Outputs(item=without_rows(step.outputs.item, stacked)), 0, 0
             self.steps_taken += 1
             yield step
         dispatcher.error_policy.end_iteration()

@@ -111,6 +111,8 @@ class ErrorPolicy:
             if len(self._distinct) > self._max_errors:
                 raise restated(error, f"more than max_errors={self._max_errors} errors. The last: {{}}")
         log.warning("skipped %s", error)
+        if isinstance(error, SampleError):
+            error.forget_cause()
         self.tally.skipped.append(error)
 
     def _samples_lost(self, error: LoaderError) -> int:

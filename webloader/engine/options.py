@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -48,6 +48,9 @@ class Options:
         if kind not in self.warned:
             self.warned.add(kind)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def collating(self, collate: Callable[[Any], Any] | None) -> Options:
+        return replace(self, recipe=replace(self.recipe, collate=collate))
 
     @property
     def names_ranks(self) -> bool:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import is_dataclass, replace
+from functools import partial
 from typing import Any
 
 from ..batching.records import Part, Step, Task, outputs_between, total_size
 from ..batching.steps import Steps, fill, regrouped_steps, seek, whole_task_steps
+from ..device.devices import leaves
 from ..errors import LoaderError, SampleError, ShardError
 from ..order.context import nothing_to_give
 from ..order.plan import IDLE_PASSES, Plan
@@ -283,12 +286,21 @@ def _real_parts(step: Step, row_length: int) -> list[Part]:
     return outputs_between(parts, 0, (step.size - step.padding) * row_length)
 
 
-def without_rows(batch: Any, *, outermost: bool = True) -> Any:
-    """A batch of the same form with no rows, for a step at which a rank has nothing left."""
+def without_rows(batch: Any, stacked: int | None, *, outermost: bool = True) -> Any:
+    """A batch of the same form with no rows, for a step at which a rank has nothing left.
+
+    `stacked` is its number of rows if all its arrays are known to be stacked, so that a list of them holds columns.
+    """
+    emptied = partial(without_rows, stacked=stacked, outermost=False)
     if isinstance(batch, Mapping):
-        return type(batch)({name: without_rows(part, outermost=False) for name, part in batch.items()})  # type: ignore[call-arg]
-    if isinstance(batch, tuple) or (outermost and isinstance(batch, list) and all(map(_has_rows, batch))):
-        parts = [without_rows(part, outermost=False) for part in batch]
+        return type(batch)({name: emptied(part) for name, part in batch.items()})  # type: ignore[call-arg]
+    if is_dataclass(batch) and not isinstance(batch, type):
+        return replace(batch, **{name: emptied(part) for name, part in vars(batch).items()})
+    holds_columns = isinstance(batch, list) and (
+        all(map(_has_rows, batch)) if outermost else {len(own) for own in leaves(batch) if _has_rows(own)} == {stacked}
+    )
+    if isinstance(batch, tuple) or holds_columns:
+        parts = list(map(emptied, batch))
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
     if _has_rows(batch):
         return batch[:0]

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderStateMixin
-from accelerate.utils import gather_object, send_to_device
+from accelerate.utils import gather, gather_object, send_to_device
 
 from ..device.devices import as_tensor, is_numeric, leaves, map_leaves
 from ..errors import LoaderError
-from ..loader.loaders import LoaderWrapper, WebLoader, run_of
+from ..loader.habits import LoaderWrapper
+from ..loader.loaders import WebLoader, run_of
 
 
 def prepare(accelerator: Accelerator, loader: WebLoader | PreparedLoader) -> PreparedLoader:
@@ -55,11 +56,14 @@ class PreparedLoader(LoaderWrapper, DataLoaderStateMixin):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Any]:
         self.begin()
         try:
-            for batch in self.loader:
+            for batch in self._batches():
                 self.end_of_dataloader = run_of(self.loader).at_last_batch
                 yield self._placed(map_leaves(lambda value: as_tensor(value) if is_numeric(value) else value, batch))
         finally:
             self.end()
+
+    def _batches(self) -> Iterator[Any]:
+        return iter(self.loader)
 
     @property
     def batch_size(self) -> int | None:
@@ -70,8 +74,8 @@ class PreparedLoader(LoaderWrapper, DataLoaderStateMixin):  # type: ignore[misc]
         return (self.batch_size or 1) * int(self._data_parallel_size)
 
     def state_dict(self) -> list[dict[str, Any]]:
-        """Every rank's state. All ranks must call it."""
-        return list(gather_object([self.loader.state_dict()]))
+        """Every rank's state, whether all of them call it or only one."""
+        return run_of(self.loader).save_all()
 
     def load_state_dict(self, states: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         self.loader.load_state_dict(states)
@@ -88,10 +92,7 @@ class PreparedLoader(LoaderWrapper, DataLoaderStateMixin):  # type: ignore[misc]
         """All ranks' rows for the current batch, without their padding."""
         step = run_of(self.loader).loop_position.step
         rows, padding = (step.size, step.padding) if step else (1, 0)
-        gatherer = Gatherer(
-            self.accelerator, rows, padding if self.speaks_for_peers else rows, as_objects=use_gather_object
-        )
-        return gatherer.gather(data)
+        return Gatherer(rows, padding if self.speaks_for_peers else rows, as_objects=use_gather_object).gather(data)
 
     def _placed(self, batch: Any) -> Any:
         accelerator = self.accelerator
@@ -123,8 +124,8 @@ class Gatherer:
     How data is taken apart depends on its types alone, since every rank must make the same collective calls.
     """
 
-    def __init__(self, accelerator: Accelerator, rows: int, padding: int, *, as_objects: bool) -> None:
-        self._accelerator, self._rows, self._padding, self._as_objects = accelerator, rows, padding, as_objects
+    def __init__(self, rows: int, padding: int, *, as_objects: bool) -> None:
+        self._rows, self._padding, self._as_objects = rows, padding, as_objects
 
     def gather(self, data: Any) -> Any:
         if isinstance(data, Mapping):
@@ -158,7 +159,6 @@ class Gatherer:
         return column[: -self._padding]
 
     def _gather_tensor(self, tensor: torch.Tensor) -> Any:
-        gather = self._accelerator.gather
         if tensor.ndim == 0:
             return gather(tensor)
         rows = self._real(tensor)

@@ -6,31 +6,34 @@ import copy
 import json
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import transformers
-from accelerate import Accelerator
 from transformers.trainer_utils import get_last_checkpoint, has_length
 
-from ..batching.fit import BOUNDARIES, IGNORED_LABEL, Fit, laid_out
+from ..batching.fit import BOUNDARIES, IGNORED_LABEL, Fit
 from ..errors import LoaderError, StateError
 from ..loader.delivery import LoopPosition
 from ..loader.loaders import WebLoader, run_of
+from .leaks import check_keeps_samples_apart
 from .prepared import PreparedLoader
 
 _OLDEST, _TOO_NEW = (5, 25), (6, 0)  # before that, the trainer has no hook with which to resume without skipping
+Inputs = TypeVar("Inputs", bound="_ModelInputs")
 _STATE_FILE = "webloader.json"  # in each checkpoint's folder
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
-    """A loader must give dicts of the model's arguments. It sets the batch size, and does its own collating."""
+    """A loader must give dicts of the model's arguments. It sets the batch size, and does its own collating.
+
+    For another trainer's features, inherit from both. TRL's trainers also take a loader of raw rows.
+    """
 
     args: transformers.TrainingArguments
     _checkpoint: str | None = None  # the one that `train` is resuming
@@ -46,7 +49,34 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 f"webloader's Trainer does not work with transformers {transformers.__version__}. Run: pip install "
                 f"'transformers>={_OLDEST[0]}.{_OLDEST[1]},<{_TOO_NEW[0]}', or use webloader.huggingface.prepare."
             )
+        if self._is_trl:
+            from .for_trl import with_stand_ins
+
+            arguments = tuple(map(with_stand_ins, arguments))
+            options = {name: with_stand_ins(given) for name, given in options.items()}
         super().__init__(*arguments, **options)
+
+    @property
+    def _is_trl(self) -> bool:
+        return any(base.__module__.startswith("trl.") for base in type(self).__mro__)
+
+    def _inputs(self, kind: type[Inputs], dataset: Any) -> Inputs | None:
+        """None if it is no loader, and no stand-in for one."""
+        if isinstance(dataset, WebLoader):
+            return kind(self.accelerator, dataset)
+        if not (self._is_trl and isinstance(getattr(dataset, "loader", None), WebLoader)):
+            return None
+        inputs = kind(self.accelerator, dataset.loader)
+        if not dataset.is_ready:
+            inputs.collate = lambda items: self.data_collator(list(map(dataset.prepared, items)))
+        return inputs
+
+    def evaluate(self, eval_dataset: Any = None, *arguments: Any, **options: Any) -> Any:
+        if self._is_trl:
+            from .for_trl import with_stand_ins
+
+            eval_dataset = with_stand_ins(eval_dataset)
+        return super().evaluate(eval_dataset, *arguments, **options)
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         latest = resume_from_checkpoint is True
@@ -54,24 +84,20 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return super().train(resume_from_checkpoint, *arguments, **options)
 
     def get_train_dataloader(self) -> Any:
-        if not isinstance(self.train_dataset, WebLoader):
-            self._training = None
+        self._training = self._inputs(_TrainingInputs, self.train_dataset)
+        if self._training is None:
             return super().get_train_dataloader()
-        run_of(self.train_dataset).take_seed(self.args.seed if self.args.data_seed is None else self.args.data_seed)
-        self._training = _TrainingInputs(self.accelerator, self.train_dataset, self.args.gradient_accumulation_steps)
+        run_of(self._training.loader).take_seed(self.args.seed if self.args.data_seed is None else self.args.data_seed)
+        self._training.taken = deque(maxlen=self.args.gradient_accumulation_steps)
         return self._training
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
         chosen = self.eval_dataset[chosen] if isinstance(chosen, str) else chosen
-        if isinstance(chosen, WebLoader):
-            return _EvaluationInputs(self.accelerator, chosen)
-        return super().get_eval_dataloader(eval_dataset)
+        return self._inputs(_EvaluationInputs, chosen) or super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        if isinstance(test_dataset, WebLoader):
-            return _EvaluationInputs(self.accelerator, test_dataset)
-        return super().get_test_dataloader(test_dataset)
+        return self._inputs(_EvaluationInputs, test_dataset) or super().get_test_dataloader(test_dataset)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader if self._start else super().get_resumed_dataloader(dataloader, num_batches)
@@ -167,7 +193,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
         self._check_packing(model, inputs)
-        loss, logits, labels = super().prediction_step(model, inputs, *arguments, **options)
+        if self._evaluating and self._is_trl:  # whose metrics would need as many rows on every rank
+            self.accelerator.gather = self._evaluating.gather_rows
+        try:
+            loss, logits, labels = super().prediction_step(model, inputs, *arguments, **options)
+        finally:
+            if self._evaluating and self._is_trl:
+                del self.accelerator.gather
         if self._evaluating and loss is not None:
             self._evaluating.weigh(loss)
             loss = loss.expand(self._evaluating.rows)
@@ -175,6 +207,19 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
 
 class _ModelInputs(PreparedLoader):
+    collate: Callable[[list[Any]], Any] | None = None  # the trainer's own, if the loader is to give lists of items
+
+    def _batches(self) -> Iterator[Any]:
+        if self.collate is None:
+            yield from self.loader
+            return
+        run = run_of(self.loader)
+        run.options = run.options.collating(list)
+        try:
+            yield from map(self.collate, self.loader)
+        finally:
+            run.options = run.options.collating(None)
+
     def __iter__(self) -> Iterator[Any]:
         for batch in super().__iter__():
             if not isinstance(batch, Mapping):
@@ -188,20 +233,18 @@ class _ModelInputs(PreparedLoader):
 class _TrainingInputs(_ModelInputs):
     """The trainer takes a whole window of accumulation before it trains on the first batch."""
 
-    def __init__(self, accelerator: Accelerator, loader: WebLoader, window: int) -> None:
-        super().__init__(accelerator, loader)
-        self._taken: deque[tuple[int, LoopPosition]] = deque(maxlen=window)  # by a batch's id, the latest first
+    taken: deque[tuple[int, LoopPosition]]  # that window's positions by a batch's id, the latest first
 
     def __iter__(self) -> Iterator[Any]:
         for batch in super().__iter__():
-            self._taken.appendleft((id(batch), run_of(self.loader).loop_position))
+            self.taken.appendleft((id(batch), run_of(self.loader).loop_position))
             yield batch
 
     @contextmanager
     def at(self, batch: Any) -> Iterator[None]:
         """Let the loader's `padding` and `origins` speak of this batch."""
         run = run_of(self.loader)
-        run.in_use = next((position for taken, position in self._taken if taken == id(batch)), None)
+        run.in_use = next((position for taken, position in self.taken if taken == id(batch)), None)
         try:
             yield
         finally:
@@ -251,39 +294,3 @@ def _read_states(checkpoint: str) -> Any:
             f"{checkpoint} holds no loader state that can be read ({error}). "
             "Use another checkpoint, or pass ignore_data_skip=True to start its epoch again."
         ) from None
-
-
-# Try whether a model keeps the samples in a packed row apart. A list of the models that do would go stale.
-
-_LENGTH = 4  # of each of the three samples in the trial's rows
-_FIRST_TOKEN = 5  # the special ones mostly lie below
-
-
-def check_keeps_samples_apart(model: Any, device: torch.device, rows: int, *, is_half_precision: bool) -> None:
-    """Changing the sample before one must move its outputs no more than rounding does."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            base, other_before, other_after = (_middle_logits(model, device, rows, changed) for changed in (None, 0, 2))
-    except Exception:  # it needs more than text, or gives no logits, so nothing can be told
-        return
-    finally:
-        for module, training in modes:
-            module.training = training
-    # In a mixture of experts any other token changes the rounding. The sample after shows by how much.
-    scale, leak, rounding = (float(logits.abs().max()) for logits in (base, other_before - base, other_after - base))
-    if leak > min(10 * rounding + 1e-5 * scale, (0.1 if is_half_precision else 1e-4) * scale):
-        raise LoaderError(
-            "This model lets the samples in a packed row see each other, so Fit would train it on a wrong loss. "
-            "Batch with Budget instead, and pad in collate."
-        )
-
-
-def _middle_logits(model: Any, device: torch.device, rows: int, changed: int | None) -> torch.Tensor:
-    tokens = _FIRST_TOKEN + np.arange(3 * _LENGTH).reshape(3, _LENGTH)
-    row = [(_LENGTH, {"input_ids": tokens[1 if number == changed else number]}) for number in range(3)]
-    batch = laid_out([row] * min(rows, 2), 3 * _LENGTH, {}, np.empty)
-    inputs = {name: torch.as_tensor(v, device=device) if isinstance(v, np.ndarray) else v for name, v in batch.items()}
-    logits: torch.Tensor = model(**inputs)["logits"]
-    return logits.float().reshape(min(rows, 2), 3, _LENGTH, -1)[-1, 1]

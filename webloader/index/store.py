@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..common import waiting_for
 from ..errors import ShardError, raise_if_shortage
 from ..legacy.index import converted
 from ..storage.access import Access, Unreadable, label, scheme
@@ -137,7 +138,8 @@ class IndexStore:
                 # The lock only saves work. Where it does not reach other nodes, each writes the same parts, whole.
                 with suppress(OSError):
                     self._folder.mkdir(0o700, parents=True, exist_ok=True)
-                    stack.enter_context(locked(self._folder / f"{hashed_name(list(files.values()))}.lock"))
+                    with waiting_for(lambda: f"another process to index {label(next(iter(files)))} and the rest"):
+                        stack.enter_context(locked(self._folder / f"{hashed_name(list(files.values()))}.lock"))
                 found |= {url: made for url in files.keys() - found.keys() if (made := self._cached(files[url]))}
                 lacking = {url: file for url, file in files.items() if url not in found}
                 found |= zip(lacking, self._converted(lacking, manifest) or self._built(lacking), strict=True)
@@ -146,7 +148,11 @@ class IndexStore:
     def _built(self, files: Mapping[str, File | None]) -> Iterator[Summary]:
         worth_processes = sum(file.size for file in files.values() if file) > _WORTH_PROCESSES
         count = min(self._processes, len(files)) * worth_processes
-        with closing(ProcessPool(count, self._access.timeout, None, 0) if count > 1 else InlinePool()) as pool:
+        done = 0
+        with (
+            closing(ProcessPool(count, self._access.timeout, None, 0) if count > 1 else InlinePool()) as pool,
+            waiting_for(lambda: f"the index, which is built once, and has {done:,} of {len(files):,} shards"),
+        ):
             tasks = ([url, file and list(file)] for url, file in files.items())
             for done, summary in enumerate(pool.map_in_order(self._job, tasks, 2 * count or 1), 1):
                 if sys.stderr and sys.stderr.isatty():

@@ -10,7 +10,8 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from ..loader.loaders import LoaderWrapper, WebLoader, run_of
+from ..loader.habits import LoaderWrapper
+from ..loader.loaders import WebLoader, run_of
 
 
 class Hooks:

@@ -14,7 +14,7 @@ from ..common import Guarded, with_last
 from ..engine.options import Options
 from ..engine.stats import Tally
 from ..engine.workers import CancelToken
-from ..errors import LoaderError, StateError
+from ..errors import LoaderError, SampleError, StateError
 from ..state.positions import EpochPosition
 
 UNKNOWN_ORIGIN = "The pipeline reads ahead and gives samples without their __key__, so their origin is unknown."
@@ -32,7 +32,10 @@ class Iteration(Guarded[Any]):
             raise LoaderError(
                 "This loop cannot go on, since its loader was iterated again inside it. Build a second one."
             )
-        return super().__next__()
+        try:
+            return super().__next__()
+        except SampleError as error:  # the frames that matter are those of its cause
+            raise error.with_traceback(None) from error.__cause__
 
 
 class LoopPosition(NamedTuple):
@@ -67,7 +70,10 @@ class Delivery:
     def restart(self, start: EpochPosition) -> None:
         self.position = self.previous = LoopPosition(start)
 
-    def items(self, steps: Iterator[Step], options: Options, token: CancelToken, tally: Tally) -> Iterator[Any]:
+    def items(
+        self, steps: Iterator[Step], options: Options, token: CancelToken, tally: Tally, recent: deque[LoopPosition]
+    ) -> Iterator[Any]:
+        """Each position is also added to the `recent` ones."""
         items = self._converted(steps, options)
         for stage in options.stages:
             items = iter(stage(items))
@@ -77,6 +83,7 @@ class Delivery:
                 self._check_drift()
             if self._in_stages:
                 self._advance(*self._in_stages.popleft(), options, tally)
+                recent.append(self.position)
             tally.counts["batches"] += 1
             given = time.perf_counter()
             tally.inside += given - asked

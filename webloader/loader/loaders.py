@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import copy
-import functools
 import logging
 import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any, Literal, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from ..batching.mode import Batching, choose_mode
 from ..batching.records import origins
@@ -20,98 +18,26 @@ from ..decode.recipe import Function, Recipe, Stage
 from ..device.convert import Converters
 from ..engine.options import Options
 from ..engine.stats import Stats
-from ..errors import LoaderError
 from ..order.plan import Blocks, Plan, Shuffle
 from ..sources.source import Source
 from ..state.positions import BatchSchedule
-from ..storage.access import DEFAULT_CACHE_SIZE, DEFAULT_TIMEOUT
+from ..storage.access import DEFAULT_CACHE_SIZE, DEFAULT_TIMEOUT, label
 from ..storage.specs import Urls
 from ..workers.pool import RemoteWorkers
 from . import arguments
 from .delivery import UNKNOWN_ORIGIN
+from .habits import DataLoaderHabits
 from .run import Run
 
-# What trainers expect of a DataLoader, and the mistakes that its habits lead to.
-
-_INSTEAD = {
-    "num_workers": "Pass processes=N to MultiWebLoader.",
-    "drop_last": "Pass partial_batches=False to drop a short last batch.",
-    "collate_fn": "Pass the function as collate.",
-    "pin_memory": 'Pass multi_pipe="async_gpu_transfer", which pins and copies.',
-    "prefetch_factor": "Pass queue_size, the number of batches in flight.",
-    "persistent_workers": "Leave it out: workers last from one epoch to the next.",
-    "sampler": "Leave it out: the loader finds its rank, and shuffle=True shuffles.",
-    "batch_sampler": "Pass batch_size, or batching for batches of similar samples.",
-    "generator": "Pass seed.",
-    "worker_init_fn": "Leave it out: the global generators are seeded for each task.",
-}
-
-
-class DataLoaderHabits:
-    batch_sampler = None  # Lightning reads it from anything that has a sampler
-
-    _share_chosen_in: int | None = None  # the process that built the loader with a rank or world_size
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if DataLoaderHabits in cls.__bases__:  # a user's subclass is free to take DataLoader's arguments
-            cls.__init__ = _checking_habits(cls.__init__)  # type: ignore[method-assign]
-
-    def __getitem__(self, index: object) -> NoReturn:
-        raise TypeError(
-            "A loader is not a dataset, and cannot be indexed. Do not put it into a DataLoader: "
-            "iterate it as one, with `for batch in loader`. For Transformers, use webloader.huggingface.Trainer."
-        )
-
-    def _check_caller(self, *, repeats_in_a_copy: bool) -> None:
-        """Called as an iteration begins. A DataLoader's worker has a new copy of the loader for each epoch."""
-        data = sys.modules.get("torch.utils.data")
-        worker = data and data.get_worker_info()
-        if not worker or self._share_chosen_in == os.getpid():
-            return
-        remedy = "Iterate the loader itself, with no DataLoader around it: MultiWebLoader has workers of its own."
-        if worker.num_workers > 1:
-            raise LoaderError(
-                f"Each of the DataLoader's {worker.num_workers} workers would deliver every sample. {remedy} "
-                "A loader that a worker builds for its own share takes rank and world_size."
-            )
-        if repeats_in_a_copy:
-            raise LoaderError(f"In a DataLoader's worker, every epoch would repeat the first. {remedy}")
-
-
-class LoaderWrapper:
-    """What a trainer gets in a loader's place. It has the loader's members."""
-
-    loader: Any
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "loader"), name)
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __bool__(self) -> bool:
-        return True
-
-
-def _checking_habits(init: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(init)
-    def checked(self: DataLoaderHabits, *arguments: Any, **options: Any) -> None:
-        if habits := [f"{name} is DataLoader's argument. {_INSTEAD[name]}" for name in options if name in _INSTEAD]:
-            raise TypeError(" ".join(habits))
-        if options.get("rank") is not None or options.get("world_size") is not None:
-            self._share_chosen_in = os.getpid()
-        init(self, *arguments, **options)
-
-    return checked
-
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _Entry = Function | Sequence[Function] | None  # a sequence is a chain
 _Transforms = Function | Sequence[_Entry] | Mapping[str, _Entry] | None
 
 
 class WebLoader(DataLoaderHabits):
-    """Batches from tar shards, made in the calling process. docs/reference.md explains each argument."""
+    """`MultiWebLoader`'s batches, from the same arguments, made in the calling process. That suits a debugger."""
 
     _has_workers = False
 
@@ -162,6 +88,39 @@ class WebLoader(DataLoaderHabits):
         storage_options: Mapping[str, Any] | None = None,
         allow_pickle: bool = False,
     ) -> None:
+        """Read shards in tar, Parquet or JSON Lines. An iteration is an epoch, in which each sample comes once.
+
+            loader = MultiWebLoader(
+                "train/*.tar", fields="jpg cls", transforms=[RandomResizedCrop(224), None],
+                shuffle=True, batch_size=64, converters="torch",
+            )
+            for images, labels in loader: ...
+
+        Args:
+            urls: A path, URL, glob, folder or manifest, a list of them, a `Source`, or a dict of sources to mix.
+            batches: The most batches in an iteration.
+            epochs: Passes over the data in an iteration. None is endless.
+            select: A function from a sample to whether it is kept.
+            map: A function from a sample to a changed one.
+            fields: The members or columns that make up an item: "jpg;png cls txt?" gives tuples, and
+                {"image": "jpg"} dicts. `;` separates alternatives, and `?` marks an optional one. None gives them all.
+            decode: How images are decoded: "rgb" (floats, the default), "rgb8", "PIL" and others. False leaves bytes.
+            decoders: A decoder for a field or an extension, as in {"flac": Audio(16_000), "mask.png": "raw"}.
+            transforms: A function for each field, or None, which the workers apply to each sample.
+            collate: A function from a list of items to a batch, in place of stacking.
+            batch_size: Rows in a batch, on each rank. None gives single samples.
+            batching: `Buckets`, `Budget`, `Pack` or `Fit`, for samples of unequal sizes.
+            shuffle: True mixes the whole dataset. A number is the size of a window, and "all" a full permutation.
+            seed: With the epoch it decides the order and all random transforms, whatever the number of workers.
+            converters: "torch" gives tensors, with images channels first.
+            multi_pipe: Stages in this process, such as "async_gpu_transfer" and `normalize(...)`.
+            processes: Decode workers. The default shares the cores between the ranks, and 0 works in this process.
+            errors: "raise", or for bad samples "skip" or "replace".
+            rank, world_size: Found by themselves under torchrun. Pass world_size=1 if only one rank uses the loader.
+            cache_dir: A folder for copies of remote shards.
+
+        docs/reference.md has the others.
+        """
         flags = {"tensor_batches": tensor_batches, "partial_batches": partial_batches}
         flags |= {"verbose": verbose, "split": split, "use_torch_mp": use_torch_mp}
         for name, flag in flags.items():
@@ -296,6 +255,25 @@ class WebLoader(DataLoaderHabits):
     def __bool__(self) -> bool:
         return True
 
+    def __repr__(self) -> str:
+        options = self._run.options
+        plan, recipe = options.plan, options.recipe
+        shards = {own.name: f"<{len(own.urls):,} from {label(own.urls[0])}>" for own in plan.sources}
+        fields = recipe.fields and [f"{field}{'?' * field.optional}" for field in recipe.fields]
+        arguments = {
+            "fields": dict(zip(recipe.names, fields, strict=True))
+            if recipe.names and fields
+            else " ".join(fields or ()),
+            "shuffle": "shuffle" in options.left_open or plan.shuffle.setup,
+            "batching": options.mode.setup,
+            "batch_size": options.mode.batch_size,
+            "batches": options.batches,
+            "processes": options.processes,
+        }
+        urls = shards.get("") or "{" + ", ".join(f"{name!r}: {own}" for name, own in shards.items()) + "}"
+        given = [f"{name}={value!r}" for name, value in arguments.items() if value]
+        return f"{type(self).__name__}({', '.join([urls, *given, *[f'epochs={plan.passes}'] * (plan.passes != 1)])})"
+
     def __enter__(self) -> Self:
         return self
 
@@ -337,7 +315,17 @@ class WebLoader(DataLoaderHabits):
         """Go on from the list of all ranks' states, on any number of ranks, or from one rank's."""
         self._run.load(state_dict)
 
+    def show(self, path: str | os.PathLike[str] | None = None) -> Image:
+        """A contact sheet of one batch as the model gets it, but not normalised. The loader keeps its position."""
+        from .showing import sheet_of
+
+        sheet = sheet_of(self._run)
+        if path is not None:
+            sheet.save(path)
+        return sheet
+
     def stats(self) -> Stats:
+        """What the current or last iteration delivered and skipped, and where its time went."""
         return self._run.stats()
 
     def close(self) -> None:
@@ -348,7 +336,10 @@ class WebLoader(DataLoaderHabits):
 
 
 class MultiWebLoader(WebLoader):
-    """The same stream as `WebLoader`'s, from a reader process and `processes` decode workers."""
+    """Batches from shards, decoded by worker processes, with exact epochs and exact resume.
+
+    `show()` draws a batch, `state_dict()` and `load_state_dict()` save and resume, and `stats()` names the bottleneck.
+    """
 
     _has_workers = True
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -21,7 +22,8 @@ from ..engine.workers import Cancelled, WorkerGroup, local_processes
 from ..errors import LoaderError, StateError
 from ..legacy.states import migrated
 from ..order.plan import Plan
-from ..ranks.discovery import check_is_alone, find_rank
+from ..ranks.agreement import be_reachable, gathered
+from ..ranks.discovery import check_is_alone, find_group, find_rank
 from ..sources.indexes import indexed, weighed_by_size
 from ..sources.plan import SourcePlan
 from ..state import formats
@@ -37,6 +39,8 @@ from .choices import (
     with_settled_shuffle,
 )
 from .delivery import Delivery, Iteration, LoopPosition
+
+_MOST_AHEAD = 64  # batches that a rank may have taken beyond one that saves, as it accumulates gradients
 
 
 class Run:
@@ -61,8 +65,10 @@ class Run:
         self._weighed_by_size = False  # whether a finite mix's weights follow from its sizes, and not from a state
         self._takes_seed = False  # from a trainer
         self._home_thread = threading.get_ident()
+        self._recent: deque[LoopPosition] = deque(maxlen=_MOST_AHEAD)
 
         announce_first_use()
+        be_reachable(find_group(options.group), self._saved_at)
         if options.rank is not None and options.world_size is not None:
             self.find_rank()
         for table_join in (table_join for source in self._sources for table_join in source.table_joins):
@@ -78,6 +84,7 @@ class Run:
             "_workers": None,
             "_iteration": None,
             "_last_epoch": None,
+            "_recent": deque(maxlen=_MOST_AHEAD),
             "_tally": replace(self._tally, earlier_traffic=Traffic()),
         }
 
@@ -124,10 +131,40 @@ class Run:
 
     def save(self) -> dict[str, Any]:
         self.delivery.check_position()
-        rank, world_size = self._ranks or self.find_rank()
+        return self._encoded(self.loop_position.in_epoch)
+
+    def save_all(self, own: dict[str, Any] | None = None) -> list[dict[str, Any]]:
+        """Every process's state. If the others do not call this too, it waits until they are stuck, and asks them."""
+        own = own or self.save()
+        question = [self._name(), own["epoch"], own["step"]]
+        states = gathered(find_group(None), own, question, self.options.plan.access.timeout)
         position = self.loop_position.in_epoch
+        needs_all = self.options.streams_by_ranks or not position.replayable
+        if None in states and needs_all and position.begun and not position.finished:
+            raise StateError("Here no rank's state follows from another's, so every rank must take part in saving.")
+        return [own] if None in states else states
+
+    def _name(self) -> str:
+        """The same on all ranks, and seldom that of another loader."""
+        setup = self._setup_of(self._sources)
+        return formats.digest([setup.get(name) for name in ("shards", "sources", "shuffle", "epochs", "fields")])
+
+    def _saved_at(self, question: list[Any]) -> dict[str, Any] | None:
+        """For a rank that saves alone. This one may have taken a few more batches meanwhile."""
+        if self._ranks is None or self.delivery.drifted or question[0] != self._name():
+            return None
+        positions = (own.in_epoch for own in (self.delivery.position, *reversed(self._recent)))
+        return next((self._encoded(own) for own in positions if [own.epoch, own.step] == question[1:]), None)
+
+    def _encoded(self, position: EpochPosition) -> dict[str, Any]:
+        rank, world_size = self._ranks or self.find_rank()
         position = replace(position, streams=self.options.streams_for(position, world_size))
         return formats.encode(formats.State(self._setup_of(self._sources), rank, world_size, position))
+
+    def alone(self, **changes: Any) -> Run:
+        """Another run of the same data, from its start and in this process, as if there were one rank."""
+        own = {"rank": 0, "world_size": 1, "group": None, "streams": None, "processes": 0}
+        return Run(replace(self.options, **own | changes))  # type: ignore[arg-type]
 
     def load(self, documents: Mapping[str, Any] | Sequence[Mapping[str, Any]], *, ended: bool = False) -> None:
         """`ended` says that a trainer has ended the states' epoch, though the loader may have had more."""
@@ -264,6 +301,7 @@ class Run:
         elif start.finished and not named:
             start = self._after(start, start.epoch + 1)
         self._ranks = _, world_size = self._ranks_for(start)
+        be_reachable(find_group(options.group), self._saved_at)  # the group may be younger than the loader
         self._next, self._epoch_named = EpochPosition(start.epoch + 1, start.streams), False
         self._goes_on = options.may_go_on
         tally, delivery = self._tally, Delivery(start)
@@ -335,7 +373,7 @@ class Run:
         failure = None
         try:
             with suppress(Cancelled):
-                yield from delivery.items(steps, options, token, self._tally)
+                yield from delivery.items(steps, options, token, self._tally, self._recent)
         except Exception as error:
             failure = LoaderError(f"{type(error).__name__}: {error}")  # for the other ranks to hear
             raise

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 Tile = tuple[str, Image.Image, Any]  # a key, a thumbnail and a label
@@ -14,7 +16,8 @@ _SIDE, _MARGIN, _LINE = 160, 8, 15
 
 
 def thumbnail(picture: Any) -> Image.Image:
-    image = picture if isinstance(picture, Image.Image) else Image.fromarray(picture[0])  # a video's middle frame
+    """Of a PIL image, or of a clip of one frame."""
+    image = picture if isinstance(picture, Image.Image) else Image.fromarray(picture[0])
     # Small pictures keep their hard pixels.
     method = Image.Resampling.NEAREST if max(image.size) <= _SIDE // 2 else Image.Resampling.LANCZOS
     scale = _SIDE / max(image.size)
@@ -45,3 +48,19 @@ def _fitted(draw: ImageDraw.ImageDraw, text: str, *, keep_end: bool = False) -> 
         length -= 1
         shown = "..." + text[-length:] if keep_end else text[:length] + "..."
     return shown
+
+
+def text_tile(text: str) -> Image.Image:
+    draw = ImageDraw.Draw(tile := Image.new("RGB", (_SIDE, _SIDE), "#eeeeee"))
+    lines = textwrap.wrap(text[:400].encode("ascii", "backslashreplace").decode(), 27, max_lines=10, placeholder="...")
+    draw.multiline_text((3, 3), "\n".join(lines), "black", ImageFont.load_default(11))
+    return tile
+
+
+def curve_tile(values: np.ndarray) -> Image.Image:
+    """Each column of pixels spans the values that fall into it, as a sound editor draws them."""
+    draw = ImageDraw.Draw(tile := Image.new("RGB", (_SIDE, _SIDE), "#eeeeee"))
+    heights = (1 - values / (abs(values).max() or 1)) * (_SIDE - 1) / 2
+    for column, part in enumerate(np.array_split(heights, _SIDE)):
+        draw.line((column, part.min(), column, part.max()), "#336699")
+    return tile

@@ -7,14 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import StateError
-from ..ranks.discovery import find_group
-from .loaders import WebLoader
+from .loaders import WebLoader, run_of
 
 _KEY = "states"
 
 
 def stateful(loader: WebLoader) -> Stateful:
-    """Put the result beside the model in what you give to `dcp.save` and `dcp.load`. All ranks must call those."""
+    """Put the result beside the model in what you give to `dcp.save` and `dcp.load`."""
     if not isinstance(inner := getattr(loader, "loader", loader), WebLoader):  # a trainer's wrapper has it inside
         raise TypeError(f"stateful takes a WebLoader, not a {type(loader).__name__}.")
     return Stateful(inner)
@@ -27,12 +26,8 @@ class Stateful:
         self._loader = loader
 
     def state_dict(self) -> dict[str, str]:
-        states = [self._loader.state_dict()]
-        if (world := find_group(None)) is not None and states[0]["world_size"] > 1:
-            import torch.distributed as dist
-
-            own, states = states[0], [{}] * world.size()
-            dist.all_gather_object(states, own)
+        own = self._loader.state_dict()
+        states = run_of(self._loader).save_all(own) if own["world_size"] > 1 else [own]
         by_rank = {state["rank"]: state for state in states}  # model-parallel peers have the same
         return {_KEY: json.dumps(list(by_rank.values()))}
 

@@ -12,13 +12,14 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..batching.records import Step
-from ..common import Clock, ahead
+from .. import common
+from ..common import Clock
 from ..errors import LoaderError
+from .watch import Answerer, Watch, attempt
 
 # The store answers one request at a time, so more ranks poll less often.
 _FIRST_PAUSE, _FIRST_PAUSE_A_RANK = 0.0002, 0.00003
@@ -27,6 +28,7 @@ _HOST_LINGER = 2.0  # how long the store's host waits for the others to read its
 _BALLOTS = 4  # counters that steps use in turn; at least two more than the steps that a rank may vote ahead
 _VETO = 1 << 42  # added to a ballot, above all its votes, by a rank that will not take that step
 
+_FOR_ONE_RANK = "A loader that only one rank uses takes world_size=1."
 _TEXTS = ("roster", "failure")
 _COUNTERS = ("arrived", "most", "ended", "left", "gone", *(f"ballot{n}" for n in range(_BALLOTS)))
 
@@ -35,7 +37,8 @@ _COUNTERS = ("arrived", "most", "ended", "left", "gone", *(f"ballot{n}" for n in
 class History:
     """One process's meetings in one group. Like collectives, they must start in the same order on every rank."""
 
-    store: Any = None
+    store: Any
+    watch: Watch | None = None
     generation: int = -1
     meetings: int = 0
     spent: deque[list[str]] = field(default_factory=deque)  # its keys of those that are over
@@ -44,15 +47,50 @@ class History:
 _histories: weakref.WeakKeyDictionary[Any, History] = weakref.WeakKeyDictionary()
 
 
-def agreement_in(group: Any, rank: int, world_size: int, timeout: float, check: Callable[[], None]) -> Agreement:
+def history_in(group: Any) -> History:
     from torch.distributed import distributed_c10d as c10d
 
-    history = _histories.setdefault(group, History())
-    if history.store is None:
+    if group not in _histories:
         with _store_errors():
             # Polling a clone leaves the shared client free for the trainer.
-            history.store = c10d.PrefixStore(f"webloader/{group.size()}", c10d._get_process_group_store(group).clone())
-    return Agreement(history, group.rank(), rank, world_size, timeout, check)
+            store = c10d.PrefixStore(f"webloader/{group.size()}", c10d._get_process_group_store(group).clone())
+        _histories[group] = History(store, Watch(group, store))
+    return _histories[group]
+
+
+def agreement_in(group: Any, rank: int, world_size: int, timeout: float, check: Callable[[], None]) -> Agreement:
+    return Agreement(history_in(group), group.rank(), rank, world_size, timeout, check)
+
+
+def be_reachable(group: Any, answerer: Answerer) -> None:
+    """From now on, other processes can learn where this one is stuck, and can then ask `answerer`."""
+    if _is_real(group) and (watch := history_in(group).watch):
+        watch.answerers = [
+            *(own for own in watch.answerers if own() not in (None, answerer)),
+            weakref.WeakMethod(answerer),
+        ]
+
+
+def gathered(group: Any, value: Any, question: Any, timeout: float) -> list[Any]:
+    """Every process's value. If only some call this, the others' are their answers to the `question`, or None."""
+    if not _is_real(group) or not (watch := history_in(group).watch):
+        return [value]
+    is_logged = False
+
+    def on_time(waited: float) -> None:
+        nonlocal is_logged
+        if waited > timeout:
+            raise LoaderError(f"Waited {timeout:g} s for the other ranks to save. See whether they are alive.")
+        if not is_logged and (is_logged := waited > common.LONG_WAIT):
+            common.log_wait("the other ranks to save their states")
+
+    with _store_errors():
+        return watch.gather(value, question, on_time)
+
+
+def _is_real(group: Any) -> bool:
+    """Whether it has other processes to talk to."""
+    return hasattr(group, "allreduce") and group.size() > 1 and group.name() != "fake"
 
 
 class Agreement:
@@ -91,7 +129,7 @@ class Agreement:
             present = self._store.get(self._key("roster")).split() if arrived else range(1, self._world_size)
             return set(range(self._world_size)) - set(map(int, present))
 
-        self._wait(complete, absent, "to start iterating (a loader that only one rank uses takes world_size=1)")
+        self._wait(complete, absent, "to start iterating", _FOR_ONE_RANK)
         with _store_errors():
             while len(self._history.spent) > 1:  # a process that shares a rank may still be reading the last one's
                 for key in self._history.spent.popleft():
@@ -100,15 +138,13 @@ class Agreement:
     def _join(self, setup: Mapping[str, Any]) -> None:
         """The store can outlive a restart. A rank that finds keys from an earlier attempt starts a new generation."""
         store, history = self._store, self._history
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # which may differ between hosts
         while True:
             generation = int(store.compare_set("generation", "", "0"))
             history.meetings = history.meetings + 1 if generation == history.generation else 1
             history.generation = generation
-            first_attempt = int(store.compare_set(f"{generation}/attempt", "", attempt))
-            if store.add(f"{generation}/joined/{self._process}", 1) == history.meetings and first_attempt >= int(
-                attempt
-            ):
+            first_attempt = int(store.compare_set(f"{generation}/attempt", "", attempt()))
+            meetings = store.add(f"{generation}/joined/{self._process}", 1)
+            if meetings == history.meetings and first_attempt >= int(attempt()):
                 break
             store.compare_set("generation", str(generation), str(generation + 1))
         self._prefix, claim = f"{generation}/{history.meetings}/", f"process {self._process}"
@@ -123,7 +159,7 @@ class Agreement:
             if value != first.get(name):
                 raise LoaderError(
                     f"The ranks disagree: rank 0 has {name}={first.get(name)!r}, rank {self._rank} has "
-                    f"{name}={value!r}. Give all ranks the same arguments, epoch and state."
+                    f"{name}={value!r}. Give all ranks the same arguments, epoch and state. {_FOR_ONE_RANK}"
                 )
         if self._speaks:
             self._store.append(self._key("roster"), f"{self._rank} ")
@@ -234,34 +270,46 @@ class Agreement:
         def still_waiting() -> None:
             self._store.set(self._key(self._rank), f"waits {step}")
 
-        self._wait(decided, late, "to reach the same step", still_waiting)
+        advice = "A rank that leaves its loop early must drop its iterator, or close the loader."
+        self._wait(decided, late, "to reach the same step", advice, still_waiting)
 
     def _wait(
         self,
         done: Callable[[], bool],
         late: Callable[[], set[int]],
         what: str,
-        half_time: Callable[[], None] | None = None,
+        advice: str,
+        show_up: Callable[[], None] | None = None,
     ) -> None:
+        """`show_up` tells the others that this rank is not among the `late`."""
         clock, pause = Clock(), max(_FIRST_PAUSE, _FIRST_PAUSE_A_RANK * self._world_size)
-        longest = max(_LONG_PAUSE, _LONG_PAUSE_A_RANK * self._world_size)
+        longest, is_logged = max(_LONG_PAUSE, _LONG_PAUSE_A_RANK * self._world_size), False
+        watch = self._history.watch
         with _store_errors():
-            while not done():
-                self._check()
-                if half_time and clock.now() > self._timeout / 2:
-                    half_time()
-                    half_time = None
-                if clock.now() > self._timeout:
-                    raise LoaderError(
-                        f"Waited {self._timeout:g} s for {named(sorted(late())).lower()} {what}. "
-                        "See whether it is alive, or raise timeout."
-                    )
-                time.sleep(min(pause, _LONGEST_PAUSE))
-                pause = min(pause * 2, longest)
+            if done():
+                return
+            with watch.waiting(f"meeting-{self._history.meetings}") if watch else nullcontext():
+                while not done():
+                    self._check()
+                    if watch and (gone := watch.gone_on()) and not done():
+                        process, deed = min(gone.items())
+                        raise LoaderError(
+                            f"Rank {process} {deed}, while rank {self._process} waits for it {what}. {advice}"
+                        )
+                    if show_up and clock.now() > min(self._timeout, common.LONG_WAIT) / 2:
+                        show_up()
+                        show_up = None
+                    if clock.now() > self._timeout:
+                        problem = f"Waited {self._timeout:g} s for {named(sorted(late()))} {what}."
+                        raise LoaderError(f"{problem} See whether it is alive, or raise timeout. {advice}")
+                    if not is_logged and (is_logged := clock.now() > common.LONG_WAIT):
+                        common.log_wait(f"{named(sorted(late()))} {what}")
+                    time.sleep(min(pause, _LONGEST_PAUSE))
+                    pause = min(pause * 2, longest)
 
 
 def named(ranks: list[int]) -> str:
-    return ("Rank " if len(ranks) == 1 else "Ranks ") + ", ".join(map(str, ranks[:4])) + " and more" * (len(ranks) > 4)
+    return ("rank " if len(ranks) == 1 else "ranks ") + ", ".join(map(str, ranks[:4])) + " and more" * (len(ranks) > 4)
 
 
 @contextmanager
@@ -270,128 +318,3 @@ def _store_errors() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise LoaderError(f"The process group's store is gone; see whether rank 0 died. {error}") from None
-
-
-# How many steps a rank takes: as many as it has, as counts say, or as the ranks agree.
-
-_VOTED_AHEAD = 2  # so that a rank rarely has to wait for the others' word
-
-
-class StepPolicy:
-    """For a rank that holds every stream, or whose streams never end."""
-
-    looks_ahead = True  # whether it needs `complete`, for which each stream's next batch must be seen
-
-    def __init__(self, uneven: str) -> None:
-        self._uneven, self._most = uneven, 0
-
-    def note(self, batches: int, *, final: bool) -> None:
-        """One of this rank's streams has so many. `final` says that none has more."""
-        self._most = batches
-
-    def any_has(self, batches: int) -> bool:
-        """Whether some stream, on any rank, has so many."""
-        return self._most >= batches
-
-    def watch(self, steps: Iterator[Step]) -> Iterator[Step]:
-        return steps
-
-    def goes_on(self, step: Step) -> bool:
-        return step.complete if self._uneven == "drop" else not step.ended or step.most >= step.needs
-
-    def stopped_early(self) -> bool:
-        """Whether the steps ended because another rank left its loop."""
-        return False
-
-
-class Counted(StepPolicy):
-    """This rank's turns below `end` are steps."""
-
-    looks_ahead = False
-
-    def __init__(self, uneven: str, end: int, most: int) -> None:
-        """`most` is the longest stream's number of batches."""
-        super().__init__(uneven)
-        self._end, self._counted = end, most
-
-    def any_has(self, batches: int) -> bool:
-        return self._counted >= batches
-
-    def goes_on(self, step: Step) -> bool:
-        if step.turn >= self._end and not step.ended and self._uneven != "drop":
-            raise LoaderError(
-                "The pipeline gives more steps than the manifest implies. "
-                'Start a process group so that the ranks can agree, or pass uneven="allow".'
-            )
-        if step.turn < self._end and step.ended and self._uneven == "drop":
-            raise LoaderError(
-                "Samples were filtered or skipped, so this rank would end before the others. "
-                'Start a process group so that the ranks can agree, or pass uneven="allow".'
-            )
-        return step.turn < self._end
-
-
-class AgreedPadding(StepPolicy):
-    """For "pad" and "short": there is a step as long as any stream has a batch."""
-
-    def __init__(self, agreement: Agreement) -> None:
-        super().__init__("pad")
-        self._agreement, self._begun, self._final = agreement, False, False
-
-    def note(self, batches: int, *, final: bool) -> None:
-        self._agreement.tell(batches)
-        self._final = final
-
-    def any_has(self, batches: int) -> bool:
-        self._catch_up()
-        return self._agreement.any_has(batches)
-
-    def _catch_up(self) -> None:
-        """Vote once, so that a rank with nothing to repeat is an error on all of them. Then say if this one is done."""
-        if not self._begun:
-            self._begun = True
-            self._agreement.vote()
-            self._agreement.all_voted(0)
-        if self._final:
-            self._agreement.end()
-
-    def watch(self, steps: Iterator[Step]) -> Iterator[Step]:
-        agreement = self._agreement
-        for step in steps:
-            agreement.tell(step.most)
-            self._catch_up()
-            if step.exhausted:
-                agreement.end()
-            yield step
-        agreement.end()
-
-    def goes_on(self, step: Step) -> bool:
-        return not step.ended or self._agreement.any_has(step.needs)
-
-
-class AgreedDropping(StepPolicy):
-    def __init__(self, agreement: Agreement) -> None:
-        super().__init__("drop")
-        self._agreement, self._taken = agreement, 0
-        self._refused = False
-
-    def watch(self, steps: Iterator[Step]) -> Iterator[Step]:
-        return ahead(self._voted(steps), _VOTED_AHEAD)
-
-    def _voted(self, steps: Iterator[Step]) -> Iterator[Step]:
-        voting = True
-        for step in steps:
-            if voting := voting and step.complete and not self._refused:
-                self._agreement.vote()
-            else:
-                self._agreement.end()
-            yield step
-        self._agreement.end()
-
-    def goes_on(self, step: Step) -> bool:
-        self._refused = not self._agreement.all_voted(self._taken)
-        self._taken += 1
-        return not self._refused
-
-    def stopped_early(self) -> bool:
-        return self._agreement.somebody_left

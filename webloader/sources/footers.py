@@ -9,6 +9,7 @@ from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
+from ..common import waiting_for
 from ..errors import ShardError, missing_extra
 from ..formats.walker import Damaged
 from ..index.format import Summary
@@ -32,11 +33,11 @@ def check_extra() -> None:
 
 def read_footers(urls: Sequence[str], access: Access) -> Footers:
     check_extra()
-    if len(urls) > 1 and scheme(urls[0]):
-        with ThreadPoolExecutor(_READ_AT_ONCE, "webloader-footer") as threads:
-            found = list(threads.map(partial(_read, access=access), urls))
-    else:
-        found = [_read(url, access) for url in urls]
+    with (
+        waiting_for(lambda: f"the footers of {len(urls):,} Parquet files. A manifest saves reading them"),
+        ThreadPoolExecutor(_READ_AT_ONCE if scheme(urls[0]) else 1, "webloader-footer") as threads,
+    ):
+        found = list(threads.map(partial(_read, access=access), urls))
     return Footers(
         {url: summary for own in found for url, summary in own.summaries.items()},
         {field: kind for own in reversed(found) for field, kind in own.media.items()},

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from ..errors import ShardError, restated
-from ..storage.access import TAR, Access, Unreadable, format_of, label
+from ..storage.access import TAR, Access, Unreadable, common_folder, format_of, label
 from ..storage.specs import Urls, expand, matches
 from .manifest import Shards, find_shards, read_manifest
 from .source import Source
@@ -18,6 +18,7 @@ from .table_join import TableJoin
 from .tables import MAX_LINE, OTHER_SUFFIXES, SUFFIXES, check_readable, has_suffix, inflated_chunks
 
 _FORMS = f"join takes shards, or tables whose names end in one of {', '.join(SUFFIXES)}."
+_SUFFIX = re.compile(r"\.\w+(?:\.(?:gz|zstd?|xz|bz2))?$", re.IGNORECASE)
 
 
 class Joins(NamedTuple):
@@ -84,13 +85,28 @@ def _partners(source: Source, names: list[str], urls: list[str], access: Access)
         raise ValueError(
             f"{_FORMS} Name {label(found.urls[0])} and those beside it with a pattern, as in folder/*.parquet."
         )
+    by_name = {label(url).rpartition("/")[2]: url for url in found.urls}
+    if (
+        len(by_name) == len(found.urls)
+        and names != found.urls
+        and by_name.keys() >= set(derived := partner_names(urls))
+    ):
+        return Shards(list(map(by_name.__getitem__, derived)), None, found.summaries)
     if len(partners := found.urls) != len(urls):
         raise ValueError(
             f"join has {len(partners)} shards from {label(partners[0])}, but the source has {len(urls)} from "
-            f"{label(urls[0])}. Joined shards must line up one to one; otherwise join a .parquet or .jsonl table."
+            f"{label(urls[0])}. Joined shards must line up one to one, so let derive finish. "
+            "Otherwise join a .parquet or .jsonl table."
         )
     ordered_by_user = names == partners and expand(source.urls) == urls
     return Shards(partners if ordered_by_user else _paired_by_number(urls, partners), None, found.summaries)
+
+
+def partner_names(urls: Sequence[str]) -> list[str]:
+    """As `derive` names them: after their shards, below the folder that those have in common."""
+    folder = common_folder(urls)
+    names = (_SUFFIX.sub("", label(url).removeprefix(folder)).replace("/", "--") for url in urls)
+    return [f"{name}.tar" for name in names]
 
 
 def _paired_by_number(urls: Sequence[str], partners: list[str]) -> list[str]:

@@ -91,6 +91,10 @@ class Pool(ABC):
     def inspect(self) -> None:  # noqa: B027
         """See to workers that have died or stalled."""
 
+    def mark_of(self, ticket: Ticket) -> int | None:
+        """Where in its task a worker is, if one has begun on it and tells."""
+        return None
+
     def finished(self) -> Collection[Ticket]:
         """The tickets whose results wait to be taken in. Any thread may ask."""
         return ()

@@ -92,6 +92,10 @@ class ProcessPool(Pool):
     def mailboxes(self) -> dict[Any, Callable[[], None]]:
         return {worker.child.socket: partial(self._receive, worker) for worker in self._workers}
 
+    def mark_of(self, ticket: Ticket) -> int | None:
+        beats = (worker.child.heartbeat.read() for worker in self._workers)
+        return next((mark for number, mark, *_ in beats if number == ticket.number and mark >= 0), None)
+
     def finished(self) -> Collection[Ticket]:
         """A worker answers the urgent ones first, and else in the order in which it was asked."""
         found: set[Ticket] = set()
