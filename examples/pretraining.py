@@ -1,11 +1,14 @@
-"""Text from three sources, mixed by weight, tokenized in the workers and packed into rows. Needs `tokenizers`."""
+"""Text in Parquet and JSON Lines, mixed by weight, tokenized and packed into rows. Needs `tokenizers` and `pyarrow`."""
 
+import gzip
+import json
 import tempfile
 from itertools import chain, islice
 
+import pyarrow.parquet
 from tokenizers import ByteLevelBPETokenizer
 
-from webloader import MultiWebLoader, Pack, Source, TarWriter
+from webloader import MultiWebLoader, Pack, Source
 
 TEXTS = {
     "web": [f"Page {n} says that it is {'very ' * (n % 9)}sunny." for n in range(200)],
@@ -16,20 +19,20 @@ tokenizer = ByteLevelBPETokenizer()  # a real job loads its model's, as with Tok
 tokenizer.train_from_iterator(chain(*TEXTS.values()), 400, special_tokens=["<end>"], show_progress=False)
 
 with tempfile.TemporaryDirectory() as folder:
-    for name, texts in TEXTS.items():
-        with TarWriter(f"{folder}/{name}/0.tar.zst") as shard:
-            for n, text in enumerate(texts):
-                shard.write({"__key__": n, "txt": text})
+    for name in "code", "books":
+        pyarrow.parquet.write_table(pyarrow.table({"text": TEXTS[name]}), f"{folder}/{name}.parquet")
+    with gzip.open(f"{folder}/web.jsonl.gz", "wt") as file:
+        file.writelines(json.dumps({"text": text}) + "\n" for text in TEXTS["web"])
 
     loader = MultiWebLoader(
         {
-            "web": Source(f"{folder}/web", weight=6, select=lambda sample: sample.size("txt") > 40),
-            "code": Source(f"{folder}/code", weight=3),
-            "books": Source(f"{folder}/books", weight=1),
+            "web": Source(f"{folder}/web.jsonl.gz", weight=6, select=lambda sample: len(sample["text"]) > 40),
+            "code": Source(f"{folder}/code.parquet", weight=3),
+            "books": Source(f"{folder}/books.parquet", weight=1),
         },
         epochs=None,
         shuffle=True,
-        fields="txt",
+        fields="text",
         transforms=lambda text: tokenizer.encode(text).ids,
         batching=Pack(128, separator=tokenizer.token_to_id("<end>")),
         batch_size=4,

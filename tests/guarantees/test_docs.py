@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SAMPLE, encoded, picture, run
+from helpers import ROOT, SAMPLE, encoded, picture, run, write_rows
 
 import webloader
 
@@ -32,6 +32,10 @@ def test_the_code_runs(page, web, monkeypatch, tmp_path):
     for n, name in enumerate(["images/cat/0.jpg", "images/dog/0.jpg", "data/train-000.tgz", "data/train-001.tgz"]):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_bytes(encoded(picture(70, 90), "JPEG") if n < 2 else Path(SAMPLE).read_bytes())
+    write_rows(
+        "data/train-0.parquet", [{"image": {"bytes": encoded(picture(70, 90), "JPEG"), "path": None}, "label": 0}]
+    )
+    write_rows("data/0.jsonl.gz", [{"text": "One."}])
     scope = {"__name__": "__main__"}
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":

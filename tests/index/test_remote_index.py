@@ -200,12 +200,15 @@ def test_a_damaged_shard_gets_no_part():
     assert status == 2 and "cut short" in message and len(os.listdir("all.offsets")) == 1
 
 
-def test_an_index_of_format_2_still_opens(web):
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_index_still_opens(web, version):
     shutil.copytree(ROOT / "tests/legacy/fixtures", "old")
     expected = by_tarfile("old/0.tgz", "old/1.tar")
-    found = list(ShardDataset(f"{web.url}/old/indexed-v2.json", decode=False))
+    found = list(ShardDataset(f"{web.url}/old/indexed-v{version}.json", decode=False))
     assert [sample | {"__url__": ""} for sample in found] == [sample | {"__url__": ""} for sample in expected]
     assert json.loads(Path("old/indexed-v2.json").read_text())["wids_version"] == 1
+    rows = ShardDataset(f"{web.url}/old/lines-v3.json", fields="__key__ text")
+    assert list(rows) == [("2.jsonl.gz/0", "first"), ("own", "second")]
 
 
 def test_blocks_fetch_their_partners_in_runs_too(web):

@@ -145,6 +145,7 @@ def test_rows_with_nothing_to_learn_do_no_harm(kind, tmp_path):
     assert all(parameter.isfinite().all() for parameter in trainer.model.parameters())
 
 
+@pytest.mark.skipif(RANKS > 1, reason="TRL has the other ranks wait at a barrier")
 def test_packing_names_fit(tmp_path):
     with pytest.raises(ValueError, match="batching=Fit"):
         trainer_for("text", WebLoader(file_of("text", tmp_path), batch_size=4), packing=True)

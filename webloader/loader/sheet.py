@@ -52,7 +52,7 @@ def _fitted(draw: ImageDraw.ImageDraw, text: str, *, keep_end: bool = False) -> 
 
 def text_tile(text: str) -> Image.Image:
     draw = ImageDraw.Draw(tile := Image.new("RGB", (_SIDE, _SIDE), "#eeeeee"))
-    lines = textwrap.wrap(text[:400].encode("ascii", "backslashreplace").decode(), 27, max_lines=10, placeholder="...")
+    lines = textwrap.wrap(text[:400].encode("ascii", "backslashreplace").decode(), 25, max_lines=10, placeholder="...")
     draw.multiline_text((3, 3), "\n".join(lines), "black", ImageFont.load_default(11))
     return tile
 
