@@ -16,7 +16,7 @@ import numpy as np
 
 from webloader import Blocks, WebLoader
 from webloader.index.format import Index, Summary
-from webloader.order.layouts import BlockLayout
+from webloader.order.sequences import BlockSequence
 
 from . import corpus
 from .contenders import litdata, webloader_for
@@ -126,7 +126,7 @@ def scale(rounds, folder):
     def start(blocks):
         summaries = [Summary(b"", 0, 0, blocks * 8 // 1000, 0, 0, "", False)] * 1000
         started = time.perf_counter()
-        BlockLayout(Index([""] * 1000, summaries), 8, ("blocks",)).samples(0, 0, 10_000)
+        BlockSequence(Index([""] * 1000, summaries), 8, ("blocks",)).samples(0, 0, 10_000)
         return time.perf_counter() - started
 
     def state(copies):

@@ -94,7 +94,7 @@ def test_a_line_without_end_is_refused_before_it_is_read():
 def test_rows_with_urls_are_data_and_nothing_is_fetched(web):
     file = write_rows("c4.jsonl", [{"url": f"{web.url}/a.tar", "text": "x", "count": 3}])
     assert list(WebLoader(file, fields="text")) == [("x",)]
-    file = write_rows("links.jsonl", [{"url": f"{web.url}/page"}])
+    file = write_rows("links.jsonl", [{"url": f"{web.url}/page", "name": "bob", "count": 3}])
     assert len(list(WebLoader(file))) == 1 and not web.requests
 
 
@@ -134,3 +134,9 @@ def test_lines_are_found_wherever_the_chunks_end(parts, step):
     found = [own for run in runs for own in zip(run.offsets, run.sizes, run.data, strict=True)]
     assert [line for _, _, line in found] == [line for line in data.splitlines(keepends=True) if line.strip()]
     assert all(data[offset : offset + size] == line for offset, size, line in found)
+
+
+def test_the_rows_before_a_cut_do_not_count_as_lost():
+    data = Path(write_rows("a.jsonl.gz", [{"n": n} for n in range(1000)])).read_bytes()
+    Path("a.jsonl.gz").write_bytes(data[: len(data) // 2])
+    assert len(list(WebLoader("a.jsonl.gz", shuffle=True, errors="skip"))) > 300

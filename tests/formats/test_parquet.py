@@ -17,7 +17,7 @@ from PIL import Image
 
 from webloader import Audio, Blocks, MultiWebLoader, RandomResizedCrop, SampleError, ShardError, WebLoader
 from webloader.index.format import Index, Summary
-from webloader.order.layouts import BandLayout
+from webloader.order.sequences import BandSequence
 
 
 @pytest.fixture(autouse=True)
@@ -247,7 +247,7 @@ def test_sorted_rows_are_mixed_whatever_the_size_of_the_row_groups(group, max_me
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=12).filter(any), st.integers(1, 5))
 def test_a_band_has_each_row_once_and_goes_forward_in_each_row_group(groups, width):
     index = Index(["a"], [Summary(b"", 0, 0, sum(groups), 0, 0, "", False, row_groups=groups)])
-    numbers, blocks = BandLayout(index, 1, ("x",), width).samples(0, 0, sum(groups))
+    numbers, blocks = BandSequence(index, 1, ("x",), width).samples(0, 0, sum(groups))
     assert sorted(numbers) == list(range(sum(groups)))
     assert all((np.diff(numbers[blocks == block]) == 1).all() for block in set(blocks))
 
@@ -276,3 +276,10 @@ def test_arrow_is_needed_only_for_parquet(tmp_path):
     """
     result = run(*script(tmp_path, code), check=False)
     assert result.stdout == "[(1,)]\n" and "needs the 'parquet' extra" in result.stderr
+
+
+def test_a_folder_has_parquet_under_its_other_suffixes_and_info_sees_late_nulls():
+    for n, name in enumerate(["a.parquet", "b.pq", "c.parquet.gzip"]):
+        pq.write_table(pa.table({"n": [n], "x": pa.array([n - 2 or None], pa.int8()), "right?": [1]}), name)
+    assert list(WebLoader(".", fields="n")) == [(0,), (1,), (2,)]
+    assert "fields='n x?'" in facts("info", ".", "--samples", 1)["code"]

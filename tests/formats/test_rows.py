@@ -10,6 +10,7 @@ from helpers import by_tarfile, make_shards, record, stream, write_rows, write_t
 
 from webloader import (
     Blocks,
+    CenterCrop,
     LoaderError,
     MultiWebLoader,
     Pack,
@@ -217,3 +218,24 @@ def test_the_commands_take_them(files, suffix):
     Path(files[0]).write_bytes(Path(files[0]).read_bytes()[:-15])
     status, out, _ = command("check", "d", "--processes", 0, "--json")
     assert (status, [error["url"] for error in json.loads(out)["errors"]]) == (1, [files[0]])
+
+
+def test_a_split_does_not_depend_on_the_pattern(suffix):
+    for language, first in ("en", 0), ("de", 100):
+        write_rows(f"d/{language}/0{suffix}", rows(range(first, first + 100)))
+    held_out = numbers(WebLoader(Source("d/en", subset=(0, 0.2)), fields="n"))
+    trained = numbers(WebLoader(Source("d/*/*", subset=(0.2, 1)), fields="n"))
+    assert held_out and sorted(n for n in held_out + trained if n < 100) == list(range(100))
+
+
+def test_a_mistake_says_what_to_write(files):
+    with pytest.raises(SampleError, match=r"Is 'text' meant\?"):
+        list(WebLoader(files, fields="texts"))
+    with pytest.raises(SampleError, match="null counts as absent"):
+        list(WebLoader(files, fields="note"))
+    Path("t.csv").write_text("n,caption\n3,three\n")
+    for fields in "caption", "caption?":
+        with pytest.raises(LoaderError, match="key_column"):
+            list(WebLoader(Source(files, join="t.csv", on="n"), fields=fields))
+    with pytest.raises(TypeError, match=r"as in CenterCrop\(\.\.\.\)"):
+        WebLoader(files, transforms=CenterCrop)

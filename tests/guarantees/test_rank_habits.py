@@ -26,7 +26,7 @@ def test_a_late_rank_is_awaited_and_named_in_the_log(found):
     assert records == ["The loader has waited 1 s for rank 1 to start iterating. It keeps waiting."]
 
 
-@pytest.mark.parametrize("name", ["at a barrier", "a step ahead"])
+@pytest.mark.parametrize("name", ["at a barrier", "a step ahead", "between epochs"])
 def test_a_rank_that_saves_alone_gets_the_others_states(found, name):
     (states, first), (_, second) = (own[name] for own in found)
     assert states == 2 and sorted(first + second) == list(range(48))
@@ -41,3 +41,9 @@ def test_validating_alone_raises_while_the_others_are_in_a_collective(found):
 def test_and_when_they_train_on_or_end(tmp_path, then, words):
     message = found_by_ranks(tmp_path, then)[0]["validation"]
     assert words in message and "world_size=1" in message
+
+
+@pytest.mark.slow
+def test_a_destroyed_group_leaves_nothing_that_misleads_the_next(tmp_path):
+    found = found_by_ranks(tmp_path, "again")
+    assert sorted(n for own in found for n in own["late"][0]) == list(range(48)) and found[0]["store is gone"]

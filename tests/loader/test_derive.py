@@ -79,12 +79,13 @@ def test_samples_that_are_bad_or_left_out_get_nothing(errors):
     assert texts(shard) == [(n, None if n in (2, 5) else f"number {n}") for n in range(7)]
 
 
-def test_a_shard_that_fails_is_not_marked_as_done():
-    shards = make_shards("in", [8, 8])
+@pytest.mark.parametrize(("errors", "done"), [("raise", [0]), ("skip", [0, 2])])
+def test_a_shard_that_fails_is_not_marked_as_done(errors, done):
+    shards = make_shards("in", [8, 8, 8])
     Path(shards[1]).write_bytes(Path(shards[1]).read_bytes()[:-12_000])
     with pytest.raises(ShardError):
-        derive(shards, "out", described, **OPTIONS)
-    assert [name for name in os.listdir("out") if name[0] != "."] == ["shard-000.tar"]
+        derive(shards, "out", described, errors=errors, **OPTIONS)
+    assert sorted(Path("out").glob("*.tar")) == [Path(f"out/shard-00{n}.tar") for n in done]
 
 
 def test_a_rank_that_is_alone_does_all_the_shares():
@@ -130,3 +131,16 @@ def test_a_mistake_is_named(out, function, options, words):
     with pytest.raises((ValueError, TypeError, SampleError), match=words):
         derive(make_shards("in", [4]), out, function, **OPTIONS | options)
     assert not list(Path().glob("out/*.tar"))
+
+
+def test_results_are_never_taken_for_those_of_another_file_of_the_same_name(capsys):
+    train, test = (
+        write_rows(f"{name}/0.parquet", [{"cls": first + n} for n in range(5)]) for name, first in [("a", 0), ("b", 5)]
+    )
+    for _ in range(2):
+        derive(train, "out", described, batch_size=4, fields="cls", processes=0)
+    assert "has results for every shard" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="derived from another file"):
+        derive(test, "out", described, batch_size=4, fields="cls", processes=0)
+    with pytest.raises(ValueError, match="derived from another file"):
+        texts(test)

@@ -93,8 +93,11 @@ def test_an_entry_of_the_wrong_size_is_fetched_again(urls, cache):
     assert numbers(urls[0], cache) == list(range(20))
 
 
-def test_a_damaged_entry_is_fetched_again(urls, cache):
+@pytest.mark.parametrize("removable", [True, False])
+def test_a_damaged_entry_is_fetched_again(urls, cache, monkeypatch, removable):
     numbers(urls[0], cache)
+    if not removable:
+        monkeypatch.setattr("webloader.storage.cache._remove", lambda path: None)
     with open(files(cache, "shard")[0], "r+b") as entry:
         entry.write(b"damage")
     assert numbers(urls[0], cache) == list(range(20))

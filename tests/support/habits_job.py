@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from helpers import labels
+from helpers import eventually, labels
 
 from webloader import LoaderError, MultiWebLoader, WebLoader, async_gpu_transfer, common, stateful
 
@@ -42,6 +42,27 @@ def saved_alone(name, after, **options):
     FOUND[name] = len(json.loads(saved[0]["states"])), seen + labels(resumed)
 
 
+def saved_alone_between_epochs():
+    """The others wait for it at the start of the next epoch, in a group of the loader's own."""
+    loader = loader_for(shuffle=20, group=dist.new_group())
+    list(loader)
+    states = RANK == 0 and len(json.loads(stateful(loader).state_dict()["states"]))
+    FOUND["between epochs"] = states, labels(loader)
+
+
+def in_a_second_group():
+    """A model keeps the first alive, which has made more collectives."""
+    global kept
+    list(loader_for())
+    kept = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", f"file://{Path('store').absolute()}", rank=RANK, world_size=2)
+    late_but_busy()
+    dist.barrier()
+    dist.destroy_process_group()
+    FOUND["store is gone"] = eventually(lambda: not Path("store").exists(), 5)  # or it could not serve again
+
+
 def late_but_busy():
     """It is in torch's code, and in no collective."""
     common.LONG_WAIT, records = 1, []
@@ -62,11 +83,16 @@ def only_rank_0_validates(then):
         dist.barrier()
     elif then == "trains" and RANK == 1:
         outcome("validation", lambda: labels(train))
+    dist.destroy_process_group()
 
 
 if sys.argv[1] == "barrier":
     late_but_busy()
     saved_alone("at a barrier", 2, shuffle=20)
     saved_alone("a step ahead", 3, shuffle=True, streams="ranks")
-only_rank_0_validates(sys.argv[1])
+    saved_alone_between_epochs()
+if sys.argv[1] == "again":
+    in_a_second_group()
+else:
+    only_rank_0_validates(sys.argv[1])
 Path(f"found-{RANK}.json").write_text(json.dumps(FOUND))

@@ -46,13 +46,12 @@ def test_timm_validates_on_every_sample_once():
 
 
 def test_the_contrastive_loop_takes_the_steps_of_its_schedule():
-    assert run_recipe("Images with text")["schedule"].last_epoch == 160 // (2 * 16)
+    assert run_recipe("Images with text")["loader"].stats().batches == 160 // (2 * 16)
 
 
 def test_inference_writes_each_result_once():
-    assert run_recipe("Inference on several ranks")["loader"].stats().samples == 45
-    dist.barrier()
-    results = by_tarfile(*(f"results/part-0000{rank}.tar" for rank in range(2)))
+    run_recipe("Inference on several ranks")
+    results = by_tarfile("results/sample.tar")
     assert sorted(result["__key__"] for result in results) == sorted(sample["__key__"] for sample in by_tarfile(SAMPLE))
 
 

@@ -245,8 +245,8 @@ class PendingSamples:
             self._add(positions, table, given, waiting[start : start + len(given)])
             again.append((given, table.key_codes))
             yield
-        found = self._key_sums(*map(np.concatenate, zip(*again, strict=True)))
-        self._context.diverged |= any(pending.key_sums.get(name, own) != own for name, own in found.items())
+        found = self._key_checksums(*map(np.concatenate, zip(*again, strict=True)))
+        self._context.diverged |= any(pending.key_checksums.get(name, own) != own for name, own in found.items())
 
     def _look_up(
         self, samples: list[tuple[str, int]], before: dict[str, Any], sources: np.ndarray, waiting: np.ndarray
@@ -257,7 +257,7 @@ class PendingSamples:
         if table:
             self._add(before, table[np.maximum(waiting.cumsum() - 1, 0)], sources, waiting)
 
-    def _key_sums(self, sources: np.ndarray, key_codes: np.ndarray) -> dict[str, int]:
+    def _key_checksums(self, sources: np.ndarray, key_codes: np.ndarray) -> dict[str, int]:
         """Their order counts too, since what is consumed is known by its place."""
         return {name: zlib.crc32(key_codes[sources == source].tobytes()) for source, name in enumerate(self._mix.names)}
 
@@ -303,7 +303,9 @@ class PendingSamples:
         if not self._marks:
             return self._mix.positions, None
         sources, waiting = (zlib.compress(bits.tobytes(), 1) for bits in (self._sources, np.packbits(self._waiting)))
-        pending = PendingPosition(self._mix.names, sources, waiting, self._key_sums(self._sources, self._key_codes))
+        pending = PendingPosition(
+            self._mix.names, sources, waiting, self._key_checksums(self._sources, self._key_codes)
+        )
         if self._context.plan.shuffle.can_be_dealt_again and self._table.numbers is not None:
             numbers = self._table.numbers[np.searchsorted(self._numbers, self.waiting)]
             pending = pending._replace(numbers=numbers.astype(NUMBER).tobytes(), sources_after=self._mix.positions)

@@ -53,7 +53,7 @@ class Task:
     number: int
     is_padding: bool = False  # whether its samples only serve as padding
     samples: Any = None  # a Table; between processes a parcel, which the parent passes on unopened
-    excluded: Sequence[int] = ()  # the rows that end their worker
+    crashing_rows: Sequence[int] = ()  # that end their worker
     singly: bool = False  # whether a pipeline gets one sample at a time, to find such a row
     identity: Sequence[int] = ()  # the stream and number that seed it, if it was begun under others
 
@@ -71,11 +71,11 @@ class Task:
     seconds: float = 0.0
 
     # What the parent learns.
-    crashes: Sequence[LoaderError] = ()  # of the excluded rows
+    crashes: Sequence[LoaderError] = ()  # of those rows
     reply: Outputs | Exception | None = None
 
     def for_worker(self) -> list[Any]:
-        suspects = list(self.excluded), self.singly
+        suspects = list(self.crashing_rows), self.singly
         return [self.stream, self.number, self.is_padding, self.samples, *suspects, list(self.identity)]
 
     def for_parent(self) -> list[Any]:

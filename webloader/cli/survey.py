@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,13 +22,14 @@ from ..samples.fields import KEY, LEFT_AS_BYTES, URL, extension, is_image
 from ..samples.table import is_member, text
 from ..sources.manifest import find_shards
 from ..sources.source import Source
-from ..storage.access import TAR, Access, Unreadable, format_of, label
-from ..storage.files import FileBuffer
+from ..storage.access import PARQUET, TAR, Access, Unreadable, format_of, label
+from ..storage.files import FileBuffer, OpenFiles
 from .catalog import key_and_field, open_shard
 
 _FEW_CLASSES = 64  # values in one picture; a photograph has more
 _LOOKED_AT = 16  # pictures of a field, to tell if they hold classes or depths
 _NAMES_VALUES = re.compile(r"mask|seg|label|annot|depth|disp|\bgt\b").search
+_FOOTERS = 32  # that are looked at, at most
 _CODINGS = "__Codings__"
 
 
@@ -39,6 +40,7 @@ class FieldSurvey:
     sizes: list[int] = field(default_factory=list)
     types: Counter[str] = field(default_factory=Counter)
     shapes: Counter[tuple[int, ...]] = field(default_factory=Counter)
+    has_nulls: bool = False
     is_text: bool = True  # though its extension may not say so
     is_lossless: bool = True
     is_one_band_of_values: bool = True  # few ones, or of more than 8 bits
@@ -130,13 +132,13 @@ class Survey:
         for own in (own for group in groups if group not in maps for own in group):
             if decoder := _decoder_for(own):
                 decoders[own.name if own.extension != extension(own.name) else extension(own.name)] = decoder
-        lacks = [sum(len(own.sizes) for own in group) < self.samples for group in groups]
+        lacks = [group[0].has_nulls or sum(len(own.sizes) for own in group) < self.samples for group in groups]
         fields = [";".join(own.name for own in group) + "?" * rare for group, rare in zip(groups, lacks, strict=True)]
         return Suggestion(fields, decoders, crops, all(group in cropped for group in ragged))
 
     def _groups(self) -> list[list[FieldSurvey]]:
         """Images first and labels last. Image formats that stand in for one another are joined."""
-        found = [own for own in self.fields.values() if "pickle" not in own.types]
+        found = [own for own in self.fields.values() if "pickle" not in own.types and not set(own.name) & set("?;*")]
         sometimes = [own for own in found if own.image and len(own.sizes) < self.samples]
         joined = sum(len(own.sizes) for own in sometimes) == self.samples
         groups = [sometimes] * joined + [[own] for own in found if not (joined and own in sometimes)]
@@ -168,7 +170,23 @@ def survey(source: Source, samples: int, decoders: Mapping[str, Any] | None = No
         found, _ = _describe(source, samples, required, codecs)
     if not found.samples:
         raise found.errors[0] if found.errors else LoaderError("The shards hold no samples.")
+    _note_nulls(found, find_shards(source.urls, Access()).urls)
     return found
+
+
+def _note_nulls(found: Survey, urls: list[str]) -> None:
+    """Parquet's footers tell of those that come after the samples that were looked at."""
+    for url in urls[:: len(urls) // _FOOTERS + 1] if format_of(urls[0]) == PARQUET else ():
+        from ..formats.parquet import ParquetShard
+
+        with (
+            suppress(Unreadable),
+            closing(OpenFiles()) as files,
+            closing(ParquetShard(url, Access(), files, lambda: None)) as shard,
+        ):
+            shard.enter()
+            for name in shard.footer.with_nulls & found.fields.keys():
+                found.fields[name].has_nulls = True
 
 
 def _describe(source: Source, samples: int, required: list[list[str]], codecs: Codecs) -> tuple[Survey, set[str]]:

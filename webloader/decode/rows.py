@@ -12,6 +12,7 @@ from .. import kernels
 from ..errors import LoaderError, MissingField, SampleError, ShardError
 from ..samples.fields import LABELS, Field
 from ..samples.table import Table, text
+from ..storage.access import TAR, format_of
 from .batches import Zipped, batch_memory, columns_of
 from .collate import Allocate, for_user
 from .columns import Column, ColumnDecoder, Mark
@@ -44,20 +45,20 @@ class RowBuilder:
         self._decodes_lazily = bool(kernels.instructions and has_functions)
 
     def build(
-        self, table: Table, excluded: Collection[int], mark: Mark, allocate: Allocate | None, *, singly: bool
+        self, table: Table, passed_over: Collection[int], mark: Mark, allocate: Allocate | None, *, singly: bool
     ) -> Rows:
         """`allocate` gives a batch's memory, if the rows may be stacked into one.
 
         `mark` hears of each sample as it is begun. With `singly`, a pipeline gets one at a time.
         """
         if self._recipe.pipeline:
-            return self._by_pipeline(partial(self._samples, table, excluded), mark, singly)
+            return self._by_pipeline(partial(self._samples, table, passed_over), mark, singly)
         table = self._members.unpacked(table)
-        columns = [] if excluded else self._columns(table, mark, allocate)
+        columns = [] if passed_over else self._columns(table, mark, allocate)
         if columns and all(column and column.filled for column in columns):
             names = Zipped([table.layouts.tolist(), table.keys.tolist()])
             return Rows(Zipped([column.values for column in columns if column]), names)
-        made = self._by_samples(self._samples(table, excluded), columns, mark)
+        made = self._by_samples(self._samples(table, passed_over), columns, mark)
         if any(columns) and len(made.rows) == len(table):
             pairs = zip(columns, columns_of(made.rows), strict=True)
             made.rows = Zipped([column.values if column else values for column, values in pairs])
@@ -73,8 +74,8 @@ class RowBuilder:
             stream = stage(iter(stream))
         return stream
 
-    def _samples(self, table: Table, excluded: Collection[int]) -> Numbered:
-        return [(n, s) for n, s in enumerate(self._members.samples(table)) if s is not None and n not in excluded]
+    def _samples(self, table: Table, passed_over: Collection[int]) -> Numbered:
+        return [(n, s) for n, s in enumerate(self._members.samples(table)) if s is not None and n not in passed_over]
 
     def _columns(self, table: Table, mark: Mark, allocate: Allocate | None) -> list[Column | None]:
         recipe = self._recipe
@@ -202,6 +203,9 @@ class RowBuilder:
             if not found and not wanted.optional:
                 url, key = name_of(sample)[0].url, text(name_of(sample)[1])
                 hint = " If join should add it, check that it has this very key." * recipe.joins
+                if format_of(url) != TAR:
+                    hint += " For a column of the shards as the key, pass key_column." * recipe.joins
+                    hint += " A null counts as absent."
                 raise MissingField(url, key, str(wanted), wanted.absent_from(present, key) + hint)
             name = found[0] if len(found) == 1 else str(wanted)
             plan.append((name, self._getter(wanted, found, recipe.chain(place))))

@@ -287,6 +287,8 @@ def blame(name: Name, field: str | None, error: Exception, prefix: str = "") -> 
     problem = f"{prefix}{type(error).__name__}: {str(error).rstrip('.')}."
     if isinstance(error, KeyError) and field is None and name[0].fields:
         problem += f" The sample's members are {', '.join(map(repr, name[0].fields))}."
+    if isinstance(error, TypeError) and "ndarray" in problem and ("PIL" in problem or "Unexpected type" in problem):
+        problem += ' For torchvision\'s transforms, pass decode="PIL".'
     is_bug = isinstance(error, NameError | ImportError) or type(error).__name__ == "BdbQuit"  # a debugger's quit
     kind = ProgramError if is_bug else SampleError
     error.__traceback__ = _from_first_foreign(error.__traceback__)

@@ -89,7 +89,7 @@ class DecodeJob:
                 if not any(self.recipe.functions()):  # rows are decoded as they arrive, but columns need them all
                     fetch.finish()
             outputs = self._seeded(identity, partial(self._outputs, task, table, worker))
-            is_ordinary = not (task.is_padding or task.excluded or task.singly or outputs.errors)
+            is_ordinary = not (task.is_padding or task.crashing_rows or task.singly or outputs.errors)
             if self.recipe.pipeline and is_ordinary and pipelines.is_due(task.number):
                 pipelines.check_independence(partial(self._trial, identity, table, worker.mark), len(table))
         return (
@@ -102,11 +102,11 @@ class DecodeJob:
         builder = self._padding_builder if task.is_padding else self._builder
         stacks = self.mode.batched and not self.mode.format.packs and not task.is_padding
         allocate = worker.allocate if stacks else None
-        made = builder.build(table, task.excluded, worker.mark, allocate, singly=task.singly)
+        made = builder.build(table, task.crashing_rows, worker.mark, allocate, singly=task.singly)
         worker.mark(-1)
         outputs = self.mode.format.make(made, task, worker) if made.rows else Outputs()
         lost_before = table.layouts.tolist().count(None) if table.faulty else 0
-        good = len(table) - lost_before - len(task.excluded) - len(made.errors)
+        good = len(table) - lost_before - len(task.crashing_rows) - len(made.errors)
         filtered = max(good - len(made.rows), 0) if self.recipe.pipeline else made.excused
         gave_rows = self._gave_rows(table, (layout for layout, _ in made.names))
         return outputs._replace(

@@ -336,17 +336,17 @@ def isolate_crash(message: list[Work], crash: Crash, *, has_pipeline: bool, rais
     elif has_pipeline and not suspect.singly:  # a stage may have read ahead, so the mark tells nothing yet
         suspect.singly = True
     else:
-        _exclude(suspect, row, crash)
+        _set_aside(suspect, row, crash)
         if raise_on_error and not suspect.is_padding:
             suspect.reply = suspect.crashes[0]
     return [*others, suspect] if suspect.reply is None else others
 
 
-def _exclude(task: Task, row: int, crash: Crash) -> None:
+def _set_aside(task: Task, row: int, crash: Crash) -> None:
     table = Table.from_buffers(unwrap(task.samples))
     problem = f"it ended its worker {STRIKES} times; the last one {crash.cause}. Debug it with processes=0."
     task.crashes = [*task.crashes, SampleError(table.layouts[row].url, text(table.keys[row]), None, problem)]
-    task.excluded, task.singly = [*task.excluded, row], False
+    task.crashing_rows, task.singly = [*task.crashing_rows, row], False
 
 
 def nobody_to_blame(work: Work, problem: str) -> WorkerError:

@@ -119,6 +119,8 @@ class ErrorPolicy:
         """A shard that gave nothing counts for its samples if they are known. Any other loss counts for one."""
         if isinstance(error, ShardError) and not error.offset:
             for source in self._plan.sources:
+                if source.index is not None and error.url in (damage.url for damage in source.index.damage):
+                    return 1  # the index counts the samples before the damage
                 for url, count in zip(source.urls, source.counts or (), strict=False):
                     if count and label(url) == error.url:
                         return count

@@ -1,4 +1,4 @@
-"""Parquet as a shard: each row is a sample. Row groups are decoded a piece at a time, and only the wanted columns."""
+"""Parquet as a shard: each row is a sample. Row groups are decoded a chunk at a time, and only the wanted columns."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..errors import ShardError, raise_if_shortage
 from ..samples.fields import KEY, LABELS, Selection, check_column_names
 from ..samples.lines import as_key
 from ..samples.table import Table
-from ..storage.access import CHUNK, TICK, Access, Unreadable, label, scheme
+from ..storage.access import TICK, Access, Unreadable, label, scheme
 from ..storage.files import OpenFiles
 from ..storage.readahead import run_in_thread
 from ..storage.seekable import PlannedFile, Seekable
@@ -27,9 +27,10 @@ from .walker import Damaged, SampleRun, Walker
 _MAGIC = b"PAR1"
 _TAIL = 1 << 14  # holds most footers of a few row groups
 _BUFFER = 1 << 16  # for each column
+# These decide the order, through how many files are open and where damage is noticed.
 _WRITTEN_TOGETHER = 1024  # values; only then do writers look at the size of a page
-# These decide where damage is noticed, and so the order.
-_FIRST_PIECE, _LONGEST_PIECE, _LOST_AT_A_TIME = 16, 1024, 64
+_USUAL_PAGE = _CHUNK_SIZE = 1 << 20
+_FIRST_CHUNK, _LONGEST_CHUNK, _LOST_AT_A_TIME = 16, 1024, 64
 
 
 class Footer:
@@ -63,10 +64,16 @@ class Footer:
         return {field: kind for field, kind in kinds.items() if kind is not None}
 
     @property
+    def with_nulls(self) -> set[str]:
+        """The fields of plain values that have some, as far as the writer has counted."""
+        chunks = (group.column(leaf) for group in self.groups for leaf in range(group.num_columns))
+        return {chunk.path_in_schema.lower() for chunk in chunks if chunk.is_stats_set and chunk.statistics.null_count}
+
+    @property
     def open_size(self) -> int:
         """About the most memory that reading a row group takes: a page of each column, as stored and decoded."""
         pages = (
-            min(group.total_byte_size, _WRITTEN_TOGETHER * group.total_byte_size // group.num_rows + CHUNK)
+            min(group.total_byte_size, _WRITTEN_TOGETHER * group.total_byte_size // group.num_rows + _USUAL_PAGE)
             for group in self.groups
             if group.num_rows > 0
         )
@@ -120,7 +127,7 @@ class ParquetShard:
             self._stored.close()
 
 
-class Piece:
+class RowChunk:
     """Rows of one row group. They are made a table only if some of them are wanted."""
 
     def __init__(self, first: int, count: int, make: Callable[[], Table]) -> None:
@@ -150,14 +157,14 @@ class RowGroups:
             if 0 <= start < start + chunk.total_compressed_size <= (self._shard.size or 0):
                 yield start, start + chunk.total_compressed_size
 
-    def pieces(self, group: int) -> Generator[Piece, None, None]:
+    def chunks(self, group: int) -> Generator[RowChunk, None, None]:
         """A damaged page loses the rest of its row group, whose rows keep their places as errors."""
         first, stop = self._footer.starts[group : group + 2]
         try:
             for batch in self._batches(group, stop - first) if stop > first else ():
                 if first + (count := batch.num_rows) > stop:
                     raise ValueError("it has more rows than its footer says")
-                yield Piece(first, count, lambda first=first, batch=batch: self._table(group, first, batch))  # type: ignore[misc]
+                yield RowChunk(first, count, lambda first=first, batch=batch: self._table(group, first, batch))  # type: ignore[misc]
                 first += count
             if first < stop:
                 raise ValueError("it has fewer rows than its footer says")
@@ -167,21 +174,21 @@ class RowGroups:
             lost = self._lost(group, first, stop, error)
             for start in range(first, stop, _LOST_AT_A_TIME):
                 rows = range(start, min(start + _LOST_AT_A_TIME, stop))
-                yield Piece(start, len(rows), lambda rows=rows: self._faulty(lost, rows))  # type: ignore[misc]
+                yield RowChunk(start, len(rows), lambda rows=rows: self._faulty(lost, rows))  # type: ignore[misc]
 
     def _batches(self, group: int, rows: int) -> Iterator[Any]:
         """Each has about a megabyte, as judged by the one before, since a footer knows only the encoded sizes."""
         if not self._columns:
-            for start in range(0, rows, _LONGEST_PIECE):
-                yield pa.record_batch([pa.nulls(min(rows - start, _LONGEST_PIECE))], ["rows"])
+            for start in range(0, rows, _LONGEST_CHUNK):
+                yield pa.record_batch([pa.nulls(min(rows - start, _LONGEST_CHUNK))], ["rows"])
             return
         options = {"buffer_size": _BUFFER, "pre_buffer": False, "page_checksum_verification": True}
         file = pq.ParquetFile(pa.PythonFile(self._file, "r"), metadata=self._footer.metadata, **options)
-        length = min(max(CHUNK * rows // max(self._footer.groups[group].total_byte_size, 1), 1), _FIRST_PIECE)
+        length = min(max(_CHUNK_SIZE * rows // max(self._footer.groups[group].total_byte_size, 1), 1), _FIRST_CHUNK)
         for batch in file.reader.iter_batches(length, [group], self._leaves, use_threads=False):
             self._shard.progress()
-            fitting = CHUNK * batch.num_rows // max(batch.get_total_buffer_size(), 1)
-            file.reader.set_batch_size(min(max(fitting, 1), _LONGEST_PIECE))
+            fitting = _CHUNK_SIZE * batch.num_rows // max(batch.get_total_buffer_size(), 1)
+            file.reader.set_batch_size(min(max(fitting, 1), _LONGEST_CHUNK))
             yield batch
 
     def _table(self, group: int, first: int, batch: Any) -> Table:
@@ -238,9 +245,9 @@ class RowWalker(Walker):
         groups = range(bisect_right(starts, start) - 1, len(starts) - 1)
         wanted = [group for group in groups if self._stop is None or starts[group] < self._stop]
         with closing(RowGroups(self._shard, wanted, self._selection, self._ahead)) as reader:
-            for piece in (piece for group in wanted for piece in reader.pieces(group) if piece.stop > start):
-                skipped = max(start - piece.first, 0)
-                run = SampleRun(piece.table()[skipped:], range(piece.first + skipped + 1, piece.stop + 1))
+            for chunk in (chunk for group in wanted for chunk in reader.chunks(group) if chunk.stop > start):
+                skipped = max(start - chunk.first, 0)
+                run = SampleRun(chunk.table()[skipped:], range(chunk.first + skipped + 1, chunk.stop + 1))
                 yield from run.cut_after_errors() if run.table.has_sample else [run]
 
     def mark(self, table: Table, row: int) -> int | None:

@@ -16,7 +16,7 @@ from ..samples.table import MEMBERS, PICKLED, PROBLEM, TEXT, Layout, Table, obje
 
 _USUAL_EXTENSIONS = {"Image": "image", "Audio": "wav", "Video": "mp4"}
 _SIGNATURES = {b"\xff\xd8\xff": "jpg", b"\x89PN": "png", b"fLa": "flac", b"Ogg": "ogg", b"ID3": "mp3"}
-_ONLY_A_PATH = "it holds only the path {!r}. Embed the files, as `push_to_hub` and `embed_table_storage` do"
+_ONLY_A_PATH = "it holds only the path {!r}. Embed the files as docs/datasets.md shows, or `webloader pack` them"
 
 
 class Cells(NamedTuple):

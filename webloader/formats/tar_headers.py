@@ -230,7 +230,9 @@ def _bad_header(offset: int, header: bytes, *, first: bool) -> Damaged:
         problem = f"a header's checksum is wrong. {_AGAIN}"
         return Damaged(offset, f"{problem} {_JOIN}" if first else problem)
     if header.startswith(_ZIP):
-        remedy = "It is a zip: unzip it and run `webloader pack`."
+        remedy = "It is a zip: run `webloader pack` on it."
+    elif header.startswith((b"PAR1", b'{"')):
+        remedy = "Parquet and JSON Lines are known by their names: end it in .parquet or .jsonl."
     elif header.startswith(b"version https://git-lfs"):
         remedy = "It is a Git LFS pointer: run `git lfs pull`."
     else:

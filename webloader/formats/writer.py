@@ -157,6 +157,10 @@ class TarWriter(Finishing):
         """`sample` has a `__key__`, and values that are bytes or fit their field's extension."""
         self._add(*_encoded(sample))
 
+    def _comment(self, text: str) -> None:
+        """On the whole archive, in a header that readers pass over. A sample must follow."""
+        self._size += self._file.write(tarfile.TarInfo.create_pax_global_header({"comment": text}))
+
     def _add(self, key: str, members: EncodedMembers) -> None:
         if self._closed:
             raise ValueError(f"{self._path} is closed.")

@@ -178,7 +178,7 @@ class Summary(NamedTuple):
     stamp: str  # the shard's time or ETag
     last_dot: bool
     damage: Sequence[Any] | None = None
-    keys: int | None = None  # a checksum of them all, in their order
+    keys: int | None = None  # a checksum of them all in their order, or else of the lines or of Parquet's footer
     probe: int | None = None
     row_groups: Sequence[int] = ()  # of a Parquet file, whose footer is all the index that it has
 

@@ -21,10 +21,10 @@ from .format import OWN_KEY, Index
 from .tables import IndexedTables, Lookup, Tables
 
 if TYPE_CHECKING:
-    from ..formats.parquet import ParquetShard, Piece
+    from ..formats.parquet import ParquetShard, RowChunk
 
 _KEYS_AT_A_TIME = 1 << 12
-_MOST_OPEN = 32  # files, and row groups that are begun
+_MOST_OPEN = 32  # files, and row groups that are being read
 
 
 def tables_of(index: Index, lookup: Lookup) -> Tables:
@@ -92,7 +92,9 @@ class RowGroupTables(_RowKeys):
         super().__init__(index, lookup)
         self._room, self._held_size = lookup.memory // 4 // lookup.sharers, 0
         self._shards: OrderedDict[int, ParquetShard] = OrderedDict()
-        self._begun: OrderedDict[int, _Forward] = OrderedDict()  # these two by the row groups' numbers in the index
+        self._open_groups: OrderedDict[int, _Forward] = (
+            OrderedDict()
+        )  # these two by the row groups' numbers in the index
         self._held: OrderedDict[int, tuple[Table, int]] = OrderedDict()
 
     def __getitem__(self, numbers: np.ndarray) -> Table:
@@ -110,11 +112,11 @@ class RowGroupTables(_RowKeys):
 
     def _begin(self, firsts: dict[int, int]) -> dict[int, Unreadable]:
         """Have these row groups ready to go on to their first wanted samples. Their files are fetched side by side."""
-        for group in firsts.keys() & self._begun.keys():
-            self._begun.move_to_end(group)
-            if firsts[group] < self._begun[group].number:
-                self._begun.pop(group).close()
-        lacking = [group for group in firsts if group not in self._begun]
+        for group in firsts.keys() & self._open_groups.keys():
+            self._open_groups.move_to_end(group)
+            if firsts[group] < self._open_groups[group].number:
+                self._open_groups.pop(group).close()
+        lacking = [group for group in firsts if group not in self._open_groups]
         shards = self.index.shards(self.index.group_starts[lacking]).tolist()
         failures = {}
         for group, shard, file in zip(lacking, shards, list(map(self._file, shards)), strict=True):
@@ -123,12 +125,12 @@ class RowGroupTables(_RowKeys):
                 if file.footer.checksum != self.index.summaries[shard].keys:
                     raise file_changed()
                 start, first = self.index.starts[shard], self.index.group_starts[group]
-                self._begun[group] = _Forward(file, int(start), int(first), self._how)
+                self._open_groups[group] = _Forward(file, int(start), int(first), self._how)
             except Unreadable as error:
                 failures[group] = error
                 self._shards.pop(shard, file).close()
-        while len(self._begun) > _MOST_OPEN:
-            self._begun.popitem(last=False)[1].close()
+        while len(self._open_groups) > _MOST_OPEN:
+            self._open_groups.popitem(last=False)[1].close()
         return failures
 
     def _file(self, shard: int) -> ParquetShard:
@@ -147,17 +149,17 @@ class RowGroupTables(_RowKeys):
         if group in self._held:
             self._held.move_to_end(group)
             return self._held[group][0][numbers - start]
-        if group not in self._begun and (failures := self._begin({group: start})):  # it was held a moment ago
+        if group not in self._open_groups and (failures := self._begin({group: start})):  # it was held a moment ago
             return self._lost(numbers, failures[group])
-        forward = self._begun[group]
+        forward = self._open_groups[group]
         holds = not self.goes_forward and forward.number == start and forward.size <= self._room
         try:
             table = forward.take(np.arange(start, stop) if holds else numbers)
         except Unreadable as error:
-            self._begun.pop(group).close()
+            self._open_groups.pop(group).close()
             return self._lost(numbers, error)
-        if holds or numbers[-1] == stop - 1 or (len(self._begun) > 1 and not self.goes_forward):
-            self._begun.pop(group).close()
+        if holds or numbers[-1] == stop - 1 or (len(self._open_groups) > 1 and not self.goes_forward):
+            self._open_groups.pop(group).close()
         self.reads_again |= not holds and not self.goes_forward
         return self._hold(group, table)[numbers - start] if holds else table
 
@@ -180,7 +182,7 @@ class RowGroupTables(_RowKeys):
         return table
 
     def close(self) -> None:
-        for forward in self._begun.values():
+        for forward in self._open_groups.values():
             forward.close()
         for file in self._shards.values():
             file.close()
@@ -194,8 +196,8 @@ class _Forward:
 
         group = int(np.searchsorted(file.footer.starts, first - start, "right")) - 1
         self._reader = RowGroups(file, [group], lookup.selection, min(4 * CHUNK, lookup.memory // 8 // _MOST_OPEN))
-        self._pieces, self._start = self._reader.pieces(group), start
-        self._piece: Piece | None = None
+        self._chunks, self._start = self._reader.chunks(group), start
+        self._chunk: RowChunk | None = None
         self._table: Table | None = None
         self.number, self.size = first, file.footer.groups[group].total_byte_size  # it cannot go back before `number`
 
@@ -203,14 +205,14 @@ class _Forward:
         """They are in rising order."""
         rows, parts = numbers - self._start, []
         while len(rows):
-            while self._piece is None or self._piece.stop <= rows[0]:
-                self._piece, self._table = next(self._pieces), None
-            self._table = self._table or self._piece.table()
-            own, rows = np.split(rows, [np.searchsorted(rows, self._piece.stop)])
-            parts.append(self._table[own - self._piece.first])
-            self.number = self._start + self._piece.first
+            while self._chunk is None or self._chunk.stop <= rows[0]:
+                self._chunk, self._table = next(self._chunks), None
+            self._table = self._table or self._chunk.table()
+            own, rows = np.split(rows, [np.searchsorted(rows, self._chunk.stop)])
+            parts.append(self._table[own - self._chunk.first])
+            self.number = self._start + self._chunk.first
         return Table.joined(parts)
 
     def close(self) -> None:
-        self._pieces.close()
+        self._chunks.close()
         self._reader.close()

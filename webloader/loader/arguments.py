@@ -71,6 +71,8 @@ def codecs(
     checks.one_of("decode", decode, (True, False, *images.MODES), or_function=True)
     if decoders is not None and not (isinstance(decoders, Mapping) and all(isinstance(n, str) for n in decoders)):
         raise TypeError(f'decoders={decoders!r} must be a dict, such as {{"mask.png": "raw"}}.')
+    for choice in (decoders or {}).values():
+        _check_is_no_class("decoders", choice)
     overrides = {
         member: checks.one_of(f"decoders[{name!r}]", choice, DECODER_NAMES, or_function=True)
         for name, choice in (decoders or {}).items()
@@ -171,11 +173,20 @@ def _chain(argument: str, entry: Any) -> Chain:
     for function in chain:
         if is_normalize(function):  # where torchvision's would go
             raise ValueError(f"normalize(...) is a stage. Move it from {argument} to multi_pipe.")
+        _check_is_no_class(argument, function)
         if argument == "converters":
             checks.one_of(argument, function, NAMED, or_function=True)
         else:
             checks.function(argument, function)
     return chain
+
+
+def _check_is_no_class(argument: str, function: Any) -> None:
+    """These can be called, but would fail on every sample."""
+    if isinstance(function, type) and function.__module__.startswith(("webloader.", "torchvision.")):
+        raise TypeError(f"{argument} has the class {function.__name__}. Call it, as in {function.__name__}(...).")
+    if type(function).__module__.startswith("datasets.features"):
+        raise TypeError(f"{argument} has a feature of `datasets`. Use webloader's Audio or Video, or an image mode.")
 
 
 def pipe_stage(stage: Any) -> Stage:

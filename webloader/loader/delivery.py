@@ -52,8 +52,9 @@ class LoopPosition(NamedTuple):
         position = replace(start, step=self.start.step + self.steps, finished=start.finished or self.last)
         if self.step is None:
             return position
+        step = self.step
         return replace(
-            position, turn=self.step.next_turn, positions=self.step.positions or {}, longest=self.step.longest
+            position, turn=step.next_turn, positions=step.positions or {}, longest=step.longest, maybe_finished=False
         )
 
 

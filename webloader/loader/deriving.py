@@ -15,12 +15,12 @@ from ..batching.records import origins
 from ..common import checks, waiting_for
 from ..decode.collate import is_tensor
 from ..device.convert import tonumpy
-from ..errors import SampleError
+from ..errors import SampleError, ShardError, restated
 from ..formats.writer import EncodedMembers, TarWriter, encode
 from ..ranks.discovery import find_rank
 from ..samples.fields import member_type, split_name
 from ..samples.table import encoded
-from ..sources.joins import partner_names
+from ..sources.joins import check_derived_from, fingerprint, partner_names
 from ..sources.plan import SourcePlan
 from ..sources.source import Source
 from ..storage.access import label, scheme
@@ -54,6 +54,8 @@ def derive(
     rank, world_size = find_rank(*(options.pop(name, None) for name in ("rank", "world_size", "group")))
     loader = MultiWebLoader(urls, batch_size=checks.whole("batch_size", batch_size), world_size=1, **options)
     job = _Derivation(run_of(loader), Path(out).expanduser(), function)
+    if not rank and not job.missing(0, 1):
+        print(f"derive: {job.folder} has results for every shard. Remove it to compute them again.", file=sys.stderr)
     locks = [job.folder / f".{share}-of-{world_size}.lock" for share in range(world_size)]
     # After its own share, a rank waits for each of the others, and does what a rank that never came has left.
     for share in (*range(rank, world_size), *range(rank)):
@@ -62,6 +64,8 @@ def derive(
                 job.compute(job.missing(share, world_size))
     for lock in locks:
         lock.unlink(missing_ok=True)
+    for error in job.unread:
+        raise restated(error, "{} The other shards are done. Run derive again, or leave this one out.")
 
 
 def _turn(lock: Path, share: int) -> ExitStack:
@@ -81,6 +85,9 @@ class _Derivation:
             raise ValueError("Two of the shards have one name, so their results would too. Rename one.")
         if folder.resolve() in {Path(url).parent.resolve() for url in self._source.urls}:
             raise ValueError(f"{folder} holds the shards themselves. Give the results a folder of their own.")
+        for url, path in zip(self._source.urls, self._paths, strict=True):
+            check_derived_from(url, str(path))
+        self.unread: list[ShardError] = []
         folder.mkdir(parents=True, exist_ok=True)
 
     def missing(self, share: int, shares: int) -> list[int]:
@@ -97,15 +104,27 @@ class _Derivation:
         with closing(run), closing(self._rows(run)) as rows:
             row = next(rows, None)
             for shard in shards:
+                url = self._source.urls[shard]
                 with TarWriter(self._paths[shard], overwrite=True) as writer:
-                    while row and row[0] == label(self._source.urls[shard]):
+                    comment = fingerprint(url)
+                    while row and row[0] == label(url):
+                        if row[2] and comment:
+                            writer._comment(comment)
+                            comment = None
                         if row[2]:
                             writer._add(*row[1:])
                         row = next(rows, None)
                         progress.add(samples=1)
-                    with suppress(FileExistsError):  # where locks do not reach all nodes, another may have been quicker
-                        writer.close()
+                    self._finish(writer, label(url), run)
                 progress.add(shards=1)
+
+    def _finish(self, writer: TarWriter, url: str, run: Run) -> None:
+        """A shard that was skipped may have met a passing outage, so it stays missing."""
+        if lost := [error for error in run.stats().skipped if isinstance(error, ShardError) and error.url == url]:
+            self.unread += lost
+            writer._discard()
+        with suppress(FileExistsError):  # where locks do not reach all nodes, another may have been quicker
+            writer.close()
 
     def _rows(self, run: Run) -> Generator[tuple[str, str, EncodedMembers], None, None]:
         for batch in run.iteration(lambda **_: None):

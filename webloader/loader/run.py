@@ -52,14 +52,14 @@ class Run:
         self._workers: WorkerGroup | None = None
         self._iteration: weakref.ref[Iteration] | None = None
         self._next = EpochPosition()  # where the next iteration starts
-        self._goes_on = False  # whether it starts where the loop is instead, so that only the epoch above counts
+        self._goes_on = False  # whether it starts where the loop is instead, so that of `_next` only the epoch counts
         self._last_epoch: Epoch | None = None
-        self._epoch_named = False  # whether set_epoch() has chosen that
+        self._epoch_named = False  # whether set_epoch() has chosen the epoch of `_next`
         self.delivery = Delivery(self._next)  # where the loop is
         self.in_use: LoopPosition | None = None  # set by a trainer that has taken batches ahead of the one it works on
         self._ranks: tuple[int, int] | None = None  # for which those positions hold
         self.trainer_ranks: tuple[int, int] | None = None  # the data-parallel rank and size, if a trainer says
-        # The options and sources that it is of, and the setup.
+        # The options and the sources that were last asked about, and their setup.
         self._setup: tuple[object, object, dict[str, Any]] = None, None, {}
         self._tally = Tally()
         self._weighed_by_size = False  # whether a finite mix's weights follow from its sizes, and not from a state
@@ -68,7 +68,7 @@ class Run:
         self._recent: deque[LoopPosition] = deque(maxlen=_MOST_AHEAD)
 
         announce_first_use()
-        be_reachable(find_group(options.group), self._saved_at)
+        self._be_reachable()
         if options.rank is not None and options.world_size is not None:
             self.find_rank()
         for table_join in (table_join for source in self._sources for table_join in source.table_joins):
@@ -109,7 +109,7 @@ class Run:
         if options.plan.passes is None and options.batches is not None:
             return options.batches
         rank, world_size = self.find_rank()
-        sources = self._sources if self._sources[0].index is not None else self._indexed_sources()  # it is asked often
+        sources = self._sources if self._sources[0].index is not None else self._settle_and_index()  # it is asked often
         plan = self.options.plan_for(EpochPosition(streams=self._next.streams), sources, world_size)
         return length(self.options, plan, rank, world_size)
 
@@ -143,6 +143,11 @@ class Run:
         if None in states and needs_all and position.begun and not position.finished:
             raise StateError("Here no rank's state follows from another's, so every rank must take part in saving.")
         return [own] if None in states else states
+
+    def _be_reachable(self) -> None:
+        """Ranks agree in the loader's group, and save in the default one."""
+        for group in self.options.group, find_group(None):
+            be_reachable(group, self._saved_at)
 
     def _name(self) -> str:
         """The same on all ranks, and seldom that of another loader."""
@@ -185,7 +190,7 @@ class Run:
         if ended:
             states = [state._replace(position=replace(state.position, finished=True)) for state in states]
         self._take_choices_of(states[0])
-        sources, options = self._indexed_sources(), self.options
+        sources, options = self._settle_and_index(), self.options
         by_size = self._weighed_by_size
         if "weights" in options.left_open:
             goes_on = options.goes_on_from(states[0].position) or not all(s.position.finished for s in states)
@@ -223,7 +228,7 @@ class Run:
         self._last_epoch = None
 
     def plan(self, position: EpochPosition, world_size: int) -> Plan:
-        before, sources = self._sources, self._indexed_sources()
+        before, sources = self._sources, self._settle_and_index()
         if position.begun and sources is not before:
             try:
                 check_indexes(setup_of(self.options, before), self._setup_of(sources))
@@ -269,7 +274,8 @@ class Run:
             return EpochPosition(epoch, position.streams)
         return position.continued(epoch, self._ranks[0])
 
-    def _indexed_sources(self) -> tuple[SourcePlan, ...]:
+    def _settle_and_index(self) -> tuple[SourcePlan, ...]:
+        """Choose what `shuffle=True` means here, and return the sources, with indexes if that needs them."""
         if "shuffle" in self.options.left_open:
             self.options = with_settled_shuffle(self.options, self._with_indexes)
         if not self.options.plan.shuffle.needs_index:
@@ -301,7 +307,7 @@ class Run:
         elif start.finished and not named:
             start = self._after(start, start.epoch + 1)
         self._ranks = _, world_size = self._ranks_for(start)
-        be_reachable(find_group(options.group), self._saved_at)  # the group may be younger than the loader
+        self._be_reachable()  # the group may be younger than the loader
         self._next, self._epoch_named = EpochPosition(start.epoch + 1, start.streams), False
         self._goes_on = options.may_go_on
         tally, delivery = self._tally, Delivery(start)

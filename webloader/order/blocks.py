@@ -15,8 +15,8 @@ from ..sources.plan import SourcePlan
 from ..state.unread import NUMBER, Expanded, Listed, Piece, Stretch, Unread, Window, share_of_pass
 from .context import Prepared, ReaderContext
 from .indexed import IndexedSamples, NumberedOrder
-from .layouts import BandLayout, layout_of
 from .seeds import permutation
+from .sequences import BandSequence, sequence_of
 
 _AHEAD = 1 << 26  # bytes beyond a window, so that the next one's first batch need not wait
 _MOST_WINDOWS = 8
@@ -31,8 +31,8 @@ class PieceOrder(NumberedOrder):
         super().__init__(source, context, fresh=position is None)
         plan = context.plan
         self._identity = "blocks", plan.seed, plan.epoch, source.name
-        self._layout = layout_of(source, plan, self._identity)
-        self._samples.tables.goes_forward = isinstance(self._layout, BandLayout)
+        self._sequence = sequence_of(source, plan, self._identity)
+        self._samples.tables.goes_forward = isinstance(self._sequence, BandSequence)
         unread = position or Unread(len(self._index), source.items)
         self._window = unread.window or window or _SCATTERED_WINDOW
         self.position = self._with_window_first(unread._replace(window=self._window, items=source.items))
@@ -70,9 +70,9 @@ class PieceOrder(NumberedOrder):
             numbers = np.frombuffer(piece.numbers, NUMBER)
             if self._source.expand:
                 numbers = np.unique(numbers // self._source.items)
-            return numbers + earlier, numbers // self._layout.length
+            return numbers + earlier, numbers // self._sequence.length
         assert not isinstance(piece, Stretch)
-        numbers, blocks = self._layout.samples(*piece[:3])
+        numbers, blocks = self._sequence.samples(*piece[:3])
         rows = permutation(len(numbers), (*self._identity, *piece[:3]))[piece.first : piece.last]
         return numbers[rows] + earlier, blocks[rows]
 
@@ -94,10 +94,10 @@ class PieceOrder(NumberedOrder):
         """Windows have whole blocks, and are about equal, so that the last is mixed as well as the others."""
         pass_number, start, stop = stretch
         windows = -(-stretch.length // self._window)
-        end = start + max(-(-stretch.length // windows), 1 if self._source.expand else self._layout.length)
+        end = start + max(-(-stretch.length // windows), 1 if self._source.expand else self._sequence.length)
         if end >= stop:
             end = stop
-        elif (block_start := self._layout.block_start(pass_number, end)) > start:  # or a block's items would not fit
+        elif (block_start := self._sequence.block_start(pass_number, end)) > start:  # or a block's items would not fit
             end = block_start
         return Window(pass_number, start, end, 0, end - start), Stretch(pass_number, end, stop)
 
@@ -120,8 +120,8 @@ class BlockOrder(PieceOrder):
                 "Raise max_memory, or give Blocks a smaller size."
             )
         super().__init__(source, context, position, min(window, fitting))
-        length = self._layout.block_length(self._window)
-        if isinstance(self._layout, BandLayout) and length * 4 > self._window and not plan.is_padding:
+        length = self._sequence.block_length(self._window)
+        if isinstance(self._sequence, BandSequence) and length * 4 > self._window and not plan.is_padding:
             context.warning = (
                 "These Parquet files have such large row groups that few can be read at a time, so the shuffle is "
                 "weaker. Write them with row groups of about 1,000 rows, or raise max_memory."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import pickle
+import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,10 +17,12 @@ from ..errors import LoaderError, StateError, restated
 from ..samples.fields import LABELS, extension, is_image, is_misspelling
 from ..samples.table import Table
 from ..sources.plan import MOST_ITEMS, SourcePlan
+from ..storage.access import TAR
 from ..storage.files import OpenFiles
 from .plan import IDLE_PASSES, Plan
 
 _ERRORS_PER_TASK = 1000  # it decides the order; past it the parent gets to say whether to give up
+_FILE_AND_ROW = re.compile(rb"[^/]+\.[^/]+/\d+$").search
 
 
 class Prepared(NamedTuple):
@@ -79,7 +82,8 @@ class ReaderContext:
 
         if source.subset:
             low, high = source.subset
-            table = kept([not key or low <= _fraction(key) < high for key in table.keys])
+            keys = table.keys if source.format == TAR else map(_without_folders, table.keys)
+            table = kept([not key or low <= _fraction(key) < high for key in keys])
         table, unmatched = join(table) if join else table, 0
         for table_join in source.table_joins:
             columns = table_join.load(self.plan.access, self.progress)
@@ -187,6 +191,11 @@ def _items(answer: Any) -> list[dict[str, Any]]:
         raise ValueError(f"its dicts may not have {', '.join(LABELS)}")
     pickle.dumps(fields)  # so that it is this sample that fails
     return fields
+
+
+def _without_folders(key: bytes | None) -> bytes | None:
+    """Of a row's own number. Its folders depend on the pattern, and a split must not."""
+    return key and (match[0] if (match := _FILE_AND_ROW(key)) else key)
 
 
 def _fraction(key: bytes) -> float:

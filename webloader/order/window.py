@@ -77,7 +77,7 @@ class WindowOrder:
         self._taken, self._pass_number, self._windows, self._opened = position[:4]
         self._key_sum = position.key_sum  # of the rows taken
         self._last_pass_with_data = self._pass_number if any(position[:4]) else -1
-        self._pieces = self._deal()
+        self._slices = self._deal()
         self._open_now = deque(
             (number, self._open(number, Cursor(*at))) for number, *at in from_msgpack(position.cursors)
         )
@@ -160,9 +160,9 @@ class WindowOrder:
 
     def _new_window(self) -> WindowBuffer | None:
         plan = self._plan
-        if not self._open_now and self._opened == len(self._pieces) and self._windows:
+        if not self._open_now and self._opened == len(self._slices) and self._windows:
             self._pass_number, self._windows, self._opened = self._pass_number + 1, 0, 0
-            self._pieces = self._deal()
+            self._slices = self._deal()
         if plan.passes is not None and self._pass_number >= plan.passes:
             return None
         cursors = to_msgpack([(number, *reader.cursor) for number, reader in self._open_now])
@@ -176,7 +176,7 @@ class WindowOrder:
         self._open_shards()
         if self._open_now:
             number, reader = self._open_now[0]
-            self._context.progress(self._source.first_shard + self._pieces[number].shard)
+            self._context.progress(self._source.first_shard + self._slices[number].shard)
             table, footprint = reader.take(
                 min(self._run, self._size - window.count), self._max_footprint // self._width
             )
@@ -193,7 +193,7 @@ class WindowOrder:
             window.count >= self._size
             or window.footprint >= self._max_footprint
             or (window.faulty and self._raise_on_error)
-            or (not self._open_now and self._opened == len(self._pieces))
+            or (not self._open_now and self._opened == len(self._slices))
         )
 
     def _prepared(self, table: Table, footprint: int, window: WindowBuffer) -> tuple[Table, int]:
@@ -212,13 +212,13 @@ class WindowOrder:
             if self._ahead and len(self._open_now) < self._width:
                 self._open_now.append((self._opened, self._ahead.popleft()))
                 self._opened += 1
-            elif len(self._ahead) < min(self._shards_ahead, len(self._pieces) - self._opened):
+            elif len(self._ahead) < min(self._shards_ahead, len(self._slices) - self._opened):
                 self._ahead.append(self._open(self._opened + len(self._ahead), Cursor()))
             else:
                 return
 
     def _open(self, number: int, cursor: Cursor) -> ShardReader:
-        piece, source = self._pieces[number], self._source
+        piece, source = self._slices[number], self._source
         progress = partial(self._context.progress, source.first_shard + piece.shard)
         progress()
         count = source.counts[piece.shard] if source.counts else None

@@ -54,7 +54,10 @@ def history_in(group: Any) -> History:
         with _store_errors():
             # Polling a clone leaves the shared client free for the trainer.
             store = c10d.PrefixStore(f"webloader/{group.size()}", c10d._get_process_group_store(group).clone())
-        _histories[group] = History(store, Watch(group, store))
+            for earlier in _histories.values():  # one that was destroyed just now must not speak for this process
+                if earlier.watch:
+                    earlier.watch.end_if_destroyed()
+            _histories[group] = History(store, Watch(group, store))
     return _histories[group]
 
 

@@ -6,7 +6,6 @@ joined, or in a wait of ours. If all processes are stuck, and not in the same wa
 
 from __future__ import annotations
 
-import atexit
 import json
 import os
 import sys
@@ -16,13 +15,15 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
-from typing import Any
+from typing import Any, ClassVar
 
 _PAUSE, _PAUSE_A_PROCESS = 0.5, 0.004  # the store answers one request at a time
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_COLLECTIVE, _ENDED = "collective", "ended"
+_COLLECTIVE, _GATHERING, _ENDED = "collective", "gathering", "ended"
+_ELSEWHERE = "elsewhere"  # in a loader of another group
 _HAS_ENDED = "has ended"
+# Where a collective on the CPU holds a thread up: called outright, or by DDP.
+_WAITING_FILES = "torch/distributed/distributed_c10d.py", "torch/nn/parallel/distributed.py", "torch/autograd/graph.py"
 
 Answerer = Callable[[Any], Any]  # gives None for a question that is not meant for it
 
@@ -33,34 +34,48 @@ def attempt() -> str:
 
 
 class Watch:
+    """It lives no longer than its group, since a store that is kept open would disturb the next group."""
+
+    ended = 0  # how many have, in this process
+    meetings: ClassVar[set[int]] = set()  # the ids of those whose process waits in a loader
+
     def __init__(self, group: Any, store: Any) -> None:
         self._group, self._store, self._process, self._size = weakref.ref(group), store, group.rank(), group.size()
-        self._pause, self._pid = max(_PAUSE, _PAUSE_A_PROCESS * self._size), os.getpid()
+        self._pause, self._life = max(_PAUSE, _PAUSE_A_PROCESS * self._size), f"{attempt()}.{Watch.ended}"
         self._wait = ""  # the name of the one that this process is in
         self._suspect = 0  # a process that was running when it was last looked at
         self._seen: tuple[float, dict[int, list[str]]] = 0.0, {}
-        self._gatherings = 0
+        self._gatherings = self._beats = 0
+        self._before: tuple[str, int | None] = "", None  # the wait and the calls, at the last beat
+        self._noted, self._answered = False, ""
         self.answerers: list[weakref.WeakMethod[Answerer]] = []  # the one that came last is asked first
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._report, name="webloader-watch", daemon=True)
-        self._thread.start()
-        atexit.register(self._end)
+        store.set(f"{_prefix(store)}note/{self._process}", "")
+        stop = threading.Event()
+        thread = threading.Thread(
+            None, _beat_on, "webloader-watch", (weakref.ref(self), stop, self._pause), daemon=True
+        )
+        self._end = weakref.finalize(self, _end, store, self._process, self._life, stop, thread, os.getpid())
+        thread.start()
 
     @contextmanager
     def waiting(self, name: str) -> Iterator[None]:
         """Processes that wait for each other give the same name."""
         self._wait, self._seen = name, (time.monotonic(), {})
+        Watch.meetings |= {id(self)} if name != _GATHERING else set()
         try:
             yield
         finally:
             self._wait = ""
+            Watch.meetings.discard(id(self))
 
     def gone_on(self) -> dict[int, str]:
         """The processes that will not join this one's wait, each with what it did. Call it again and again."""
         since, before = self._seen
         if time.monotonic() - since < 2 * self._pause:
             return {}
-        self._seen = _, now = time.monotonic(), self._notes() if _main_thread_is_in(_OUR_FOLDER) else {}
+        self._seen = _, now = time.monotonic(), self._notes() if _has_ours(_main_threads_files()) else {}
+        if self._wait != _GATHERING and any(own[1] in (_GATHERING, _ELSEWHERE) for own in now.values()):
+            return {}  # those may end without this process
         # A note proves something only if it stands still while its beat goes on.
         if not now or not before or any(own[1:] != before[n][1:] for n, own in now.items()):
             return {}
@@ -71,11 +86,11 @@ class Watch:
 
     def _notes(self) -> dict[int, list[str]]:
         """Of all the other processes, if all are stuck."""
-        prefix, calls, notes = self._prefix(), self._calls() or 0, {}
+        prefix, calls, notes = _prefix(self._store), self._calls() or 0, {}
         for process in dict.fromkeys([self._suspect, *range(self._size)]):
             if process != self._process:
                 notes[process] = note = self._get(f"{prefix}note/{process}").split()
-                is_stale = note[1:2] == [_ENDED] and note[2] != attempt()
+                is_stale = note[1:2] == [_ENDED] and note[2] != self._life
                 if not note or is_stale or (note[1] == _COLLECTIVE and int(note[2]) <= calls):
                     self._suspect = process
                     return {}
@@ -88,8 +103,8 @@ class Watch:
         """
         import torch.distributed as dist
 
-        key, started = f"{self._prefix()}gathering/{self._gatherings}", time.monotonic()
-        with self.waiting("gathering"):
+        key, started = f"{_prefix(self._store)}gathering/{self._gatherings}", time.monotonic()
+        with self.waiting(_GATHERING):
             arrived = self._store.add(key, 1)
             while arrived < self._size and not (gone := self.gone_on()):
                 on_time(waited := time.monotonic() - started)
@@ -105,7 +120,7 @@ class Watch:
 
     def _answers(self, question: Any, others: list[int], gone: dict[int, str]) -> list[Any]:
         """None for each process that has no answer."""
-        prefix, asked = self._prefix(), json.dumps([time.time_ns(), question])
+        prefix, asked = _prefix(self._store), json.dumps([time.time_ns(), question])
         self._store.set(f"{prefix}question", asked)
         deadline = time.monotonic() + 20 * self._pause
         answers: dict[int, Any] = {}
@@ -118,29 +133,34 @@ class Watch:
                     answers[process] = answer
         return list(map(answers.get, others))
 
-    def _report(self) -> None:
-        last: tuple[str, int | None] = "", None
-        noted, answered = "by an earlier attempt, perhaps", ""
-        with suppress(RuntimeError):  # the store is gone
-            for beat in count():
-                if self._stop.wait(self._pause) or self._group() is None:
-                    return
-                before, last = last, (self._wait, self._calls())
-                note = self._note() if before == last else ""
-                if note or noted:
-                    self._store.set(f"{(prefix := self._prefix())}note/{self._process}", note and f"{beat} {note}")
-                if (noted := note) and (asked := self._get(f"{prefix}question")) != answered:
-                    answer = self._answer(json.loads(answered := asked)[1]) if asked else None
-                    self._store.set(f"{prefix}answer/{self._process}", json.dumps([asked, answer]))
+    def end_if_destroyed(self) -> None:
+        """A model may still refer to such a group."""
+        from torch.distributed.distributed_c10d import _world
+
+        if self._group() not in _world.pg_map:
+            self._end()
+
+    def beat(self) -> None:
+        self.end_if_destroyed()
+        if not self._end.alive:
+            return
+        before, self._before, self._beats = self._before, (self._wait, self._calls()), self._beats + 1
+        note = self._note() if before == self._before else ""
+        if not (note or self._noted):
+            return
+        prefix, self._noted = _prefix(self._store), bool(note)
+        self._store.set(f"{prefix}note/{self._process}", note and f"{self._beats} {note}")
+        if note and (asked := self._get(f"{prefix}question")) not in ("", self._answered):
+            self._answered = asked
+            self._store.set(f"{prefix}answer/{self._process}", json.dumps([asked, self._answer(json.loads(asked)[1])]))
 
     def _note(self) -> str:
-        import torch
-
-        if self._wait and _main_thread_is_in(_OUR_FOLDER):
-            return self._wait
+        files = _main_threads_files()
+        if (self._wait or Watch.meetings) and _has_ours(files):
+            return self._wait or _ELSEWHERE
         # A collective on a GPU returns at once, and holds up whichever line first needs its result.
         on_gpu = "nccl" in getattr(self._group(), "name", str)().lower()
-        is_held_up = on_gpu or _main_thread_is_in(os.path.dirname(torch.__file__) + os.sep, innermost=True)
+        is_held_up = on_gpu or any(file.endswith(_WAITING_FILES) for file in files[:1])
         return f"{_COLLECTIVE} {calls}" if is_held_up and (calls := self._calls()) else ""
 
     def _answer(self, question: Any) -> Any:
@@ -153,21 +173,32 @@ class Watch:
             return int(self._group()._get_sequence_number_for_group())  # type: ignore[union-attr]
         return None
 
-    def _prefix(self) -> str:
-        """The store can outlive a restart, which begins a new generation."""
-        return f"{int(self._store.compare_set('generation', '', '0'))}/"
-
     def _get(self, key: str) -> str:
         """Unlike `get`, it does not wait for the key."""
         return str(self._store.compare_set(key, "", "").decode())
 
-    def _end(self) -> None:
-        """A thread that is inside torch as the interpreter ends would abort the process."""
-        if os.getpid() == self._pid:
-            self._stop.set()
-            self._thread.join(_PAUSE)
-            with suppress(RuntimeError), _silenced_errors():
-                self._store.set(f"{self._prefix()}note/{self._process}", f"0 {_ENDED} {attempt()}")
+
+def _prefix(store: Any) -> str:
+    """The store can outlive a restart, which begins a new generation."""
+    return f"{int(store.compare_set('generation', '', '0'))}/"
+
+
+def _beat_on(reference: weakref.ref[Watch], stop: threading.Event, pause: float) -> None:
+    with suppress(RuntimeError):  # the store is gone
+        while not stop.wait(pause) and (watch := reference()):
+            watch.beat()
+            del watch
+
+
+def _end(store: Any, process: int, life: str, stop: threading.Event, thread: threading.Thread, pid: int) -> None:
+    """With the group, or with the program. A thread that is inside torch as the interpreter ends would abort it."""
+    if os.getpid() == pid:
+        Watch.ended += 1
+        stop.set()
+        if thread is not threading.current_thread():
+            thread.join(_PAUSE)
+        with suppress(RuntimeError), _silenced_errors():
+            store.set(f"{_prefix(store)}note/{process}", f"0 {_ENDED} {life}")
 
 
 @contextmanager
@@ -184,7 +215,11 @@ def _silenced_errors() -> Iterator[None]:
         os.close(saved)
 
 
-def _main_thread_is_in(folder: str, *, innermost: bool = False) -> bool:
+def _main_threads_files() -> list[str]:
+    """Of its frames, the innermost first."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    files = [own.f_code.co_filename for own, _ in traceback.walk_stack(frame)] if frame else []
-    return any(file.startswith(folder) for file in files[: 1 if innermost else None])
+    return [own.f_code.co_filename for own, _ in traceback.walk_stack(frame)] if frame else []
+
+
+def _has_ours(files: list[str]) -> bool:
+    return any(file.startswith(_OUR_FOLDER) for file in files)

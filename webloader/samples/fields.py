@@ -119,6 +119,8 @@ class Field(NamedTuple):
         pictures = [name for name in present if is_image(name) and "." not in name]
         if pictures and is_image(self.names[0]):
             return f'{problem} Write "{self};{pictures[0]}" in fields to take either, or "{self}?" if it is optional.'
+        if meant := [name for name in present if name not in LABELS and is_misspelling(self.names[0], name)]:
+            problem += f" Is {meant[0]!r} meant?"
         return f'{problem} Write "{self}?" in fields if it is optional.'
 
 

@@ -15,7 +15,7 @@ from ..common import from_msgpack, to_msgpack
 from ..errors import LoaderError, SampleError
 from ..storage.files import Archive, File
 
-OVERHEAD = 400  # a sample's footprint beside its members, so that empty ones fill the memory bound too
+OVERHEAD = 400  # a sample's footprint beside its members, so that empty ones fill memory too; it decides the order
 
 # A field's *coding* says how its cell holds a value. With none, the cell is a member, and its name picks the decoder.
 # With one such as ".wav", it is a member of that extension, and with one such as "<i4" the bytes of a vector.

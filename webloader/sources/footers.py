@@ -34,7 +34,7 @@ def check_extra() -> None:
 def read_footers(urls: Sequence[str], access: Access) -> Footers:
     check_extra()
     with (
-        waiting_for(lambda: f"the footers of {len(urls):,} Parquet files. A manifest saves reading them"),
+        waiting_for(lambda: f"the footers of {len(urls):,} Parquet files. A manifest and a window would save that"),
         ThreadPoolExecutor(_READ_AT_ONCE if scheme(urls[0]) else 1, "webloader-footer") as threads,
     ):
         found = list(threads.map(partial(_read, access=access), urls))

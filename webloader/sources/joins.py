@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
+import os
 import re
+import tarfile
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 from ..errors import ShardError, restated
-from ..storage.access import TAR, Access, Unreadable, common_folder, format_of, label
+from ..storage.access import TAR, Access, Unreadable, common_folder, format_of, label, scheme
+from ..storage.files import probe
 from ..storage.specs import Urls, expand, matches
 from .manifest import Shards, find_shards, read_manifest
 from .source import Source
@@ -18,6 +21,7 @@ from .table_join import TableJoin
 from .tables import MAX_LINE, OTHER_SUFFIXES, SUFFIXES, check_readable, has_suffix, inflated_chunks
 
 _FORMS = f"join takes shards, or tables whose names end in one of {', '.join(SUFFIXES)}."
+_DERIVED = "webloader 1: derived from"
 _SUFFIX = re.compile(r"\.\w+(?:\.(?:gz|zstd?|xz|bz2))?$", re.IGNORECASE)
 
 
@@ -91,7 +95,11 @@ def _partners(source: Source, names: list[str], urls: list[str], access: Access)
         and names != found.urls
         and by_name.keys() >= set(derived := partner_names(urls))
     ):
-        return Shards(list(map(by_name.__getitem__, derived)), None, found.summaries)
+        partners = list(map(by_name.__getitem__, derived))
+        if format_of(urls[0]) != TAR and not source.key_column:  # such keys would match any file of the same name
+            for url, partner in zip(urls, partners, strict=True):
+                check_derived_from(url, partner)
+        return Shards(partners, None, found.summaries)
     if len(partners := found.urls) != len(urls):
         raise ValueError(
             f"join has {len(partners)} shards from {label(partners[0])}, but the source has {len(urls)} from "
@@ -107,6 +115,20 @@ def partner_names(urls: Sequence[str]) -> list[str]:
     folder = common_folder(urls)
     names = (_SUFFIX.sub("", label(url).removeprefix(folder)).replace("/", "--") for url in urls)
     return [f"{name}.tar" for name in names]
+
+
+def fingerprint(url: str) -> str | None:
+    """What a partner that `derive` writes records of its shard, if that is local."""
+    probed = None if scheme(url) else probe(url)
+    return None if probed is None else f"{_DERIVED} {os.path.getsize(url)} {probed:08x}"
+
+
+def check_derived_from(url: str, partner: str) -> None:
+    recorded = ""
+    with suppress(OSError, tarfile.TarError), tarfile.open(partner, "r:") as tar:
+        recorded = tar.pax_headers.get("comment", "")
+    if recorded.startswith(_DERIVED) and fingerprint(url) not in (None, recorded):
+        raise ValueError(f"{partner} was derived from another file than {url}. Remove it, or use another folder.")
 
 
 def _paired_by_number(urls: Sequence[str], partners: list[str]) -> list[str]:

@@ -134,8 +134,13 @@ def _lists_shards(url: str, access: Access) -> bool:
         name, count = _list_entry(entry := json.loads(first))
     except (ValueError, RecursionError, Unreadable):
         return False
-    is_shard = isinstance(name, str) and (isinstance(count, int | float | str) or is_archive(name.partition("?")[0]))
-    return is_shard and not (isinstance(entry, dict) and "text" in entry)
+    if not isinstance(name, str) or (isinstance(entry, dict) and "text" in entry):
+        return False
+    # A row of data may well have a name and a count.
+    counts_samples = not isinstance(entry, dict) or any(key.startswith("n") and key in entry for key in _COUNT_KEYS)
+    is_there = not scheme(url) and os.path.isfile(os.path.join(os.path.dirname(url), name))
+    names_a_shard = counts_samples or is_there or named_format(name.partition("?")[0])
+    return is_archive(name.partition("?")[0]) or bool(count is not None and names_a_shard)
 
 
 def _suffix(url: str) -> str:

@@ -116,7 +116,8 @@ class Columns:
         examples = [text(self.keys[row]) for row in range(min(len(self.keys), 2))]
         return (
             f"None of {self._asked:,} samples has a row in {self._name}. Their keys are like "
-            f"{text(self._first_asked)!r}, and its keys are like {examples}. Pass a function that gives the key as on=."
+            f"{text(self._first_asked)!r}, and its keys are like {examples}. Pass a function that gives the key as "
+            "on=, or for Parquet and JSON Lines name the shards' own column as key_column."
         )
 
     @cached_property

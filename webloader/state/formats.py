@@ -43,7 +43,11 @@ def digest(value: Any) -> str:
 
 
 def encode(state: State) -> dict[str, Any]:
-    """The keys are the same at every step and hold no containers, as `torch.distributed.checkpoint` needs."""
+    """The keys are the same at every step and hold no containers, as `torch.distributed.checkpoint` needs.
+
+    Stored keys never change, so some have earlier names: a slot is a turn, places are positions, stops are resize
+    points, held samples are pending, and a lap is a pass.
+    """
     position = state.position
     details = {
         "slot": position.turn,
@@ -56,6 +60,7 @@ def encode(state: State) -> dict[str, Any]:
         "dealt": position.dealt,
         "whole_until": position.whole_until,
         "longest": position.longest,
+        "maybe_finished": position.maybe_finished,
     }
     document = {
         "version": VERSION,
@@ -135,7 +140,7 @@ def _encode_pending(pending: PendingPosition) -> Json:
         "names": pending.names,
         "sources": b64encode(pending.sources).decode(),
         "waiting": b64encode(pending.waiting).decode(),
-        "key_sums": pending.key_sums,
+        "key_sums": pending.key_checksums,
         "numbers": _encode_numbers(pending.numbers),
         "sources_after": _encode_sources(pending.sources_after),
     }
@@ -183,6 +188,7 @@ def _decode_position(document: Json) -> EpochPosition:
         dealt=document["dealt"] and Dealt(*document["dealt"]),
         whole_until=document["whole_until"],
         longest=document["longest"],
+        maybe_finished=document.get("maybe_finished", False),
     )
 
 

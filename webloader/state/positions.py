@@ -124,7 +124,7 @@ class PendingPosition(NamedTuple):
     names: tuple[str, ...]
     sources: bytes  # for each sample, its source's index in `names`; compressed
     waiting: bytes  # a bit for each that is not yet in a task; compressed
-    key_sums: Mapping[str, int] = {}  # of all of them, by source
+    key_checksums: Mapping[str, int] = {}  # of all of them, by source
     # If the order can be dealt again, the same in a form that needs no drawing:
     numbers: bytes = b""  # of those that wait
     sources_after: Mapping[str, Any] = {}  # the sources' positions after all of them

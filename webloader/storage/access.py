@@ -25,6 +25,7 @@ ARCHIVE_SUFFIXES = tuple(
 
 TAR, PARQUET, JSON_LINES = "tar", "Parquet", "JSON Lines"  # the formats of shards
 
+_PARQUET = re.compile(r"\.(?:pq|parq|parquet(?:\.(?:gzip|snappy))?)$")  # pandas' manual writes df.parquet.gzip
 _JSON_LINES = re.compile(r"\.(?:jsonl|ndjson)$|\.(?:jsonl?|ndjson)\.(?:gz|zstd?|xz|bz2)$")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 # A password may hold a slash or a space. It is told from a path with an @ by not being a port number.
@@ -70,7 +71,7 @@ def named_format(name: str) -> str | None:
     """The format that a name's suffix tells, if it tells one."""
     if is_archive(name := name.lower()):
         return TAR
-    return PARQUET if name.endswith(".parquet") else JSON_LINES if _JSON_LINES.search(name) else None
+    return PARQUET if _PARQUET.search(name) else JSON_LINES if _JSON_LINES.search(name) else None
 
 
 def format_of(url: str) -> str:

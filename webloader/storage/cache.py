@@ -107,7 +107,8 @@ class CacheEntry:
             file.flush()
             _put(table, 0, identity)
             _put(table, _HEAD + first, _marks_of(data) + [-time.time_ns()] * still_claimed)
-            _mark_used(self._table)
+            with suppress(FileNotFoundError):  # another process has just evicted it
+                _mark_used(self._table)
         return True
 
     def set_identity(self, identity: CopyIdentity) -> None:
@@ -283,7 +284,10 @@ class CachedPlace(Place):
             if held and marks[0] > 0 and not held.differs(self._identity or held):
                 if data := self.entry.read(first, marks[: CHUNK // CACHE_BLOCK]):
                     self._identity, self.size, self.stated_size = held, held.size, held.size
-                return data, 0
+                    return data, 0
+                if self.entry.look(first, 1)[1][0] > 0:  # it is damaged, and cannot be removed
+                    return b"", count
+                return b"", 0
             return b"", self.entry.claim(first, marks, patience) if self._keeps and can_seek(self.url) else count
         except OSError as error:
             self._give_up(error)

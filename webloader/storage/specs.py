@@ -18,6 +18,7 @@ from .stores import list_store
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _AT_COUNT = re.compile(r"@(\d+)(?=(?:\.[A-Za-z]\w*)+(?:$|[?\s'\"]))")
+_NO_MATCH = "no shard matches. Subfolders take a pattern such as **/*.parquet, and loose files `webloader pack`."
 _WILDCARD = re.compile(r"[*?[]")
 _SPECIAL = re.compile(r"[*?[{@]|^~|^file:")
 
@@ -66,7 +67,7 @@ def matches(url: str, access: Access) -> list[str]:
     else:
         return [url]
     if not found:
-        raise ShardError(label(url), "no shard matches. Check the pattern, or make shards with `webloader pack`.")
+        raise ShardError(label(url), _NO_MATCH)
     return sorted(found)
 
 

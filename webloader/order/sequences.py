@@ -22,22 +22,22 @@ _ENOUGH_GROUPS = 8  # in a window, to mix it well
 _WIDEST_BAND = 16
 
 
-def layout_of(source: SourcePlan, plan: Plan, identity: SeedKey) -> BlockLayout | BandLayout:
+def sequence_of(source: SourcePlan, plan: Plan, identity: SeedKey) -> BlockSequence | BandSequence:
     """It depends on nothing that a resume may change, such as the source's share of a mix."""
     assert source.index is not None
     index, size = source.index, min(plan.shuffle.block_size, plan.max_memory // 8)
-    if plan.shuffle.kind != "blocks":
-        return BlockLayout(index, 1, identity)
+    if plan.shuffle.kind != "blocks":  # a true shuffle
+        return BlockSequence(index, 1, identity)
     mean = max(max(index.archive_size, 1) / max(len(index), 1), 0 if source.format == TAR else _LEAST_ROW)
     length, groups = _block_length(mean, size), len(index.group_starts) - 1
-    if not groups:
-        return BlockLayout(index, length, identity)
+    if not groups:  # it is no Parquet
+        return BlockSequence(index, length, identity)
     window = min(plan.shuffle.window, plan.max_memory / 2 / mean)
-    if window * groups >= _ENOUGH_GROUPS * len(index):
-        return BandLayout(index, length, identity, 1)
+    if window * groups >= _ENOUGH_GROUPS * len(index):  # a window spans enough row groups as they come
+        return BandSequence(index, length, identity, 1)
     if groups < _WIDEST_BAND and index.archive_size + OVERHEAD * len(index) <= plan.max_memory // 8:
-        return BlockLayout(index, length, identity)  # its row groups are held whole
-    return BandLayout(index, length, identity, min(_WIDEST_BAND, source.most_open(plan.max_memory)))
+        return BlockSequence(index, length, identity)  # its row groups are held whole
+    return BandSequence(index, length, identity, min(_WIDEST_BAND, source.most_open(plan.max_memory)))
 
 
 def _block_length(mean: float, size: int) -> int:
@@ -45,7 +45,7 @@ def _block_length(mean: float, size: int) -> int:
     return 1 << max(math.floor(math.log2(1.4 * size / mean)), 0)
 
 
-class BlockLayout:
+class BlockSequence:
     """A block has a fixed number of samples, so all of it is arithmetic.
 
     Each shard is cut into blocks from its start. The shards' tails are laid end to end and cut likewise, and the few
@@ -100,7 +100,7 @@ class BlockLayout:
         return np.asarray(np.where(laid_out < self._body_starts[-1], from_body, from_tail))
 
 
-class BandLayout:
+class BandSequence:
     """For Parquet, whose row groups can be read only from their starts.
 
     The groups are permuted, and each `width` of them form a band, in which they take turns row by row. So a window
@@ -108,7 +108,8 @@ class BandLayout:
     """
 
     def __init__(self, index: Index, length: int, identity: SeedKey, width: int) -> None:
-        self.length, self._identity, self._starts = length, identity, index.group_starts
+        self.length = length  # which only sets the least that a window holds
+        self._identity, self._starts = identity, index.group_starts
         self.width = min(width, len(self._starts) - 1)
         self._bands = lru_cache(2)(self._laid_out)
 
