@@ -60,6 +60,7 @@ def no_worker_is_left():
     yield
     # Left to the collector, each of a DataLoader's workers holds up some thread of a later test for five seconds.
     assert not multiprocessing.active_children()
+    assert sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_FIFO  # which would starve later tests
     if own_processes():
         gc.collect()  # a caught exception's traceback may still refer to the loader
         assert not own_processes()

@@ -3,6 +3,7 @@
 import io
 import struct
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from functools import cache
 
@@ -69,7 +70,11 @@ def film(codec, form, options, shape=1, first_packet=0):
         stream = container.add_stream(codec, 25, options, width=64, height=48)
         stream.codec_context.sample_aspect_ratio = Fraction(shape)
         frames = [av.VideoFrame.from_ndarray(scene[:, 3 * n : 3 * n + 64].copy(), "rgb24") for n in range(50)]
-        container.mux([packet for frame in [*frames, None] for packet in stream.encode(frame)][first_packet:])
+        # Under root, SVT-AV1 gives the calling thread real-time priority. Later tests' busy workers would inherit that.
+        with ThreadPoolExecutor(1) as thread:
+            container.mux(
+                [packet for own in thread.map(stream.encode, [*frames, None]) for packet in own][first_packet:]
+            )
     return file.getvalue()
 
 

@@ -236,7 +236,7 @@ def test_a_resume_is_refused_if_select_or_expand_now_gives_other_samples(tmp_pat
         before, after = (WebLoader(make(bad), shuffle=40, **TENS) for bad in range(2))
         next(iter(before))
         after.load_state_dict(before.state_dict())
-        with pytest.raises(StateError, match="between epochs"):
+        with pytest.raises(StateError, match="select or expand does not give what it gave"):
             next(iter(after))
 
 

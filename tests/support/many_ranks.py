@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import count, takewhile
 
 from webloader.batching.records import Step
-from webloader.ranks.agreement import AgreedDropping, Agreement, History
+from webloader.ranks.agreement import Agreement, History
+from webloader.ranks.steps import AgreedDropping
 
 
 class Counting:

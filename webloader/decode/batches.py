@@ -15,6 +15,7 @@ from .collate import Allocate, UnequalShapes, Unlike, Unscaled, as_list, for_use
 from .recipe import Recipe, through
 from .sample import Name, blame
 
+_STORED_RECORDS = "json", "msgpack", "npz", "torch", "pickle"
 _SHAPE_AND_TYPE = attrgetter("shape", "dtype")
 
 
@@ -112,9 +113,8 @@ def _stack_column(
         return values
     if not recipe.tensor_batches and hasattr(values[0], "shape") and values[0].shape:
         return as_list(values)
-    label = str(recipe.fields[field] if recipe.fields and isinstance(field, int) else field)
     try:
-        if recipe.tensor_batches and is_record(values[0]) and _is_made_by_a_function(recipe, field, label):
+        if recipe.tensor_batches and is_record(values[0]) and _is_made_by_a_function(recipe, field):
             return stack_nested(values, allocate)
         return stack(values, allocate, planar=is_planar(recipe, field))
     except UnequalShapes as shapes:
@@ -123,10 +123,14 @@ def _stack_column(
         problem += "Crop or resize in transforms, pad in collate, or pass tensor_batches=False."
     except (Unlike, TypeError, AttributeError) as error:
         row, problem = 0, f"its batch cannot be collated. {error} To get lists, pass tensor_batches=False."
-    raise SampleError(names[row][0].url, text(names[row][1]), label, problem)
+    raise SampleError(names[row][0].url, text(names[row][1]), _label(recipe, field), problem)
 
 
-def _is_made_by_a_function(recipe: Recipe, field: int | str, name: str) -> bool:
+def _label(recipe: Recipe, field: int | str) -> str:
+    return str(recipe.fields[field] if recipe.fields and isinstance(field, int) else field)
+
+
+def _is_made_by_a_function(recipe: Recipe, field: int | str) -> bool:
     """Stored records, such as JSON, seldom have one form, and so stay a list."""
     chain = recipe.chain(field) if isinstance(field, int) else recipe.transforms[field]
-    return bool(chain) or (recipe.reshapes and member_type(name) in (None, "image", "integer", "text", "npy"))
+    return bool(chain) or (recipe.reshapes and member_type(_label(recipe, field)) not in _STORED_RECORDS)

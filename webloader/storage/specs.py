@@ -18,7 +18,7 @@ from .stores import list_store
 Urls = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _AT_COUNT = re.compile(r"@(\d+)(?=(?:\.[A-Za-z]\w*)+(?:$|[?\s'\"]))")
-_NO_MATCH = "no shard matches. Subfolders take a pattern such as **/*.parquet, and loose files `webloader pack`."
+_NO_MATCH = "no shard matches. Check the pattern (**/*.parquet enters subfolders), or run `webloader pack`."
 _WILDCARD = re.compile(r"[*?[]")
 _SPECIAL = re.compile(r"[*?[{@]|^~|^file:")
 
