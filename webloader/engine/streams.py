@@ -180,7 +180,7 @@ class _PaddingSource:
 
 
 def no_samples(streams: list[int], plan: Plan) -> LoaderError:
-    who = named(streams) if plan.streams_per_rank == 1 else named(streams).replace("Rank", "Stream")
+    who = (named(streams) if plan.streams_per_rank == 1 else named(streams).replace("rank", "stream")).capitalize()
     return LoaderError(
         f"{who} would have no sample at all in this epoch. "
         "Use fewer ranks or streams, or more data, or pass a manifest so that samples are shared evenly."
