@@ -98,7 +98,9 @@ def test_an_empty_or_cut_file_is_never_a_short_result(kind):
     data = sound(kind) if kind in SOUNDS else video(kind)
     for decode in [Audio()] + [Video(2)] * (kind in VIDEOS):
         for size in 0, 7, 50, len(data) // 3, len(data) * 9 // 10:
-            with pytest.raises(Exception, match=r"empty|cut short|no audio|Invalid data|lost sync|End of file"):
+            with pytest.raises(
+                Exception, match=r"empty|cut short|no audio|Invalid data|lost sync|End of file|psf_fseek"
+            ):
                 decode(data[:size])
 
 
@@ -125,9 +127,13 @@ def test_chosen_frames_are_those_of_decoding_everything(data):
         np.testing.assert_array_equal(decode(data), frames[list(numbers)], strict=True)
 
 
-def test_frames_are_spread_in_time_and_upright():
+def test_frames_are_spread_in_time():
     uneven = video(times=(*range(20), 40, 60))
     np.testing.assert_array_equal(Video(4)(uneven), every_frame(uneven)[[0, 19, 20, 21]])
+
+
+@pytest.mark.skipif(av.__version__ < "18", reason="an older PyAV cannot write a rotation")
+def test_frames_are_upright():
     turned = video(rotation=90)
     expected = Image.fromarray(every_frame(turned)[0]).rotate(90, expand=True)  # counterclockwise, as the tag counts
     np.testing.assert_array_equal(Video(2)(turned)[0], expected)
@@ -293,7 +299,8 @@ def test_the_default_track_sounds_at_the_videos_own_times(form, silent):
     with av.open(file := io.BytesIO(), "w", form) as container:
         pictures = container.add_stream("libx264", 2, width=32, height=32)
         comment, main = (container.add_stream("aac", 16_000, layout="mono") for _ in range(2))
-        comment.disposition, main.disposition = av.stream.Disposition.comment, av.stream.Disposition.default
+        comment.disposition = av.stream.Disposition.comment.value
+        main.disposition = av.stream.Disposition.default.value
         packets = [p for p in packets_of(main, tone(16_000, 3) * loudness) if int(p.pts * p.time_base) != silent]
         frames = [av.VideoFrame.from_ndarray(noise(32, 32, 3), "rgb24") for _ in range(6)]
         packets += [packet for frame in [*frames, None] for packet in pictures.encode(frame)]

@@ -124,6 +124,6 @@ def test_ranks_that_know_no_counts_agree_on_it_between_collectives(tmp_path, err
             print(json.dumps(steps))
         dist.destroy_process_group()
     """
-    steps = json.loads(torchrun(2, script(tmp_path, code)[1]).stdout)
+    steps = json.loads(torchrun(2, script(tmp_path, code)[1]).stdout.splitlines()[-1])
     assert [len(second) for _, second in steps] == [2, 1, 1, 1, 1, 1, 1, 4]
     assert np.concatenate([step[rank] for rank in range(2) for step in steps]).tolist() == list(range(83))
