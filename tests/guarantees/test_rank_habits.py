@@ -46,4 +46,5 @@ def test_and_when_they_train_on_or_end(tmp_path, then, words):
 @pytest.mark.slow
 def test_a_destroyed_group_leaves_nothing_that_misleads_the_next(tmp_path):
     found = found_by_ranks(tmp_path, "again")
-    assert sorted(n for own in found for n in own["late"][0]) == list(range(48)) and found[0]["store is gone"]
+    assert sorted(n for own in found for n in own["late"][0]) == list(range(48))
+    assert found[0]["store is gone"]

@@ -1,5 +1,6 @@
 """Run by torchrun for test_rank_habits.py: what programs do on one rank alone."""
 
+import gc
 import json
 import logging
 import sys
@@ -53,6 +54,7 @@ def saved_alone_between_epochs():
 def in_a_second_group():
     """A model keeps the first alive, which has made more collectives."""
     global kept
+    gc.disable()  # no reference cycle of ours may hold the store
     list(loader_for())
     kept = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
     dist.destroy_process_group()

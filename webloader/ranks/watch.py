@@ -11,7 +11,6 @@ import os
 import sys
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -217,8 +216,11 @@ def _silenced_errors() -> Iterator[None]:
 
 def _main_threads_files() -> list[str]:
     """Of its frames, the innermost first."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return [own.f_code.co_filename for own, _ in traceback.walk_stack(frame)] if frame else []
+    files, frame = [], sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame:  # it may be this very frame, and kept in a variable it would hold every caller's locals in a cycle
+        files.append(frame.f_code.co_filename)
+        frame = frame.f_back
+    return files
 
 
 def _has_ours(files: list[str]) -> bool:
