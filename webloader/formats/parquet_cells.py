@@ -6,6 +6,7 @@ import json
 import pickle
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,12 +101,12 @@ def _binary(array: pa.Array) -> list[Any]:
         return list(array.to_pylist())
     _, offsets, data = array.buffers()
     width = np.int32 if pa.types.is_binary(array.type) else np.int64
-    return _slices(memoryview(data or b""), np.frombuffer(offsets, width)[array.offset :][: len(array) + 1])
+    return _slices(data, np.frombuffer(offsets, width)[array.offset :][: len(array) + 1])
 
 
-def _slices(data: memoryview, bounds: np.ndarray) -> list[Any]:
-    edges = bounds.tolist()
-    return list(map(bytes, map(data.__getitem__, map(slice, edges, edges[1:]))))
+def _slices(data: pa.Buffer | None, bounds: np.ndarray) -> list[Any]:
+    edges, view = bounds.tolist(), memoryview(data or b"")
+    return [view[start:stop].tobytes() for start, stop in pairwise(edges)]
 
 
 def _vectors(array: pa.Array) -> Cells:
@@ -123,7 +124,7 @@ def _vectors(array: pa.Array) -> Cells:
         return Cells(data, codings)
     width = np.int32 if pa.types.is_list(array.type) else np.int64
     bounds = np.frombuffer(array.buffers()[1], width)[array.offset :][: len(array) + 1].astype(np.int64)
-    return Cells(_slices(memoryview(values.buffers()[1] or b""), (bounds + values.offset) * dtype.itemsize), dtype.str)
+    return Cells(_slices(values.buffers()[1], (bounds + values.offset) * dtype.itemsize), dtype.str)
 
 
 def _members(array: pa.Array, media: str) -> Cells:

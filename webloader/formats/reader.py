@@ -48,7 +48,7 @@ class ShardSlice(NamedTuple):
         return rows
 
 
-_LOCAL_AHEAD = CHUNK  # there is no latency to hide on a disk, only the inflating to overlap
+_LOCAL_AHEAD = CHUNK // 8  # so one inflated chunk: a disk has no latency to hide, only the inflating to overlap
 _LOST_AT_A_TIME = 64
 
 

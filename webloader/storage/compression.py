@@ -70,7 +70,7 @@ def detect_in(chunks: Iterator[bytes]) -> tuple[str | None, Iterator[bytes]]:
     head = b""
     while len(head) < MAGIC_SIZE and (chunk := next(chunks, b"")):
         head += chunk
-    return detect(head), chain([head] if head else [], chunks)
+    return detect(head), chain(iter([head] if head else []), chunks)  # unlike a list, an iterator lets go of it
 
 
 def inflate(chunks: Iterable[bytes], kind: str) -> Iterator[bytes]:

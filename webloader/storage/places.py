@@ -63,7 +63,7 @@ class LocalFile(Place):
                 if stat.S_ISREG((status := os.fstat(file.fileno())).st_mode):  # and not a named pipe
                     self.size = self.stated_size = status.st_size
                     file.seek(part.offset)
-                while chunk := file.read(int(min(self.missing(part), CHUNK))):
+                while chunk := file.read(int(min(self.missing(part), CHUNK // 2))):  # what is inflated in one step
                     part.offset += len(chunk)
                     yield chunk
         except OSError as error:
