@@ -117,7 +117,9 @@ def webloader_with_blocks(workload, shards):
 
 def webloader_index(workload, shards):
     """A first batch makes the index, which later loaders find."""
-    with webloader_for(workload, shards, shuffle="all") as loader:
+    from webloader import Blocks
+
+    with webloader_for(workload, shards, shuffle=Blocks()) as loader:
         next(iter(loader))
 
 

@@ -177,7 +177,8 @@ def report(results, rounds):
                 ]
             )
     header = "workload|loader|samples/s (range)|webloader ÷ this|cold samples/s|CPU µs a sample|first batch, s|peak MB"
-    packages = {"torch", "webdataset", "nvidia-dali-cuda130", "spdl", "turboloader"}
+    packages = {"torch", "webdataset", "nvidia-dali-cuda130", "turboloader"}
+    packages |= {"spdl"} if is_installed("spdl.io") else set()
     versions = sorted(f"{d.name} {d.version}" for d in importlib.metadata.distributions() if d.name in packages)
     method = f"Medians of {rounds} rounds (3 for the cold rate and the first batch), with {WORKERS} workers or threads."
     method += f"\n{hardware()}; {', '.join(versions)}."
