@@ -82,11 +82,12 @@ def test_a_dead_or_frozen_server_is_replaced(shards, monkeypatch, fault):
 
 def test_closing_while_the_server_loads_leaves_nothing(shards, module):
     transform, imports = module(f"import time\ntime.sleep(99 * (os.getpid() != {os.getpid()}))\ndef transform(n): ...")
+    others = set(psutil.Process().children())  # from Python 3.14 on, a DataLoader leaves multiprocessing's server
     loader = MultiWebLoader(shards, transforms=transform, processes=2)
     (closer := threading.Thread(target=lambda: eventually(imports) and loader.close())).start()
     assert list(loader) == []
     closer.join()
-    assert not own_processes() and not psutil.Process().children()
+    assert not own_processes() and set(psutil.Process().children()) <= others
 
 
 def test_a_parent_that_has_used_openmp_and_has_no_main_guard(shards, tmp_path):
