@@ -99,9 +99,13 @@ def _binary(array: pa.Array) -> list[Any]:
     """Slicing the buffer is several times as fast as Arrow's own ways, which also import pandas."""
     if array.null_count or pa.types.is_fixed_size_binary(array.type):
         return list(array.to_pylist())
-    _, offsets, data = array.buffers()
-    width = np.int32 if pa.types.is_binary(array.type) else np.int64
-    return _slices(data, np.frombuffer(offsets, width)[array.offset :][: len(array) + 1])
+    return _slices(array.buffers()[2], _bounds(array))
+
+
+def _bounds(array: pa.Array) -> np.ndarray:
+    """Where each of its byte strings or lists begins, and where the last ends."""
+    width = np.int32 if pa.types.is_binary(array.type) or pa.types.is_list(array.type) else np.int64
+    return np.frombuffer(array.buffers()[1], width)[array.offset :][: len(array) + 1].astype(np.int64)
 
 
 def _slices(data: pa.Buffer | None, bounds: np.ndarray) -> list[Any]:
@@ -122,9 +126,7 @@ def _vectors(array: pa.Array) -> Cells:
             for row, coding in zip(rows, codings, strict=True)
         ]
         return Cells(data, codings)
-    width = np.int32 if pa.types.is_list(array.type) else np.int64
-    bounds = np.frombuffer(array.buffers()[1], width)[array.offset :][: len(array) + 1].astype(np.int64)
-    return Cells(_slices(values.buffers()[1], (bounds + values.offset) * dtype.itemsize), dtype.str)
+    return Cells(_slices(values.buffers()[1], (_bounds(array) + values.offset) * dtype.itemsize), dtype.str)
 
 
 def _members(array: pa.Array, media: str) -> Cells:
