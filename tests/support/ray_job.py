@@ -66,6 +66,14 @@ def test_no_cluster_is_an_error_and_none_is_started(shards, monkeypatch):
             Workers(count, **options)
 
 
+def test_a_failure_to_connect_leaves_the_handler_of_sigterm(cluster, shards, monkeypatch):
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "not JSON")  # ray.init reads it after it has set its own handler
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(WorkerError, match="JSONDecodeError"):
+        list(MultiWebLoader(shards, processes=Workers(1)))
+    assert signal.getsignal(signal.SIGTERM) is handler
+
+
 def test_batches_are_the_same_and_writable_and_a_state_moves(cluster, shards):
     expected, local = stream(WebLoader(shards, **OPTIONS)), WebLoader(shards, **OPTIONS)
     list(islice(local, 3))
@@ -133,19 +141,28 @@ def test_too_few_resources_and_a_missing_module_are_named(cluster, shards, tmp_p
         list(loader)
 
 
-def test_no_actor_outlives_a_driver_that_is_killed(cluster, shards, tmp_path):
+def test_a_driver_keeps_its_handler_of_sigterm_and_no_actor_outlives_it(cluster, shards, tmp_path):
+    """The driver speaks through files, since Ray writes the cluster's news to its output at any time."""
     code = f"""
-        import signal, time, webloader
-        signal.signal(signal.SIGTERM, print)
+        import pathlib, signal, time, webloader
+        signal.signal(signal.SIGTERM, lambda *_: pathlib.Path("handled").touch())
         batches = iter(webloader.MultiWebLoader({shards}, processes=webloader.ray.Workers(1)))
-        print(next(batches)["cls"], signal.getsignal(signal.SIGTERM) is print, flush=True), time.sleep(99)
+        next(batches)
+        pathlib.Path("reading").touch()
+        while True:
+            time.sleep(0.1)
     """
-    with subprocess.Popen(script(tmp_path, code), stdout=subprocess.PIPE) as driver:
-        kept_its_handler = driver.stdout.readline().split()[-1] == b"True"
-        (actor,) = actors()
-        family = [actor, *actor.children()]
-        driver.kill()
-    assert kept_its_handler and len(family) == 2 and eventually(lambda: not any(map(alive, family)), 20)
+    with subprocess.Popen(script(tmp_path, code), cwd=tmp_path) as driver:
+        try:
+            assert eventually((tmp_path / "reading").exists, 100)
+            (actor,) = actors()
+            family = [actor, *actor.children()]
+            driver.terminate()
+            assert eventually((tmp_path / "handled").exists) and driver.poll() is None
+        finally:
+            driver.kill()
+    assert len(family) == 2
+    assert eventually(lambda: not any(map(alive, family)), 20)
 
 
 def test_index_and_check_on_the_cluster_say_what_they_say_here(cluster, tmp_path):

@@ -273,16 +273,17 @@ def connect(address: str | None = None) -> None:
         address = os.environ.get("RAY_ADDRESS") or "auto"
     if address == "local" or "://" in str(address):
         raise WorkerError(f"A Ray cluster's address is HOST:PORT or auto. {_HOW}")
+    handler = signal.getsignal(signal.SIGTERM)
     try:
         found = canonicalize_bootstrap_address(address) if address == "auto" else address
         parts = urlsplit(f"//{found}")  # Ray would try a dead address for minutes
         socket.create_connection((parts.hostname, parts.port or 0), _CONNECT_TIMEOUT).close()
-        handler = signal.getsignal(signal.SIGTERM)
         ray.init(address=address, logging_level=logging.ERROR)
-        if handler is not None and signal.getsignal(signal.SIGTERM) is not handler:  # Ray has put in sys.exit
-            signal.signal(signal.SIGTERM, handler)
     except (OSError, ValueError) as error:
         raise WorkerError(f"No Ray cluster answers at {address!r} ({type(error).__name__}). {_HOW}") from None
+    finally:
+        if handler is not None and signal.getsignal(signal.SIGTERM) is not handler:  # Ray has put in sys.exit
+            signal.signal(signal.SIGTERM, handler)
 
 
 def on_every_core(address: str, most: int, count: int | None) -> Workers:
