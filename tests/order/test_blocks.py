@@ -181,11 +181,10 @@ def test_a_source_may_leave_and_return_across_resizes(plain):
     sources = {"a": Source(plain[:3]), "b": Source(plain[3:])}
     options = {"fields": "cls", "batching": Buckets(lambda s: s["cls"] % 7), "streams": "ranks", "uneven": "allow"}
     seen, states = [], None
-    with pytest.warns(RuntimeWarning, match="is back in the mix"):
-        for world_size, names, steps in (3, "ab", 2), (2, "a", 3), (4, "ab", None):
-            loaders = ranks({name: sources[name] for name in names}, world_size, states, **options)
-            seen += [n for loader in loaders for n in labels(islice(loader, steps))]
-            states = [loader.state_dict() for loader in loaders]
+    for world_size, names, steps in (3, "ab", 2), (2, "a", 3), (4, "ab", None):
+        loaders = ranks({name: sources[name] for name in names}, world_size, states, **options)
+        seen += [n for loader in loaders for n in labels(islice(loader, steps))]
+        states = [loader.state_dict() for loader in loaders]
     assert sorted(seen) == EVERY
 
 

@@ -18,7 +18,18 @@ from helpers import (
 from hypothesis import given, settings, strategies as st
 from resuming import check_resume
 
-from webloader import Buckets, LoaderError, MultiWebLoader, Pack, SampleError, Source, StateError, WebLoader
+from webloader import (
+    Blocks,
+    Buckets,
+    Budget,
+    LoaderError,
+    MultiWebLoader,
+    Pack,
+    SampleError,
+    Source,
+    StateError,
+    WebLoader,
+)
 from webloader.order.mix import Shares, whole_weights
 
 SIZES = {"a": [30, 20, 10], "b": [7, 6], "c": [25]}
@@ -132,9 +143,57 @@ def test_a_source_that_returns_goes_on_where_it_left_and_one_that_changed_is_ref
     with pytest.raises(StateError, match="source 'c''s shards="):
         WebLoader({"a": sets["a"], "c": sets["b"]}, fields="cls", batch_size=4, shuffle=5).load_state_dict(state)
     loader = WebLoader(whole(sets, "ac"), fields="cls", batch_size=4, shuffle=5)
-    with pytest.warns(RuntimeWarning, match="'c' is back"):
-        loader.load_state_dict(state)
+    loader.load_state_dict(state)
     assert sorted(seen + labels(loader)) == NUMBERS["a"] + NUMBERS["c"]
+
+
+def without_tenths(number):
+    return number + 0 // (number % 10)
+
+
+IN_PROGRESS = {
+    "skip": {"fields": "cls", "transforms": without_tenths, "errors": "skip", "max_errors": 1000},
+    "pipeline": {"fields": "cls", "pipeline": lambda samples: (s for s in samples for _ in range(s["cls"] % 3))},
+    "buckets": {"fields": "cls", "batching": Buckets(lambda s: s["cls"] % 3)},
+    "budget": {"fields": "cls", "batching": Budget(20, lambda s: s["json"]["length"])},
+    "packed": {"fields": "npy", "batching": Pack(1)},
+}
+
+
+@pytest.mark.parametrize("mode", IN_PROGRESS)
+@pytest.mark.parametrize(("shuffle", "streams"), [(8, 2), ("all", 2), (Blocks(16), 2), (Blocks(16), "ranks")])
+def test_sources_that_leave_and_return_with_samples_in_progress_give_each_once(sets, mode, shuffle, streams):
+    def values(batches):
+        return [int(value) for batch in batches for value in batch[0].ravel()]
+
+    options = {"batch_size": 3, "uneven": "allow", **IN_PROGRESS[mode]}
+    expected = sorted(values(WebLoader(sets["a"] + sets["b"] + sets["c"], **options)))
+    for rng in map(random.Random, range(8)):
+        seen, states = [], None
+        for names in "abc", *rng.choices(["a", "ab", "ca", "bc", "abc"], k=4), "cab":
+            size = rng.randint(1, 3 if streams == "ranks" else 2)
+            ranks = [{"rank": rank, "world_size": size, "streams": streams} for rank in range(size)]
+            loaders = [WebLoader(whole(sets, names), shuffle=shuffle, **rank, **options) for rank in ranks]
+            steps = None if names == "cab" else rng.randint(states is None, 2)
+            for loader in loaders:
+                states and loader.load_state_dict(states)
+                seen += values(islice(loader, steps))
+            states = json.loads(json.dumps([loader.state_dict() for loader in loaders]))
+        assert sorted(seen) == expected
+
+
+@pytest.mark.filterwarnings("ignore:With 1 streams")
+def test_ranks_that_share_single_samples_count_through_a_task_that_a_source_has_left(sets):
+    options = {"fields": "cls", "shuffle": 8, "streams": 1, "uneven": "allow"}
+    for step in range(1, 17):
+        seen, states = [], None
+        for names, size, steps in ("ab", 1, step), ("a", 6, 1), ("ab", 6, 2), ("ba", 6, None):
+            loaders = [WebLoader(whole(sets, names), rank=rank, world_size=size, **options) for rank in range(size)]
+            for loader in loaders:
+                states and loader.load_state_dict(states)
+                seen += [label for (label,) in islice(loader, steps)]
+            states = [loader.state_dict() for loader in loaders]
+        assert sorted(seen) == NUMBERS["a"] + NUMBERS["b"]
 
 
 def test_a_renamed_source_is_refused(sets):

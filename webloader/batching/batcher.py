@@ -41,7 +41,9 @@ class Batcher:
         sources = {**position.sources, **{name: at for name, at in (after or {}).items() if name in names}}
         self.mix = Mix(context, position._replace(sources=sources))
         self.pending = PendingSamples(self.mix, context)
-        self.begun = deque(position.begun)
+        self.begun = deque(task for task in position.begun if names.issuperset(task.sources))
+        self._of_absent_sources = [task for task in position.begun if not names.issuperset(task.sources)]
+        self._set_aside = dict(position.set_aside)
         self._idle_since: int | None = None  # the pass since which `exclude` has left no sample
         self.next_number, self._from_start = position.task, position.task == 0
         self._halted = False  # by an error that is to be raised
@@ -51,6 +53,7 @@ class Batcher:
     def next_task(self) -> Task:
         context, mix, number = self.context, self.mix, self.next_number
         begun = self.begun[0] if self.begun else None
+        skipped = 0 if self._halted or self.pending else self.take_up_set_aside()
         table, before = (EMPTY, b"") if self._halted else self.cut(number)
         context.named_members.look_at(table, context.members, context.progress)
         has_ended = mix.ended and not self.pending and not self.begun
@@ -60,7 +63,7 @@ class Batcher:
             context.check_stream([self._from_start and (last or passes > 0) for passes in mix.pass_numbers])
         if not last:
             self.next_number += 1
-        task = Task(self.plan.stream, number, self.plan.is_padding, table, size=len(table), last=last)
+        task = Task(self.plan.stream, number, self.plan.is_padding, table, size=len(table), skipped=skipped, last=last)
         if begun:
             task.identity, task.skipped = begun.identity, begun.skipped
         task.before, task.after = before, self.position(self.next_number)
@@ -112,7 +115,17 @@ class Batcher:
     def position(self, task: int) -> bytes:
         """The encoded ReaderPosition, if `task` is the next."""
         sources, pending = self.pending.position()
-        return to_msgpack((task, sources, self.mix.served, pending, tuple(self.begun), self.mix.drawn))
+        begun = *self.begun, *self._of_absent_sources
+        return to_msgpack((task, sources, self.mix.served, pending, begun, self.mix.drawn, self._set_aside))
+
+    def take_up_set_aside(self) -> int:
+        """Let the samples of one source that has returned wait again. Return how many of their outputs are consumed."""
+        name = next((name for name in self._set_aside if name in self.mix.names), None)
+        if name is None:
+            return 0
+        pending, consumed = self._set_aside.pop(name)
+        self._draw_again(pending, self.mix.positions)
+        return consumed if self.pending else 0
 
     def _draw_again(self, pending: PendingPosition, before: Mapping[str, Any]) -> None:
         """What happens on the way was reported the first time, unless a shard has been lost since."""
@@ -159,6 +172,11 @@ class FixedBatcher(Batcher):
 
 class SortingBatcher(Batcher):
     """Holds many samples, within a quarter of `max_memory`, and puts similar ones together."""
+
+    def __init__(self, context: ReaderContext, position: ReaderPosition) -> None:
+        super().__init__(context, position)
+        for _ in position.set_aside:  # all at once, since here they make no tasks of their own
+            self.take_up_set_aside()
 
     def cut(self, task: int) -> tuple[Table, bytes]:
         while True:
@@ -302,10 +320,8 @@ class PendingSamples:
     def position(self) -> tuple[dict[str, Any], PendingPosition | None]:
         if not self._marks:
             return self._mix.positions, None
-        sources, waiting = (zlib.compress(bits.tobytes(), 1) for bits in (self._sources, np.packbits(self._waiting)))
-        pending = PendingPosition(
-            self._mix.names, sources, waiting, self._key_checksums(self._sources, self._key_codes)
-        )
+        checksums = self._key_checksums(self._sources, self._key_codes)
+        pending = PendingPosition.of(self._mix.names, self._sources, self._waiting, checksums)
         if self._context.plan.shuffle.can_be_dealt_again and self._table.numbers is not None:
             numbers = self._table.numbers[np.searchsorted(self._numbers, self.waiting)]
             pending = pending._replace(numbers=numbers.astype(NUMBER).tobytes(), sources_after=self._mix.positions)

@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Sequence
 from functools import lru_cache
 
 from ..order.plan import UNBATCHED_TASK
-from ..state.positions import BatchSchedule, StreamPosition
+from ..state.positions import BatchSchedule, ReaderPosition, StreamPosition
 from .mode import BatchingMode
 from .records import Outputs, Part, Step, Task, decode_names, encode_names, first_outputs, total_size
 
@@ -23,9 +23,14 @@ def seek(mode: BatchingMode, position: StreamPosition, first: int, stride: int) 
         return position, position.task + first - position.batch, stride
     if mode.exact and not mode.batched:
         tasks, consumed = divmod(position.consumed + first - position.batch, UNBATCHED_TASK)
-        if tasks:
+        if tasks and _next_tasks_are_full(ReaderPosition.decode(position.reader)):
             position = StreamPosition(first - consumed, position.reader, position.task + tasks)
     return position, position.task, 1
+
+
+def _next_tasks_are_full(reader: ReaderPosition) -> bool:
+    """A source that leaves a mix takes its samples out of the task in progress, and returns with a task of those."""
+    return not reader.set_aside and (not reader.pending or len(reader.pending.drawn()[0]) == UNBATCHED_TASK)
 
 
 def whole_task_steps(mode: BatchingMode, tasks: Iterable[Task], stream: int, start: StreamPosition) -> Steps:

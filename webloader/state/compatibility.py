@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -82,9 +81,6 @@ def _check_source(name: str, saved: State, setup: Setup) -> None:
         raise StateError(
             f"Source {name!r} has the shards of {renamed_from[0]!r}, and would start them afresh. Keep the old name."
         )
-    if name in retired:
-        message = f"Source {name!r} is back in the mix. Samples that it gave just before it left may come again."
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def differs(name: str, saved: Any, now: Any) -> StateError:

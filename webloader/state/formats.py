@@ -19,6 +19,7 @@ from .positions import (
     PendingPosition,
     ReaderPosition,
     ResizePoint,
+    SetAside,
     StreamPosition,
     WindowPosition,
 )
@@ -132,6 +133,7 @@ def _encode_stream(number: int, stream: StreamPosition) -> Json:
         "held": reader.pending and _encode_pending(reader.pending),
         "begun": reader.begun,
         "drawn": reader.drawn,
+        "set_aside": [[name, _encode_pending(own.pending), own.consumed] for name, own in reader.set_aside.items()],
     }
 
 
@@ -200,6 +202,7 @@ def _decode_stream(stream: Json) -> StreamPosition:
         pending=stream["held"] and _decode_pending(stream["held"]),
         begun=tuple(BegunTask(*task) for task in stream["begun"]),
         drawn=stream["drawn"],
+        set_aside={name: SetAside(_decode_pending(own), count) for name, own, count in stream.get("set_aside", ())},
     )
     return StreamPosition(
         batch=stream["batch"],

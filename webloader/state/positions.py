@@ -6,6 +6,7 @@ EpochPosition              one rank's
       WindowPosition,      for each source, by its kind of order
         Unread, int
       PendingPosition      the samples that wait for a task
+      SetAside             for a source that has left the mix, its pending samples
       BegunTask            the half-used tasks that it took over when the run was dealt again
 """
 
@@ -14,7 +15,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -129,6 +130,17 @@ class PendingPosition(NamedTuple):
     numbers: bytes = b""  # of those that wait
     sources_after: Mapping[str, Any] = {}  # the sources' positions after all of them
 
+    @classmethod
+    def decode(cls, plain: Sequence[Any]) -> PendingPosition:
+        return cls._make([*plain[:-1], _source_positions(plain[-1])])
+
+    @classmethod
+    def of(
+        cls, names: tuple[str, ...], sources: np.ndarray, waiting: np.ndarray, key_checksums: Mapping[str, int]
+    ) -> PendingPosition:
+        bits = np.packbits(waiting).tobytes()
+        return cls(names, zlib.compress(sources.tobytes(), 1), zlib.compress(bits, 1), key_checksums)
+
     def drawn(self) -> tuple[np.ndarray, np.ndarray]:
         """Each sample's source, and whether it waits."""
         sources = np.frombuffer(zlib.decompress(self.sources), SOURCE)
@@ -139,6 +151,28 @@ class PendingPosition(NamedTuple):
         sources, waiting = self.drawn()
         names = [self.names[source] for source in sources[waiting].tolist()]
         return list(zip(names, np.frombuffer(self.numbers, NUMBER).tolist(), strict=True))
+
+    def part(self, names: Collection[str]) -> PendingPosition | None:
+        """The samples of these sources, if they gave any."""
+        sources, waiting = self.drawn()
+        own = np.array([name in names for name in self.names])[sources]
+        if not own.any():
+            return None
+        checksums = {name: checksum for name, checksum in self.key_checksums.items() if name in names}
+        part = self.of(self.names, sources[own], waiting[own], checksums)
+        if not self.sources_after:
+            return part
+        numbers = np.frombuffer(self.numbers, NUMBER)[own[waiting]].tobytes()
+        return part._replace(
+            numbers=numbers, sources_after={n: at for n, at in self.sources_after.items() if n in names}
+        )
+
+
+class SetAside(NamedTuple):
+    """What was pending of a source when it left the mix. It goes on with these when it returns."""
+
+    pending: PendingPosition
+    consumed: int  # outputs, if they were part of a task in progress
 
 
 class BegunTask(NamedTuple):
@@ -161,14 +195,22 @@ class ReaderPosition(NamedTuple):
     sources: Mapping[str, Any] = {}  # by name a WindowPosition, what is Unread, or how much of a permutation is used
     served: Mapping[str, int] | None = None  # by each source that is still in the mix, its samples in this cycle
     pending: PendingPosition | None = None
-    begun: tuple[BegunTask, ...] = ()  # these come first
+    begun: tuple[BegunTask, ...] = ()  # these come first, or wait until their source is back in the mix
     drawn: int = 0  # samples that the mix has given, by which its weights change
+    set_aside: Mapping[str, SetAside] = {}
 
     @classmethod
     def decode(cls, encoded: bytes) -> ReaderPosition:
-        task, sources, served, plain, begun, drawn = from_msgpack(encoded)
-        pending = plain and PendingPosition(*plain[:-1], _source_positions(plain[-1]))  # type: ignore[call-arg]
-        return cls(task, _source_positions(sources), served, pending, tuple(BegunTask(*task) for task in begun), drawn)
+        task, sources, served, pending, begun, drawn, set_aside = from_msgpack(encoded)
+        return cls(
+            task,
+            _source_positions(sources),
+            served,
+            pending and PendingPosition.decode(pending),
+            tuple(BegunTask(*task) for task in begun),
+            drawn,
+            {name: SetAside(PendingPosition.decode(own), consumed) for name, (own, consumed) in set_aside.items()},
+        )
 
 
 def _source_positions(plain: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +13,16 @@ from ..common import to_msgpack
 from ..errors import StateError
 from .compatibility import GATHER, Setup, check_setup, differs, unknown_place, unknown_sources
 from .formats import State
-from .positions import BatchSchedule, BegunTask, Dealt, EpochPosition, ReaderPosition, ResizePoint, StreamPosition
+from .positions import (
+    BatchSchedule,
+    BegunTask,
+    Dealt,
+    EpochPosition,
+    ReaderPosition,
+    ResizePoint,
+    SetAside,
+    StreamPosition,
+)
 from .unread import NUMBER, Listed, Piece, Unread, deal_again, share_of_pass
 
 
@@ -232,17 +241,27 @@ def _latest(states: Sequence[State], stream: int, batch: int) -> StreamPosition 
 
 
 def _in_new_mix(position: StreamPosition, batch: int, names: set[str], *, has_lost_source: bool) -> StreamPosition:
-    """The new weights count from here. What a source that is left out gave to a task in progress no longer counts."""
+    """The new weights count from here. What a source that is left out gave to a task in progress is set aside."""
     consumed = position.consumed_by_source()
     if None in consumed and has_lost_source:
         raise unknown_sources()
     kept = {name: count for name, count in consumed.items() if name in names or name is None}
     gone = consumed.total() - sum(kept.values())
     reader, task = ReaderPosition.decode(position.reader)._replace(served=None), position.task
+    reader = _without_absent_sources(reader, names, consumed)
     if position.total is not None:  # a new source may revive a stream that had ended
         task = max(task, batch)
         reader = reader._replace(task=task)
     return StreamPosition(batch, to_msgpack(reader), task, position.consumed - gone, to_msgpack(list(kept.items())))
+
+
+def _without_absent_sources(reader: ReaderPosition, names: set[str], consumed: Mapping[str, int]) -> ReaderPosition:
+    if not (pending := reader.pending):
+        return reader
+    absent = {name: pending.part([name]) for name in pending.names if name not in names}
+    set_aside = {name: SetAside(own, consumed.get(name, 0)) for name, own in absent.items() if own}
+    sources = {**reader.sources, **pending.sources_after}
+    return reader._replace(sources=sources, pending=pending.part(names), set_aside={**reader.set_aside, **set_aside})
 
 
 # `streams="ranks"`: deal what a run has not read to one new stream for each rank.
@@ -274,7 +293,9 @@ def redeal(
         if position.total is None and position.batch * begun.streams + stream < turn and setup["uneven"] != "allow":
             raise unknown_place(stream)
     left = [_left_of(stream, position) for stream, position in enumerate(former)]
-    tasks = [task for own in left for whole in own.begun if (task := _within(whole, totals)).numbers]
+    whole = [task for own in left for task in own.begun]
+    tasks = [own for task in whole if (own := _within(task, totals)).numbers]
+    absent = [_within(task, [name]) for task in whole for name in sorted(set(task.sources) - set(totals))]
 
     counts = np.zeros(world_size, np.int64)  # the samples that each new stream has yet to deliver
     for number, task in enumerate(tasks):
@@ -288,7 +309,7 @@ def redeal(
     batch = max(1, *(max(position.batch, position.task + 1) for position in former))
     drawn = sum(ReaderPosition.decode(position.reader).drawn for position in former)
     drawn = len(range(rank, drawn - sum(len(own.waiting) for own in left), world_size))  # those will be drawn again
-    reader = ReaderPosition(batch, sources, begun=tuple(tasks[rank::world_size]), drawn=drawn)
+    reader = ReaderPosition(batch, sources, begun=(*tasks[rank::world_size], *absent[rank::world_size]), drawn=drawn)
     steps = sum(state.position.step for state in states) * states[0].world_size // len(states) // world_size
     former_sources = {**begun.retired, **states[0].setup.get("sources", {})}
     return replace(
@@ -322,14 +343,14 @@ def _left_of(stream: int, position: StreamPosition) -> _Left:
         unread, waiting = dict(reader.pending.sources_after), reader.pending.waiting_samples()
     if position.consumed:  # its task's samples are those that wait, unless it was itself taken over half used
         consumed = dict(position.consumed_by_source()) or {"": position.consumed}
-        if not begun:
-            begun, waiting = [BegunTask((stream, position.task), *zip(*waiting, strict=True))], []
+        if reader.pending:
+            begun, waiting = [BegunTask((stream, position.task), *zip(*waiting, strict=True)), *begun], []
         begun[0] = begun[0]._replace(consumed=tuple(consumed.items()))
     return _Left(unread, waiting, begun)
 
 
-def _within(task: BegunTask, sources: Mapping[str, int]) -> BegunTask:
-    """Without the sources that have left the mix."""
+def _within(task: BegunTask, sources: Collection[str]) -> BegunTask:
+    """The part of it that these sources gave."""
     kept = [place for place, name in enumerate(task.sources) if name in sources]
     if len(kept) < len(task.sources) and None in dict(task.consumed):
         raise unknown_sources()
