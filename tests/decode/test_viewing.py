@@ -6,6 +6,7 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 from helpers import encoded, noise, picture, write_tar
 from pictures import as_viewed, chunk, oriented
 from PIL import Image, ImageOps
@@ -103,6 +104,54 @@ def test_float_modes_keep_sixteen_bits(decoded, bands):
             assert decoded(data, mode, **options) == pytest.approx(part, abs=1e-6)
             assert decoded(data, mode, batch_size=1, **options)[0] == pytest.approx(part, abs=1e-6)
             assert decoded(data, mode, **options).dtype == np.float32
+
+
+def tiff(values, photometric="rgb", planes="contig", **options):
+    stored = np.moveaxis(values, 2, 0) if planes == "separate" else values
+    tifffile.imwrite(file := io.BytesIO(), stored, photometric=photometric, planarconfig=planes, **options)
+    return file.getvalue()
+
+
+DEEP = np.random.default_rng(0).integers(65536, size=(21, 17, 4), dtype=np.uint16)
+TIFF_LAYOUTS = [{}, {"tile": (16, 16)}, {"compression": "zlib", "predictor": True}, {"rowsperstrip": 4}]
+
+
+@pytest.mark.parametrize("layout", TIFF_LAYOUTS, ids=str)
+@pytest.mark.parametrize("byteorder", "<>")
+@pytest.mark.parametrize("mode", ["rgb", "rgba"])
+def test_a_colour_tiff_of_sixteen_bits_is_exact_or_refused(decoded, mode, byteorder, layout):
+    values = DEEP[:, :, : len(mode)]
+    options = {"byteorder": byteorder, "extrasamples": ["unassalpha"] * (mode == "rgba"), **layout}
+    assert decoded(tiff(values, **options), mode) == pytest.approx(values / 65535, abs=1e-6)
+    turned = tiff(values, extratags=[(274, "H", 1, 6)], **options)
+    assert decoded(turned, mode) == pytest.approx(np.rot90(values, -1) / 65535, abs=1e-6)
+    for planes in "contig", "separate":
+        assert np.array_equal(decoded(tiff(values, planes=planes, **options), f"{mode}8"), values >> 8)
+    for lossy in tiff(values, planes="separate", **options), tiff(DEEP, "separated", byteorder=byteorder, **layout):
+        with pytest.raises(SampleError, match=r"keeps 8 bits.*rgb8"):
+            decoded(lossy, mode)
+
+
+@pytest.mark.parametrize("byteorder", "<>")
+@pytest.mark.parametrize(("dtype", "photometric"), [("u1", "miniswhite"), ("u2", "minisblack"), ("?", "miniswhite")])
+def test_one_plane_reads_alike_however_it_is_labelled(decoded, dtype, photometric, byteorder):
+    values = DEEP[:, :, 0] > 30_000 if dtype == "?" else DEEP[:, :, 0].astype(dtype)
+    spare_tag = struct.pack(f"{byteorder}HHIH", 285, 3, 1, 2)  # tifffile will not write the planar tag here
+    plain = tiff(values, photometric, None, byteorder=byteorder, extratags=[(285, "H", 1, 2)])
+    planar = plain.replace(spare_tag, struct.pack(f"{byteorder}HHIH", 284, 3, 1, 2))
+    assert planar != plain and np.array_equal(decoded(planar, "gray"), decoded(plain, "gray"))
+
+
+@pytest.mark.parametrize("highest", [1023, 65535])
+def test_a_colour_ppm_keeps_its_bits(decoded, highest):
+    values = DEEP[:, :, :3] & highest
+    binary = b"P6 17 21 # a comment\n%d\n" % highest + values.astype(">u2").tobytes()
+    for data in binary, b"P3 17 21 %d " % highest + b" ".join(b"%d" % value for value in values.flat):
+        assert decoded(data, "rgb") == pytest.approx(values / highest, abs=1e-5)
+    with pytest.raises(SampleError, match="17×21"):
+        decoded(binary, "rgb", max_pixels=17 * 21 - 1)
+    with pytest.raises(SampleError):
+        decoded(binary[:-2], "rgb")
 
 
 @pytest.mark.parametrize("mode", ["rgb", "gray8", "PIL", "raw"])

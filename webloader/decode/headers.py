@@ -120,8 +120,9 @@ class TiffPage(NamedTuple):
         return self.extra_sample == 1
 
     @property
-    def is_compressed(self) -> bool:
-        return self.compression != 1
+    def needs_libtiff(self) -> bool:
+        """Pillow's own reader knows no compression, and takes separate planes to hold plain bytes."""
+        return self.compression != 1 or (self.planar == 2 and (self.bits != 8 or self.bands == 1))
 
     @property
     def is_converted(self) -> bool:
@@ -228,3 +229,12 @@ def _webp_canvas(data: bytes) -> tuple[int, int]:
         return (sides >> 14 & 0x3FFF) + 1, (sides & 0x3FFF) + 1
     width, height = struct.unpack_from("<HH", data, 26)
     return height & 0x3FFF, width & 0x3FFF
+
+
+# The highest value that a PGM or PPM may hold.
+
+_NETPBM = re.compile(rb"P[2356](?:(?:\s|#[^\r\n]*+)++(\d+)){3}")
+
+
+def netpbm_highest(data: bytes) -> int | None:
+    return int(header[1]) if (header := _NETPBM.match(data)) else None

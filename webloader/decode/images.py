@@ -83,6 +83,8 @@ def _other_format(data: bytes, target: str, max_pixels: int, *, keeps_16_bits: b
     if pixels is None:
         from . import pillow
 
+        if keeps_16_bits and (colours := pillow.colours_16_bit(data, max_pixels)) is not None:
+            return _as_floats(colours, target)
         image = pillow.loaded(data, max_pixels)
         if keeps_16_bits and pillow.is_16_bit(image):
             pixels = _as_floats(pillow.grey_and_alpha(image), target)

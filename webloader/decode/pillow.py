@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import io
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import index
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageFile, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from . import jpeg
 from .collate import contiguous
-from .headers import TIFF_SIGNATURES, check_size, is_webp, only_page, tiff_pages, unsupported_tiff, webp_shape
+from .headers import (
+    TIFF_SIGNATURES,
+    TiffPage,
+    check_size,
+    is_webp,
+    netpbm_highest,
+    only_page,
+    tiff_pages,
+    unsupported_tiff,
+    webp_shape,
+)
 from .jpeg import Photo
 from .resize import Box, Span, resize
 
@@ -43,17 +54,48 @@ def grey_and_alpha(image: Image.Image) -> np.ndarray:
     return np.dstack([grey, (grey != image.info.get("transparency", -1)) * np.uint16(65535)])
 
 
+def colours_16_bit(data: bytes, max_pixels: int) -> np.ndarray | None:
+    """Of a colour TIFF or PPM with more than the 8 bits that Pillow keeps."""
+    if data.startswith(TIFF_SIGNATURES) and (page := only_page(data)).bands > 1 and page.bits == 16:
+        return _tiff_16_bit(data, page, max_pixels)
+    if data.startswith((b"P3", b"P6")) and (highest := netpbm_highest(data) or 0) > 255:
+        image = unloaded(data)
+        check_size(image.height, image.width, max_pixels)
+        header = b"P%c %d %d %d\n" % (data[1] - 1, 3 * image.width, image.height, highest)  # of a grey one, P2 or P5
+        grey = loaded(header + data[image.tile[0].offset :], 3 * max_pixels)
+        return np.asarray(grey).reshape(image.height, image.width, 3)
+    return None
+
+
+def _tiff_16_bit(data: bytes, page: TiffPage, max_pixels: int) -> np.ndarray:
+    """Pillow takes each value's high byte. Told the other byte order, it takes the low one."""
+    high, low = loaded(data, max_pixels), unloaded(data)
+    if page.planar == 2 or page.is_premultiplied or high.mode not in ("RGB", "RGBA"):
+        raise ValueError(
+            "its 16-bit colours are CMYK, premultiplied or in separate planes, of which Pillow keeps 8 bits. "
+            'Decode it as "rgb8", or pass decoders={field: lambda data: tifffile.imread(io.BytesIO(data))}'
+        )
+    tiles: list[Any] = low.tile
+    layout = tiles[0].args[0]  # such as "RGB;16L"
+    other_order = {"L": "B", "B": "L", "N": "B" if sys.byteorder == "little" else "L"}[layout[-1]]
+    low.tile = [tile._replace(args=(layout[:-1] + other_order, *tile.args[1:])) for tile in tiles]
+    with _settings():
+        values: np.ndarray = np.asarray(high, np.uint16) << 8 | np.asarray(low)
+    return values
+
+
 def unloaded(data: bytes) -> ImageFile.ImageFile:
     """The image with its header and metadata read, and none of its pixels."""
     if not data:
         raise ValueError("the image is empty")
-    if data.startswith(TIFF_SIGNATURES) and (page := next(tiff_pages(data))).bands > _MOST_BANDS:
+    page = next(tiff_pages(data)) if data.startswith(TIFF_SIGNATURES) else None
+    if page and page.bands > _MOST_BANDS:
         raise unsupported_tiff(page)
-    with _settings():
+    with _settings(libtiff=bool(page and page.needs_libtiff)):
         try:
             return Image.open(io.BytesIO(data), formats=_FORMATS)
         except (UnidentifiedImageError, KeyError):  # the latter from a Pillow without AVIF
-            if data.startswith(TIFF_SIGNATURES):
+            if page:
                 raise unsupported_tiff(page) from None
             raise ValueError(f"not an image that can be read: it starts with {data[:16]!r}") from None
 
@@ -93,7 +135,7 @@ def is_16_bit(image: Image.Image) -> bool:
 
 
 @contextmanager
-def _settings() -> Iterator[None]:
+def _settings(*, libtiff: bool = False) -> Iterator[None]:
     """`max_pixels` replaces Pillow's limit, and the program's leniency towards cut files must not apply.
 
     One chunk of a PNG, such as a printer's colour profile, may be as large as Pillow lets all of them be.
@@ -101,10 +143,12 @@ def _settings() -> Iterator[None]:
     saved = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, PngImagePlugin.MAX_TEXT_CHUNK
     Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = None, False
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
+    saved_libtiff, TiffImagePlugin.READ_LIBTIFF = TiffImagePlugin.READ_LIBTIFF, libtiff
     try:
         yield
     finally:
         Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, PngImagePlugin.MAX_TEXT_CHUNK = saved
+        TiffImagePlugin.READ_LIBTIFF = saved_libtiff
 
 
 # A PIL image that notes `crop` and `resize`, so that other libraries' transforms reach the kernels unchanged.

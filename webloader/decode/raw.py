@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import re
-
 import numpy as np
 from PIL import Image
 
 from . import crops, pillow, png
 from .collate import contiguous
-from .headers import TIFF_SIGNATURES, check_size, only_page, unsupported_tiff
+from .headers import TIFF_SIGNATURES, check_size, netpbm_highest, only_page, unsupported_tiff
 from .images import orientation
 
-_NETPBM = re.compile(rb"P[2356](?:(?:\s|#[^\r\n]*+)++(\d+)){3}")
 _CODESTREAM = b"\xff\x4f\xff\x51"
 _AV1_HIGH_DEPTH = 0x40
 
@@ -42,8 +39,8 @@ def _stored_values(max_pixels: int, data: bytes) -> np.ndarray:
         raise _refusal("several frames")
     if image.format == "PNG" and image.mode == "L":
         return _unstretched(pixels, (1 << png.depth(data)) - 1)
-    if image.format == "PPM" and (header := _NETPBM.match(data)):
-        return _unstretched(pixels, int(header[1]))
+    if image.format == "PPM" and (highest := netpbm_highest(data)):
+        return _unstretched(pixels, highest)
     if image.format == "JPEG2000" and not _fills_its_type(pixels, data):
         raise _refusal("values that are signed, or of a depth that Pillow lacks")
     if image.format == "AVIF" and data[data.index(b"av1C") + 6] & _AV1_HIGH_DEPTH:
@@ -84,8 +81,8 @@ def _from_tiff(data: bytes, max_pixels: int) -> np.ndarray:
         raise unsupported_tiff(page)
     if page.is_converted:
         raise unsupported_tiff("YCbCr or planar CIELAB colours")
-    if data.startswith(b"MM") and page.is_compressed and page.bits > 8 and page.kind != "u":
-        raise unsupported_tiff(f"{page}, compressed and big-endian")  # Pillow swaps their bytes twice
+    if data.startswith(b"MM") and page.needs_libtiff and page.bits > 8 and page.kind != "u":
+        raise unsupported_tiff(f"{page}, big-endian and compressed or planar")  # Pillow swaps their bytes twice
     image = pillow.loaded(data, max_pixels)
     pixels = _array(image)
     if page.white_is_zero and image.mode in ("1", "L"):  # Pillow inverts no others
