@@ -140,3 +140,21 @@ def test_the_rows_before_a_cut_do_not_count_as_lost():
     data = Path(write_rows("a.jsonl.gz", [{"n": n} for n in range(1000)])).read_bytes()
     Path("a.jsonl.gz").write_bytes(data[: len(data) // 2])
     assert len(list(WebLoader("a.jsonl.gz", shuffle=True, errors="skip"))) > 300
+
+
+def test_a_folder_may_have_descriptions_beside_its_shards_but_no_shard_is_left_out():
+    Path("data").mkdir()
+    Path("data/a.jsonl").write_bytes(CLEAN)
+    Path("data/dataset_info.json").write_text(json.dumps({"splits": [{"n": 1}, {"n": 2}]}, indent=0))
+    Path("data/empty.json").touch()
+    assert list(WebLoader("data", fields="n text")) == EXPECTED
+    Path("data/b.json").write_bytes(CLEAN.replace(b"\n", b"\r\n"))
+    with pytest.raises(ShardError, match=r"b\.json.*Call it \.jsonl"):
+        WebLoader("data", fields="n text")
+    assert list(WebLoader("data/*.jsonl", fields="n text")) == EXPECTED
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_column_may_be_named_with_a_question_mark_or_a_semicolon(name):
+    write_rows(name, [{"right?": 1, "a;b": 2, "a": 3}, {"right?": None, "a;b": 4, "a": 5}])
+    assert list(WebLoader(name, fields="right? a;b")) == [(1, 2), (None, 4)]

@@ -103,7 +103,8 @@ class Field(NamedTuple):
     def find(self, present: Collection[str]) -> list[str]:
         """The member that it stands for, or with a wildcard all that match, in natural order."""
         if not self.is_list:
-            return [name for name in self.names if name in present][:1]
+            as_typed = str(self) + "?" * self.optional  # a column may well be called "correct?"
+            return [name for name in (as_typed, *self.names) if name in present][:1]
         found = [name for name in present if name not in LABELS and any(fnmatchcase(name, p) for p in self.names)]
         return sorted(found, key=lambda name: [int(p) if n % 2 else p for n, p in enumerate(_DIGITS(name))])
 

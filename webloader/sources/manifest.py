@@ -19,6 +19,7 @@ from urllib.parse import quote, urljoin, urlsplit
 from ..errors import ShardError, raise_if_shortage
 from ..index.format import Summary
 from ..storage.access import (
+    JSON_LINES,
     Access,
     DownloadState,
     NotFound,
@@ -50,6 +51,7 @@ _LONGEST_ENTRY = 1 << 16  # of a manifest in JSON Lines
 _EXPECTED = "Expected a list of shards, or their counts by name; `webloader index` writes one."
 _MANIFEST = re.compile(r"\.(?:jsonl?|txt|list)", re.IGNORECASE)
 _SPLIT = re.compile(r"(.*\.json(?:\?.*)?)#([^/]+)", re.DOTALL | re.IGNORECASE)
+_SECOND_ROW = re.compile(rb"\}\s*\n\{")  # in one document there would be a comma between them
 _PLAIN_NAME = re.compile(r"(?:\w[\w.-]*/)*\w[\w.-]*", re.ASCII)
 # S3, GCS and Azure sign one object this way, and would refuse the signature even for a public shard.
 _FOR_ONE_OBJECT = re.compile(r"(?:^|&)(?:X-(?:Amz|Goog)-Credential=|AWSAccessKeyId=|GoogleAccessId=|sr=b)", re.I)
@@ -110,25 +112,41 @@ class _Manifest:
 
 
 def _matches(url: str, access: Access) -> Iterable[str | _Manifest]:
-    if not _MANIFEST.search(url) or scheme(url) == "pipe":
-        return matches(url, access)
-    file, split = _file_and_split(url)
-    if not _suffix(file):
-        return matches(url, access)
+    file, split = _file_and_split(url) if _MANIFEST.search(url) and scheme(url) != "pipe" else ("", None)
+    if not (file and _suffix(file)):
+        found = matches(url, access)
+        if found[0] != url and not has_wildcard(url) and format_of(found[0]) == JSON_LINES:
+            _check_none_is_left_out(url, access)
+        return found
     files = matches(file, access) if has_wildcard(file) else [file]
     return [_Manifest(f"{file}#{split}" if split else file) for file in files]
 
 
-def _lists_shards(url: str, access: Access) -> bool:
-    """Whether a .jsonl file is a manifest. A row of data may have a `url` too, as C4's have."""
-    if not scheme(url) and not os.path.isfile(url):  # a named pipe can be read only once
-        return False
+def _check_none_is_left_out(folder: str, access: Access) -> None:
+    """Beside JSON Lines, a .json file may describe them or be one more. Of those with numbers, one speaks for all."""
     try:
-        head = read_range(cached_place(url, access), 0, _LONGEST_ENTRY, lambda: None)
+        others = matches(posixpath.join(folder, "*.json"), access)
+    except ShardError:
+        return
+    for url in {re.sub(r"\d+", "", url): url for url in others}.values():
+        if _SECOND_ROW.search(_head(url, access)):
+            raise ShardError(label(url), "it is JSON Lines too. Call it .jsonl, or leave it out with a pattern.")
+
+
+def _head(url: str, access: Access) -> bytes:
+    if not scheme(url) and not os.path.isfile(url):  # a named pipe can be read only once
+        return b""
+    try:
+        return read_range(cached_place(url, access), 0, _LONGEST_ENTRY, lambda: None)
     except NotFound:
-        return False
+        return b""
     except Unreadable as error:
         raise ShardError(label(url), str(error)) from None
+
+
+def _lists_shards(url: str, access: Access) -> bool:
+    """Whether a .jsonl file is a manifest. A row of data may have a `url` too, as C4's have."""
+    head = _head(url, access)
     try:
         first, *_ = next(decompressed(iter([head]))[1], b"").removeprefix(BOM_UTF8).lstrip().split(b"\n")
         name, count = _list_entry(entry := json.loads(first))
