@@ -142,6 +142,17 @@ def test_one_plane_reads_alike_however_it_is_labelled(decoded, dtype, photometri
     assert planar != plain and np.array_equal(decoded(planar, "gray"), decoded(plain, "gray"))
 
 
+def test_a_grey_tiff_is_never_inverted_or_made_transparent(decoded):
+    grey = DEEP[:, :, 0]
+    assert decoded(tiff(grey, "miniswhite", None), "gray") == pytest.approx(1 - grey / 65535, abs=1e-6)
+    assert np.array_equal(decoded(tiff(grey, "miniswhite", None), "gray8"), 255 - (grey >> 8))
+    planes = tiff(
+        DEEP[:, :, :2].astype("u1"), "minisblack", "separate", extrasamples=["unassalpha"], compression="zlib"
+    )
+    with pytest.raises(SampleError, match="separate planes"):
+        decoded(planes)
+
+
 @pytest.mark.parametrize("highest", [1023, 65535])
 def test_a_colour_ppm_keeps_its_bits(decoded, highest):
     values = DEEP[:, :, :3] & highest

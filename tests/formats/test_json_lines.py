@@ -142,16 +142,17 @@ def test_the_rows_before_a_cut_do_not_count_as_lost():
     assert len(list(WebLoader("a.jsonl.gz", shuffle=True, errors="skip"))) > 300
 
 
-def test_a_folder_may_have_descriptions_beside_its_shards_but_no_shard_is_left_out():
-    Path("data").mkdir()
-    Path("data/a.jsonl").write_bytes(CLEAN)
-    Path("data/dataset_info.json").write_text(json.dumps({"splits": [{"n": 1}, {"n": 2}]}, indent=0))
-    Path("data/empty.json").touch()
-    assert list(WebLoader("data", fields="n text")) == EXPECTED
-    Path("data/b.json").write_bytes(CLEAN.replace(b"\n", b"\r\n"))
-    with pytest.raises(ShardError, match=r"b\.json.*Call it \.jsonl"):
-        WebLoader("data", fields="n text")
-    assert list(WebLoader("data/*.jsonl", fields="n text")) == EXPECTED
+@pytest.mark.parametrize(("folder", "suffix"), [("data", "json"), ("data[1]", "JSON")])
+def test_a_folder_may_have_descriptions_beside_its_shards_but_no_shard_is_left_out(folder, suffix):
+    Path(folder).mkdir()
+    Path(folder, "a.jsonl").write_bytes(CLEAN)
+    Path(folder, "dataset_info.json").write_text(json.dumps({"splits": [{"n": 1}, {"n": 2}]}, indent=0))
+    Path(folder, f"b1.{suffix}").touch()
+    assert list(WebLoader(folder, fields="n text")) == EXPECTED
+    Path(folder, f"b0.{suffix}").write_bytes(CLEAN.replace(b"\n", b"\r\n"))
+    with pytest.raises(ShardError, match=r"b0\..*Call it \.jsonl"):
+        WebLoader(folder, fields="n text")
+    assert list(WebLoader(f"{folder}/*.jsonl", fields="n text")) == EXPECTED
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])

@@ -22,6 +22,7 @@ from webloader import (
     Blocks,
     Buckets,
     Budget,
+    Fit,
     LoaderError,
     MultiWebLoader,
     Pack,
@@ -161,8 +162,10 @@ IN_PROGRESS = {
 
 
 @pytest.mark.parametrize("mode", IN_PROGRESS)
-@pytest.mark.parametrize(("shuffle", "streams"), [(8, 2), ("all", 2), (Blocks(16), 2), (Blocks(16), "ranks")])
-def test_sources_that_leave_and_return_with_samples_in_progress_give_each_once(sets, mode, shuffle, streams):
+@pytest.mark.parametrize(("shuffle", "fixed_runs"), [(8, 6), ("all", 6), *((Blocks(16), runs) for runs in (6, 3, 0))])
+def test_sources_that_leave_and_return_with_samples_in_progress_give_each_once(sets, mode, shuffle, fixed_runs):
+    """Of six runs, so many have two streams, and the later ones have one for each rank."""
+
     def values(batches):
         return [int(value) for batch in batches for value in batch[0].ravel()]
 
@@ -170,7 +173,8 @@ def test_sources_that_leave_and_return_with_samples_in_progress_give_each_once(s
     expected = sorted(values(WebLoader(sets["a"] + sets["b"] + sets["c"], **options)))
     for rng in map(random.Random, range(8)):
         seen, states = [], None
-        for names in "abc", *rng.choices(["a", "ab", "ca", "bc", "abc"], k=4), "cab":
+        for run, names in enumerate(["abc", *rng.choices(["a", "ab", "ca", "bc", "abc"], k=4), "cab"]):
+            streams = 2 if run < fixed_runs else "ranks"
             size = rng.randint(1, 3 if streams == "ranks" else 2)
             ranks = [{"rank": rank, "world_size": size, "streams": streams} for rank in range(size)]
             loaders = [WebLoader(whole(sets, names), shuffle=shuffle, **rank, **options) for rank in ranks]
@@ -196,6 +200,47 @@ def test_ranks_that_share_single_samples_count_through_a_task_that_a_source_has_
         assert sorted(seen) == NUMBERS["a"] + NUMBERS["b"]
 
 
+def test_repeats_for_bad_samples_cost_no_good_one_when_a_source_leaves(sets):
+    good = {*NUMBERS["a"], *NUMBERS["b"], *NUMBERS["c"][5:]}
+    options = {"fields": "cls", "transforms": lambda n: n // (n in good), "errors": "replace", "max_errors": 1000}
+    for step in range(12, 17):
+        seen, state = set(), None
+        for names, steps in ("abc", step), ("a", 1), ("abc", None):
+            loader = WebLoader(whole(sets, names), **options)
+            state and loader.load_state_dict(state)
+            seen, state = seen | {label for (label,) in islice(loader, steps)}, loader.state_dict()
+        assert seen == good
+
+
+def test_under_fit_a_source_leaves_once_it_has_been_paused(sets):
+    def resumed(state, **weights):
+        fit = {"batching": Fit(12, buffer=16), "collate": lambda rows: [int(own[1]) for row in rows for own in row]}
+        loader = WebLoader(mix(sets, **weights), fields="npy cls", batch_size=1, epochs=None, **fit)
+        state and loader.load_state_dict(state)
+        return loader
+
+    first = resumed(None, a=1, c=1)
+    seen = next(iter(first))
+    with pytest.raises(StateError, match="weight=0"):
+        next(iter(resumed(first.state_dict(), a=1)))
+    paused = resumed(first.state_dict(), a=1, c=0)
+    seen += [n for batch in islice(paused, 12) for n in batch]
+    seen += [n for batch in islice(resumed(paused.state_dict(), a=1), 40) for n in batch]
+    assert sorted(of("c", seen)) == NUMBERS["c"][:8] and set(of("a", seen)) == set(NUMBERS["a"])
+    with pytest.raises(ValueError, match="every source has weight 0"):
+        resumed(None, a=0, c=0)
+
+
+def test_a_source_may_return_as_one_leaves_whose_shards_have_the_same_names(tmp_path):
+    alike = {name: make_shards(tmp_path / name, [9], first=10 * n) for n, name in enumerate("abc")}
+    seen, state = [], None
+    for names, steps in ("abc", 1), ("ab", 1), ("ac", 1), ("abc", None):
+        loader = WebLoader(whole(alike, names), fields="cls", batch_size=3)
+        state and loader.load_state_dict(state)
+        seen, state = seen + labels(islice(loader, steps)), loader.state_dict()
+    assert sorted(seen) == [n for n in range(29) if n % 10 < 9]
+
+
 def test_a_renamed_source_is_refused(sets):
     next(iter(loader := WebLoader(whole(sets, "ac"), fields="cls", batch_size=4)))
     renamed = WebLoader({"A": sets["a"], "c": sets["c"]}, fields="cls", batch_size=4)
@@ -211,9 +256,7 @@ def test_a_source_that_gives_no_sample_is_a_prompt_error(sets, epochs, shuffle):
         next(iter(WebLoader(sources, epochs=epochs, shuffle=shuffle, fields="cls", batch_size=4)))
 
 
-@pytest.mark.parametrize(
-    "options", [{"weight": 0}, {"weight": -1}, {"weight": float("nan")}, {"subset": (0.5, 0.5)}, {"key": "dot"}]
-)
+@pytest.mark.parametrize("options", [{"weight": -1}, {"weight": float("nan")}, {"subset": (0.5, 0.5)}, {"key": "dot"}])
 def test_a_wrong_source_is_refused(options):
     with pytest.raises(ValueError, match=f"{next(iter(options))}="):
         Source("x.tar", **options)

@@ -47,7 +47,7 @@ def test_a_schedule_needs_an_endless_loader(data):
         scheduled(data, {0: 1, 20: 0}, None, epochs=1)
 
 
-@pytest.mark.parametrize("weight", [{5: 1}, {0: -1}, {0: 0}, {0: 1, 2.5: 1}, {0: "1"}])
+@pytest.mark.parametrize("weight", [{5: 1}, {0: -1}, {0: 1, 2.5: 1}, {0: "1"}])
 def test_a_wrong_schedule_is_refused(weight):
     with pytest.raises((ValueError, TypeError), match="weight"):
         Source("x.tar", weight=weight)

@@ -245,7 +245,7 @@ class PendingSamples:
         return self._add(positions, table, sources, np.ones(len(table), bool))
 
     def restore(self, pending: PendingPosition, before: dict[str, Any]) -> Iterator[None]:
-        """Take the same samples again, and yield after each few. A source that has left the mix stays unread."""
+        """Take the same samples again, and yield after each few. An old state may name sources that have left."""
         names = self._mix.names
         sources, waiting = pending.drawn()
         draws = np.array([names.index(name) if name in names else -1 for name in pending.names])[sources]

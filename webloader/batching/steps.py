@@ -69,7 +69,9 @@ def regrouped_steps(
         if mode.replaces and not size:  # all its samples were bad, so all its rows will be padding
             size = repeats = task.size
         cut_short = bool(task.errors) and mode.errors == "raise"  # a resume has to read it again
-        at, to_skip = min(max(to_skip, task.skipped), size), max(to_skip - size, 0)
+        at = min(max(to_skip, task.skipped), size)
+        # An old state's task may be cut shorter now. But repeats that went with a source are not owed by the next task.
+        to_skip = 0 if mode.replaces else max(to_skip - size, 0)
         while (stretch := _next_stretch(at, size, outputs.holes)) is not None:
             at, stop = stretch
             rows = schedule.size(stream, index) or 1

@@ -31,6 +31,7 @@ from .resize import Box, Span, resize
 # Left to itself, Pillow would also hand PostScript to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "PPM", "BMP", "GIF", "TIFF", "JPEG2000", "AVIF")
 _MOST_BANDS = 6  # with more, Pillow also logs an error of its own
+_PHOTOMETRIC = TiffImagePlugin.PHOTOMETRIC_INTERPRETATION
 # For each of Pillow's modes, what to ask of the strict decoder, and how Pillow unpacks that.
 _JPEG_LAYOUTS = {"L": ("GRAY", "L"), "RGB": ("RGB", "RGB"), "CMYK": ("CMYK", "CMYK;I")}
 
@@ -51,6 +52,8 @@ def converted(image: Image.Image, target: str) -> Image.Image:
 def grey_and_alpha(image: Image.Image) -> np.ndarray:
     """Of a 16-bit image, in which one value may stand for transparency."""
     grey = np.asarray(image).astype(np.uint16)
+    if isinstance(image, TiffImagePlugin.TiffImageFile) and image.tag_v2.get(_PHOTOMETRIC) == 0:
+        grey = ~grey  # zero is white, which Pillow heeds only up to 8 bits
     return np.dstack([grey, (grey != image.info.get("transparency", -1)) * np.uint16(65535)])
 
 
@@ -103,8 +106,8 @@ def unloaded(data: bytes) -> ImageFile.ImageFile:
 def loaded(data: bytes, max_pixels: int) -> Image.Image:
     if is_webp(data):  # merely opening one takes the memory for its pixels
         check_size(*webp_shape(data), max_pixels)
-    if data.startswith(TIFF_SIGNATURES):
-        only_page(data)
+    if data.startswith(TIFF_SIGNATURES) and (page := only_page(data)).bands == page.planar == 2:
+        raise unsupported_tiff("grey and alpha in separate planes")  # Pillow would make all of it transparent
     image = unloaded(data)
     check_size(image.height, image.width, max_pixels)
     if data.startswith(jpeg.SIGNATURE) and jpeg.header(data):  # Pillow would fill a missing half with grey

@@ -303,7 +303,8 @@ def source_plans(
             if indexed:
                 check_indexed(partners, named_joins(source)[join], source.key)
             summaries |= partners.summaries
-        schedule = source.weight if isinstance(source.weight, Mapping) else {0: source.weight or 1}
+        given_weight = 1 if source.weight is None else source.weight
+        schedule = given_weight if isinstance(given_weight, Mapping) else {0: given_weight}
         functions = selects, source.expand, recipe.decode, recipe.pipeline, recipe.maps[name or None]
         sees_whole_sample = sorts or source.join or any(functions)
         own_fields = None if sees_whole_sample else recipe.fields

@@ -115,7 +115,8 @@ def _matches(url: str, access: Access) -> Iterable[str | _Manifest]:
     file, split = _file_and_split(url) if _MANIFEST.search(url) and scheme(url) != "pipe" else ("", None)
     if not (file and _suffix(file)):
         found = matches(url, access)
-        if found[0] != url and not has_wildcard(url) and format_of(found[0]) == JSON_LINES:
+        is_folder = found != [url] and (not has_wildcard(url) or os.path.isdir(url))
+        if is_folder and format_of(found[0]) == JSON_LINES:
             _check_none_is_left_out(url, access)
         return found
     files = matches(file, access) if has_wildcard(file) else [file]
@@ -123,12 +124,9 @@ def _matches(url: str, access: Access) -> Iterable[str | _Manifest]:
 
 
 def _check_none_is_left_out(folder: str, access: Access) -> None:
-    """Beside JSON Lines, a .json file may describe them or be one more. Of those with numbers, one speaks for all."""
-    try:
-        others = matches(posixpath.join(folder, "*.json"), access)
-    except ShardError:
-        return
-    for url in {re.sub(r"\d+", "", url): url for url in others}.values():
+    """Beside JSON Lines, a .json file may describe them or be one more. Of numbered ones, the first speaks for all."""
+    others = [url for url in matches(posixpath.join(folder, "*"), access) if url.lower().endswith(".json")]
+    for url in {re.sub(r"\d+", "", url): url for url in reversed(others)}.values():
         if _SECOND_ROW.search(_head(url, access)):
             raise ShardError(label(url), "it is JSON Lines too. Call it .jsonl, or leave it out with a pattern.")
 

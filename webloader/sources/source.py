@@ -46,8 +46,8 @@ class Source:
             raise ValueError('Several joins each have a name and a table or shards, as in {"clean": "clean/"}.')
         if isinstance(self.weight, Mapping):
             _check_schedule(self.weight)
-        elif self.weight is not None and not (_is_weight(self.weight) and self.weight):
-            raise ValueError(f"weight={self.weight!r} must be a number above zero. To stop a source, leave it out.")
+        elif self.weight is not None and not _is_weight(self.weight):
+            raise ValueError(f"weight={self.weight!r} must be a number, zero or above.")
         if self.expand is not None:
             checks.one_of("expand", self.expand, ["join"], or_function=True)
         for name in "select", "map":
@@ -74,10 +74,10 @@ def _is_weight(value: Any) -> bool:
 
 def _check_schedule(weights: Mapping[Any, Any]) -> None:
     starts = [checks.whole("a key of weight", start, 0) for start in weights]
-    if 0 not in starts or not all(map(_is_weight, weights.values())) or not any(weights.values()):
+    if 0 not in starts or not all(map(_is_weight, weights.values())):
         raise ValueError(
             f"weight={weights!r} must give a weight from each of some numbers of samples on, the first of them 0, "
-            "as in {0: 5, 1_000_000: 2}. One at least must be above zero."
+            "as in {0: 5, 1_000_000: 2}."
         )
 
 

@@ -77,7 +77,7 @@ def _check_source(name: str, saved: State, setup: Setup) -> None:
         if before.get(argument) != source.get(argument) and not (argument == "counts" and "indexed" in setup):
             raise differs(f"source {name!r}'s {argument}", before.get(argument), source.get(argument))
     renamed_from = [old for old, was in former_sources.items() if was == source and old not in setup["sources"]]
-    if renamed_from and name not in former_sources:
+    if renamed_from and name not in former_sources and name not in retired:
         raise StateError(
             f"Source {name!r} has the shards of {renamed_from[0]!r}, and would start them afresh. Keep the old name."
         )
@@ -107,7 +107,8 @@ def unknown_place(stream: int) -> StateError:
 def unknown_sources() -> StateError:
     return StateError(
         "A source cannot leave the mix here, since it is unknown which samples it gave to the task in progress. "
-        "Give it a weight of 0 from here on, or change the sources between epochs. A pipeline can keep each __key__."
+        "In an endless mix, give it weight=0. Otherwise change the sources between epochs. "
+        "A pipeline can keep each __key__."
     )
 
 

@@ -200,7 +200,7 @@ def _with_streams(
             raise unknown_place(stream)
         if remixed:
             names = set(setup["weights"])
-            start = _in_new_mix(start, batch, names, has_lost_source=not names.issuperset(before["weights"]))
+            start = _in_new_mix(start, batch, names, set(before["weights"]) - names)
         positions[stream] = start
 
     former_sources = {**position.retired, **before.get("sources", {})}
@@ -240,14 +240,14 @@ def _latest(states: Sequence[State], stream: int, batch: int) -> StreamPosition 
     return max((position for position in saved if position.batch <= batch), key=lambda p: p.batch, default=None)
 
 
-def _in_new_mix(position: StreamPosition, batch: int, names: set[str], *, has_lost_source: bool) -> StreamPosition:
+def _in_new_mix(position: StreamPosition, batch: int, names: set[str], left_out: set[str]) -> StreamPosition:
     """The new weights count from here. What a source that is left out gave to a task in progress is set aside."""
+    reader, task = ReaderPosition.decode(position.reader)._replace(served=None), position.task
     consumed = position.consumed_by_source()
-    if None in consumed and has_lost_source:
+    if None in consumed and left_out and (not reader.pending or reader.pending.part(left_out)):
         raise unknown_sources()
     kept = {name: count for name, count in consumed.items() if name in names or name is None}
     gone = consumed.total() - sum(kept.values())
-    reader, task = ReaderPosition.decode(position.reader)._replace(served=None), position.task
     reader = _without_absent_sources(reader, names, consumed)
     if position.total is not None:  # a new source may revive a stream that had ended
         task = max(task, batch)
@@ -340,12 +340,18 @@ def _left_of(stream: int, position: StreamPosition) -> _Left:
     reader = ReaderPosition.decode(position.reader)
     unread, waiting, begun = dict(reader.sources), [], list(reader.begun)
     if reader.pending:
-        unread, waiting = dict(reader.pending.sources_after), reader.pending.waiting_samples()
+        unread, waiting = {**unread, **reader.pending.sources_after}, reader.pending.waiting_samples()
     if position.consumed:  # its task's samples are those that wait, unless it was itself taken over half used
         consumed = dict(position.consumed_by_source()) or {"": position.consumed}
         if reader.pending:
             begun, waiting = [BegunTask((stream, position.task), *zip(*waiting, strict=True)), *begun], []
         begun[0] = begun[0]._replace(consumed=tuple(consumed.items()))
+    for name, (pending, count) in reader.set_aside.items():
+        if count:
+            sources, numbers = zip(*pending.waiting_samples(), strict=True)
+            begun.append(BegunTask((stream, position.task), sources, numbers, [(name, count)]))
+        else:
+            waiting += pending.waiting_samples()
     return _Left(unread, waiting, begun)
 
 
