@@ -15,10 +15,12 @@ from commands import command, facts
 from helpers import ROOT, SAMPLE, alive, eventually, labels, make_shards, run, script, stream, torchrun, write_tar
 from isolated import check_isolated
 from jobs import BLOCKS, PLAIN, build
+from ray._private.worker import print_to_stdstream
 from ray.cluster_utils import Cluster
 
 from webloader import MultiWebLoader, RandomResizedCrop, SampleError, WebLoader, WorkerError
 from webloader.ray import Workers
+from webloader.ray.pool import on_every_core
 
 OPTIONS = {"fields": "png cls", "batch_size": 8, "shuffle": 30, "transforms": [RandomResizedCrop(64), None]}
 LABELS = {"fields": "cls", "batch_size": 10}
@@ -165,7 +167,12 @@ def test_a_driver_keeps_its_handler_of_sigterm_and_no_actor_outlives_it(cluster,
     assert eventually(lambda: not any(map(alive, family)), 20)
 
 
-def test_index_and_check_on_the_cluster_say_what_they_say_here(cluster, tmp_path):
+def test_index_and_check_on_the_cluster_say_what_they_say_here(cluster, tmp_path, monkeypatch):
+    def with_news(*arguments):
+        print_to_stdstream({"lines": ["A node has joined."], "pid": "raylet", "is_err": False}, ignore_prefix=False)
+        return on_every_core(*arguments)
+
+    monkeypatch.setattr("webloader.ray.pool.on_every_core", with_news)
     shards = [
         *make_shards(tmp_path, [9, 7], ".tgz"),
         write_tar(tmp_path / "bad.tar", [("0.png", b"?"), ("1.cls", b"1")]),
@@ -174,7 +181,8 @@ def test_index_and_check_on_the_cluster_say_what_they_say_here(cluster, tmp_path
     assert facts("index", *shards, "-o", tmp_path / "all.json", "--offsets", *ray_options)["samples"] == 18
     assert len(WebLoader(tmp_path / "all.json", shuffle="all")) == 18
     there, here = (command("check", tmp_path / "all.json", "--json", *more) for more in (ray_options, ()))
-    assert there == here and here[0] == len(json.loads(here[1])["errors"]) == 1
+    assert there[:2] == here[:2] and here[0] == len(json.loads(here[1])["errors"]) == 1
+    assert "A node has joined." in there[2]
 
 
 def test_the_example_under_torchrun(cluster, tmp_path):

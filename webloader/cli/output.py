@@ -11,10 +11,23 @@ import click
 
 T = TypeVar("T")
 
+_STDOUT = "webloader.stdout"  # in click's context
+
+
+def _reserve_stdout(context: click.Context, _: click.Parameter, address: str | None) -> str | None:
+    """Ray prints the cluster's news there at any time, until the process ends. That would spoil the report."""
+    if address:
+        context.meta[_STDOUT], sys.stdout = sys.stdout, sys.stderr
+    return address
+
+
 urls_argument = click.argument("urls", nargs=-1, required=True)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 ray_option = click.option(
-    "--ray", metavar="ADDRESS", help="Spread the shards over this Ray cluster: HOST:PORT, or auto."
+    "--ray",
+    metavar="ADDRESS",
+    callback=_reserve_stdout,
+    help="Spread the shards over this Ray cluster: HOST:PORT, or auto.",
 )
 key_option = click.option(
     "--key",
@@ -31,7 +44,8 @@ def plain(text: object) -> str:
 
 
 def report(as_json: bool, facts: dict[str, Any], lines: Iterable[str]) -> None:
-    click.echo(json.dumps(facts, indent=2) if as_json else "\n".join(map(plain, lines)))
+    text = json.dumps(facts, indent=2) if as_json else "\n".join(map(plain, lines))
+    click.echo(text, click.get_current_context().meta.get(_STDOUT))
 
 
 def warnings(errors: Sequence[object]) -> list[str]:
