@@ -15,7 +15,6 @@ from commands import command, facts
 from helpers import ROOT, SAMPLE, alive, eventually, labels, make_shards, run, script, stream, torchrun, write_tar
 from isolated import check_isolated
 from jobs import BLOCKS, PLAIN, build
-from ray._private.worker import print_to_stdstream
 from ray.cluster_utils import Cluster
 
 from webloader import MultiWebLoader, RandomResizedCrop, SampleError, WebLoader, WorkerError
@@ -169,7 +168,7 @@ def test_a_driver_keeps_its_handler_of_sigterm_and_no_actor_outlives_it(cluster,
 
 def test_index_and_check_on_the_cluster_say_what_they_say_here(cluster, tmp_path, monkeypatch):
     def with_news(*arguments):
-        print_to_stdstream({"lines": ["A node has joined."], "pid": "raylet", "is_err": False}, ignore_prefix=False)
+        print("A node has joined.")  # as Ray's threads may at any time
         return on_every_core(*arguments)
 
     monkeypatch.setattr("webloader.ray.pool.on_every_core", with_news)
